@@ -1,0 +1,3 @@
+"""Parallel, distributed stacking on Dask."""
+
+__version__ = "0.1.0"
