@@ -1,0 +1,1 @@
+"""Rows and labels of the containers that users bring."""

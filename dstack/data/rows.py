@@ -1,0 +1,125 @@
+"""Count and copy the rows of arrays, frames, sparse matrices and lists."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_like_dataframe
+from scipy import sparse
+
+Rows = np.ndarray | slice | None
+"""Positions of rows, a run of rows, or None for all of them."""
+
+# A validation set belongs to no fold, even when it happens to be as long as X.
+_NEVER_PER_ROW = ("eval_set", "eval_X", "eval_y", "X_val", "y_val", "sample_weight_val")
+
+
+def is_frame(X: Any) -> bool:
+    """Whether X is an in-memory data frame of any library."""
+    return not isinstance(X, np.ndarray) and bool(is_into_dataframe(X))
+
+
+def n_rows(X: Any) -> int:
+    """Return the number of rows."""
+    shape = getattr(X, "shape", None)
+    return int(shape[0]) if shape else len(X)
+
+
+def indexable(X: Any) -> Any:
+    """Return X in a form that `take` accepts, unchanged wherever possible."""
+    if sparse.issparse(X):
+        return X if X.format in ("csr", "csc") else X.tocsr()
+    if isinstance(X, np.ndarray) and X.ndim or isinstance(X, list | tuple):
+        return X
+    if is_frame(X) or is_into_series(X) or hasattr(X, "iloc"):
+        return X
+    if not (hasattr(X, "__array__") or hasattr(X, "__getitem__")) or not np.ndim(np.asarray(X)):
+        raise TypeError(
+            f"Expected an array, a data frame, a sparse matrix or a list, got {type(X).__name__}."
+        )
+    return np.asarray(X)
+
+
+def take(X: Any, rows: Rows = None) -> Any:
+    """Return the rows, by position, as a copy that a model may write into."""
+    if rows is None:
+        rows = slice(None)
+    run = isinstance(rows, slice)
+    if isinstance(X, np.ndarray):
+        part = X[rows].copy(order="K") if run else X[rows]
+        return _unshared(part) if X.dtype == object else part
+    if sparse.issparse(X):
+        return X[rows].copy() if run else X[rows]
+    if hasattr(X, "iloc"):
+        return X.iloc[rows].copy() if isinstance(rows, slice) else X.take(rows)
+    if isinstance(X, list | tuple):
+        items = X[rows] if isinstance(rows, slice) else [X[i] for i in rows.tolist()]
+        return [item if isinstance(item, str) else copy.deepcopy(item) for item in items]
+    part = nw.from_native(X, eager_only=True, allow_series=True)[rows].to_native()
+    return part.clone() if hasattr(part, "clone") else part
+
+
+def _unshared(cells: np.ndarray) -> np.ndarray:
+    """Copy the records in a ragged array, such as lists of tokens."""
+    ragged = cells.size and isinstance(cells.flat[0], list | dict | np.ndarray)
+    return copy.deepcopy(cells) if ragged else cells
+
+
+def take_metadata(metadata: Mapping[str, Any], rows: Rows, n: int) -> dict[str, Any]:
+    """Slice the values that have one entry for each of `n` rows; pass the others whole."""
+    return {
+        name: take(indexable(value), rows) if _is_per_row(name, value, n) else value
+        for name, value in metadata.items()
+    }
+
+
+def _is_per_row(name: str, value: Any, n: int) -> bool:
+    if isinstance(value, str | bytes | Mapping | set) or name.endswith(_NEVER_PER_ROW):
+        return False
+    sized = bool(value.shape) if hasattr(value, "shape") else hasattr(value, "__len__")
+    return sized and n_rows(value) == n
+
+
+def column_names(X: Any) -> np.ndarray | None:
+    """Return a frame's column names if all are strings, as scikit-learn records them."""
+    if not is_frame(X):
+        return None
+    names = list(X.columns if is_pandas_like_dataframe(X) else nw.from_native(X).columns)
+    named = names and all(isinstance(name, str) for name in names)
+    return np.asarray(names, dtype=object) if named else None
+
+
+def n_columns(X: Any) -> int | None:
+    """Return the number of columns, or None for what has none, such as a list of texts."""
+    if isinstance(X, list | tuple):
+        return len(X[0]) if X and isinstance(X[0], list | tuple | np.ndarray) else None
+    shape = getattr(X, "shape", ())
+    return int(shape[1]) if len(shape) > 1 else None
+
+
+def prepend_columns(X: Any, values: np.ndarray, names: list[str]) -> Any:
+    """Put `values` to the left of X, keeping a frame a frame and a sparse matrix sparse."""
+    if sparse.issparse(X):
+        return sparse.hstack([values, X], format=X.format)
+    if column_names(X) is None:
+        if np.ndim(X) != 2:
+            raise ValueError(
+                "passthrough=True needs a two-dimensional X. Put texts in a data frame's column "
+                "and give the final estimator a step that encodes it."
+            )
+        cells = np.asarray(X)
+        # NumPy would turn the predictions into text beside a column of text.
+        return np.hstack([values, cells.astype(object) if cells.dtype.kind in "US" else cells])
+    frame = nw.from_native(X, eager_only=True)
+    backend = nw.get_native_namespace(frame)
+    columns = [nw.new_series(name, values[:, i], backend=backend) for i, name in enumerate(names)]
+    if repeated := set(names) & set(frame.columns):
+        raise ValueError(
+            f"With passthrough=True the columns {sorted(repeated)} would appear twice: X has "
+            "them already. Give this stack's models other names."
+        )
+    return frame.with_columns(*columns).select(*names, *frame.columns).to_native()

@@ -1,0 +1,42 @@
+"""Run one job where it stands, and turn whatever happens into an outcome."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from tblib import pickling_support
+
+from dstack.engine import budget, notices, parcel
+from dstack.engine.job import Done, Failed, Job
+
+
+def attempt(
+    job: Job, values: Sequence[Any], worker: str, threads: int | None, *, blas: bool
+) -> Done | Failed:
+    """Call the job's body on `threads` threads. See `budget.limit` for `blas`."""
+    started, clock = time.time(), time.perf_counter()
+    try:
+        with budget.limit(threads, blas=blas), notices.collecting() as raised:
+            value = job.body(*values)
+    except (Exception, SystemExit) as error:
+        return Failed(job.key, error)
+    return Done(job.key, value, started, time.perf_counter() - clock, worker, tuple(raised))
+
+
+def portable(outcome: Done | Failed) -> Done | Failed:
+    """Prepare an outcome for another process: a failure keeps its traceback and causes."""
+    if isinstance(outcome, Done):
+        return outcome
+    error = outcome.error
+    pickling_support.install(error)
+    try:
+        parcel.unpack(parcel.pack(error))
+    except parcel.Unportable:
+        # The exception holds something that cannot travel, so only its words do.
+        stand_in = RuntimeError("".join(traceback.format_exception(error)))
+        return dataclasses.replace(outcome, error=stand_in)
+    return outcome

@@ -1,0 +1,84 @@
+"""What the engine is given (a plan of jobs) and what it gives back (outcomes)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Notice = tuple[type[Warning], str]
+"""A warning's category and message."""
+
+MAX_ATTEMPTS = 4
+"""How often a job is started before the loss of its worker counts as the job's fault."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call, `body(*values of needs)`. A body never writes into its arguments."""
+
+    key: str
+    """Unique in the plan, and the name that a dashboard shows."""
+    body: Callable[..., Any] = field(repr=False, compare=False)
+    needs: tuple[str, ...]
+    """Keys of the plan's inputs, or of jobs that are not gathered."""
+    group: str
+    """Jobs of a group cost about the same per unit of size, and one's failure ends them all."""
+    size: float = 1.0
+    gather: bool = True
+    """False leaves the value with the workers, until the last job that needs it has ended."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Jobs, each listed after those it needs, and the data that they start from."""
+
+    jobs: tuple[Job, ...]
+    inputs: Mapping[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Done:
+    """The job returned. `value` is None if the job is not gathered."""
+
+    key: str
+    value: Any
+    started: float
+    """Seconds since the epoch."""
+    seconds: float
+    worker: str
+    notices: tuple[Notice, ...] = ()
+
+    def without_value(self) -> Done:
+        """Return the outcome as reported for a job that is not gathered."""
+        return replace(self, value=None)
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The job, or one that it needs, raised or kept killing its worker."""
+
+    key: str
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class Expired:
+    """The deadline came before the job had ended."""
+
+    key: str
+
+
+Outcome = Done | Failed | Expired
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Where and how a plan runs."""
+
+    scheduler: str | None = None
+    n_jobs: int | None = -1
+    deadline: float | None = None
+    """A reading of `time.monotonic`."""
+    isolate: bool = False
+    """Whether a job that crashes must not take the caller with it."""

@@ -1,0 +1,53 @@
+"""Collect the warnings of one thread.
+
+`warnings.catch_warnings` swaps process-wide state, so jobs on several threads would take each
+other's warnings. Instead one filter and one hook serve all threads, and act only in those that
+are collecting.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dstack.engine.job import Notice
+
+_thread = threading.local()
+
+
+class _MatchesWhileCollecting(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return getattr(_thread, "notices", None) is not None
+
+
+class _AnyInAJob(Warning, metaclass=_MatchesWhileCollecting):
+    """As a filter's category, matches every warning of a collecting thread and no other."""
+
+
+class _Hook:
+    def __init__(self, show: Callable[..., None]) -> None:
+        self.show = show
+
+    def __call__(self, message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        notices = getattr(_thread, "notices", None)
+        if notices is None:
+            self.show(message, category, *where, **more)
+        else:
+            notices[category, str(message)] = None
+
+
+@contextmanager
+def collecting() -> Iterator[dict[Notice, None]]:
+    """Gather this thread's distinct warnings, in order, instead of showing them."""
+    if not isinstance(warnings.showwarning, _Hook):
+        warnings.showwarning = _Hook(warnings.showwarning)
+    warnings.simplefilter("always", _AnyInAJob)
+    outer = getattr(_thread, "notices", None)
+    _thread.notices = {}
+    try:
+        yield _thread.notices
+    finally:
+        _thread.notices = outer
