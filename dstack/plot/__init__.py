@@ -1,0 +1,12 @@
+"""Pictures of stacks. Each function returns matplotlib Axes."""
+
+from importlib.util import find_spec
+
+if find_spec("matplotlib") is None:
+    raise ModuleNotFoundError(
+        "dstack.plot draws with matplotlib, which is not installed. Run `pip install matplotlib`, "
+        'or `pip install ".[plot]"` in the project\'s folder.',
+        name="matplotlib",
+    )
+
+__all__: list[str] = []
