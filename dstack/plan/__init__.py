@@ -1,0 +1,1 @@
+"""Turn models, folds and data into a plan of jobs."""
