@@ -155,12 +155,11 @@ def _estimator(estimator: Any) -> Parts:
 def _reduced(value: Any) -> Parts:
     reduce = copyreg.dispatch_table.get(type(value))
     recipe: Any = reduce(value) if reduce else value.__reduce_ex__(4)
-    yield type(value)
     if isinstance(recipe, str):
         yield from _singleton(value, recipe)
         return
     build, arguments, state, items, pairs, *_ = (*recipe, None, None, None)
-    yield from (build, arguments, state, list(items or ()), list(pairs or ()))
+    yield from (type(value), build, arguments, state, list(items or ()), list(pairs or ()))
 
 
 def _singleton(value: Any, name: str) -> Parts:
@@ -174,7 +173,7 @@ def _singleton(value: Any, name: str) -> Parts:
             return
     if not hasattr(value, "__wrapped__"):
         raise Unfingerprintable(f"the code of {value!r} cannot be read")
-    yield value.__wrapped__
+    yield from (type(value), value.__wrapped__)
 
 
 def _by_attributes(*names: str) -> Callable[[Any], Parts]:
