@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from dstack.engine.job import Done, Expired, Failed, Job, Outcome, Plan
@@ -68,8 +69,11 @@ class Agenda:
         """Whether the job's outcome is still wanted."""
         return key in self._open
 
-    def take(self, slots: int) -> Job | None:
-        """Start the best ready job, given that `slots` jobs can run at once."""
+    def take(self, slots: int, near: Set[str] = frozenset()) -> Job | None:
+        """Start the best ready job, given that `slots` jobs can run at once.
+
+        Among equals, a job goes first that needs one of the values `near`.
+        """
         now = time.monotonic()
         groups = [g for g in self._groups.values() if g.ready and self._may_start(g, slots)]
         if len(self._held) > slots:
@@ -78,7 +82,8 @@ class Agenda:
         if not groups:
             return None
         group = max(groups, key=lambda g: self._urgency(g, now))
-        job = group.ready.popleft()
+        job = max(group.ready, key=lambda j: (j.size, not near.isdisjoint(j.needs)))
+        group.ready.remove(job)
         group.running[job.key] = now
         return job
 
@@ -163,7 +168,7 @@ class Agenda:
         after = [self._urgency(self._groups[name], now) for name in group.feeds]
         rate = group.rate(now)
         if not self._hurry:
-            size = group.ready[0].size if group.ready else 1.0
+            size = max((job.size for job in group.ready), default=1.0)
             return 0, rate * size + max((seconds for _, seconds in after), default=0.0)
         if after:
             return max(after)

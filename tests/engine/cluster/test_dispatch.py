@@ -1,0 +1,183 @@
+import os
+import threading
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from dask.utils import key_split
+from distributed import Client, default_client
+
+from dstack.engine import budget
+from dstack.engine.job import Done, Expired, Failed, Job
+from tests.cluster_support import Cluster, wait_until
+from tests.engine.cluster.plans import finish, logged, start, sums, total, values
+
+X = np.arange(100_000.0)
+
+
+def test_every_job_gets_one_outcome_and_both_workers_work(cluster):
+    outcomes = finish(cluster.address, sums(8, seconds=0.3), {"X": X})
+    assert values(outcomes) == [X.sum()] * 8
+    assert {outcome.worker for outcome in outcomes.values()} == set(cluster.workers)
+    wait_until(lambda: not cluster.tasks())
+
+
+def test_an_address_leaves_no_default_client_and_no_thread(cluster):
+    finish(cluster.address, sums(1), {"X": X})
+    with pytest.raises(ValueError, match="No clients found"):
+        default_client()
+    wait_until(lambda: "dstack-link" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_the_active_client_is_used_and_stays_open_with_nothing_on_it(cluster):
+    with Client(cluster.address) as client:
+        assert values(finish(None, sums(3), {"X": X})) == [X.sum()] * 3
+        wait_until(lambda: not cluster.tasks())
+        assert client.submit(abs, -1).result() == 1
+
+
+def test_closing_the_generator_cancels_the_rest(cluster, tmp_path):
+    body = partial(logged, tmp_path, partial(total, seconds=0.2))
+    with Client(cluster.address):
+        run = start(None, [Job(f"a-{i}", body, ("X",), "a") for i in range(30)], {"X": X})
+        next(run)
+        run.close()
+        wait_until(lambda: not cluster.tasks())
+    assert len(os.listdir(tmp_path)) <= 4
+    wait_until(
+        lambda: not any(cluster.client.run(lambda dask_worker: len(dask_worker.data)).values())
+    )
+
+
+def test_a_dashboard_groups_tasks_by_model(cluster):
+    run = start(cluster.address, sums(9, seconds=0.2, group="forest"), {"X": X})
+    next(run)
+    keys = wait_until(lambda: [key for key in cluster.tasks() if key_split(key) == "forest"])
+    run.close()
+    assert all(key[1].startswith("forest-fold-") for key in keys)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.asfortranarray(np.arange(3_000_000.0).reshape(-1, 3)),
+        np.arange(4_000_000)[::2],
+        np.empty((0, 3)),
+        pd.DataFrame({"a": np.arange(1_200_000), "b": pd.Categorical(["x", "y"] * 600_000)}),
+        pd.Series(["some text" * 100, None] * 3, dtype=object),
+        scipy.sparse.random(300, 300, density=0.2, format="csr", random_state=0),
+    ],
+    ids=["fortran", "strided", "empty", "frame", "text", "sparse"],
+)
+def test_inputs_arrive_unchanged_on_every_worker(cluster, value):
+    def echo(x):
+        time.sleep(0.1)
+        return x
+
+    jobs = [Job(f"echo-{i}", echo, ("X",), "echo") for i in range(2)]
+    for echoed in values(finish(cluster.address, jobs, {"X": value})):
+        assert type(echoed) is type(value)
+        if isinstance(value, pd.DataFrame | pd.Series):
+            assert echoed.equals(value)
+        elif scipy.sparse.issparse(value):
+            assert (echoed != value).nnz == 0
+        else:
+            np.testing.assert_array_equal(echoed, value, strict=True)
+
+
+def test_an_idle_worker_keeps_its_copy_of_an_input(cluster):
+    """While one job makes a shared value, the memory manager finds the other worker idle."""
+    jobs = [
+        *sums(1, seconds=0.3, group="first"),
+        Job("slow", lambda x: time.sleep(1.5) or x, ("X",), "slow", gather=False),
+        *sums(2, needs=("X", "slow"), group="last"),
+    ]
+
+    def copies():
+        return [len(held) for key, held in cluster.client.who_has().items() if key[1] == "X"]
+
+    run = start(cluster.address, jobs, {"X": X})
+    assert next(run).key == "first-fold-0"
+    before = copies()
+    for _ in range(5):
+        cluster.client.amm.run_once()
+        time.sleep(0.05)
+    assert copies() == before == [2]
+    run.close()
+
+
+def test_a_shared_value_stays_on_the_workers_until_its_last_user_ends(cluster, tmp_path):
+    jobs = [
+        Job("double", partial(logged, tmp_path, lambda x: 2 * x), ("X",), "double", gather=False),
+        *sums(3, needs=("double",)),
+        Job("linger", partial(total, seconds=1), ("X",), "linger"),
+    ]
+    run = start(cluster.address, jobs, {"X": X})
+    outcomes = {}
+    while not all(f"sum-fold-{i}" in outcomes for i in range(3)):
+        outcome = next(run)
+        outcomes[outcome.key] = outcome
+    wait_until(lambda: not [key for key in cluster.tasks() if key[0] == "double"])
+    run.close()
+    assert outcomes["double"].value is None
+    assert outcomes["sum-fold-2"].value == 2 * X.sum()
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_an_error_keeps_its_type_and_traceback_and_is_not_retried(cluster, tmp_path):
+    def explode(x):
+        raise ZeroDivisionError("no")
+
+    jobs = [
+        Job("bad", partial(logged, tmp_path, explode), ("X",), "bad", gather=False),
+        *sums(2, needs=("bad",), group="user"),
+        *sums(1),
+    ]
+    outcomes = finish(cluster.address, jobs, {"X": X})
+    assert isinstance(outcomes["sum-fold-0"], Done)
+    assert isinstance(outcomes["user-fold-0"], Failed)
+    with pytest.raises(ZeroDivisionError) as caught:
+        raise outcomes["bad"].error
+    assert caught.traceback[-1].name == "explode"
+    assert len(os.listdir(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job("bad", partial(print, threading.Lock()), (), "bad"),
+        Job("bad", print, ("lock",), "bad"),
+        Job("bad", lambda: threading.Lock(), (), "bad"),
+    ],
+    ids=["body", "input", "value"],
+)
+def test_what_cannot_be_pickled_fails_its_job_alone(cluster, job):
+    outcomes = finish(cluster.address, [job, *sums(1)], {"X": X, "lock": threading.Lock()})
+    assert "cannot be pickled" in str(outcomes["bad"].error)
+    assert outcomes["sum-fold-0"].value == X.sum()
+
+
+def test_warnings_come_back_with_the_outcome(cluster):
+    job = Job("a", partial(warnings.warn, "careful", FutureWarning), (), "a")
+    assert finish(cluster.address, [job], {})["a"].notices == ((FutureWarning, "careful"),)
+
+
+def test_the_deadline_expires_what_is_left(cluster):
+    finish(cluster.address, sums(2), {"X": X})
+    jobs = [*sums(2, group="quick"), *sums(50, seconds=0.5, group="slow")]
+    outcomes = finish(cluster.address, jobs, {"X": X}, deadline=time.monotonic() + 3)
+    assert len(outcomes) == 52
+    assert [type(outcomes[f"quick-fold-{i}"]) for i in range(2)] == [Done, Done]
+    assert isinstance(outcomes["slow-fold-49"], Expired)
+    wait_until(lambda: not cluster.tasks())
+
+
+def test_few_jobs_share_out_a_workers_threads():
+    with Cluster(workers=1, threads=4, forked=True) as cluster:
+        for count, threads in [(2, [2, 2]), (4, [1, 1, 1, 1])]:
+            jobs = [Job(f"a-{i}", budget.current, (), "a") for i in range(count)]
+            assert values(finish(cluster.address, jobs, {})) == threads
