@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,8 +12,10 @@ from typing import Any
 from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
+from dstack.engine.parts import declared, parts
+
 _thread = threading.local()
-_THREAD_PARAMETERS = ("n_jobs", "thread_count")
+_THREAD_PARAMETERS = {"n_jobs", "thread_count"}
 
 
 def current() -> int | None:
@@ -65,36 +66,36 @@ def capped(estimator: Any) -> Iterator[None]:
                 owner.set_params(**{name: value})
 
 
+def lean(fitted: Any) -> Any:
+    """Return a fitted model, or a shallow copy whose `n_jobs` is within the budget.
+
+    Several threads may be predicting with the model, so `capped`, which edits it, will not do.
+    """
+    threads, changes = current(), {}
+    if threads is None:
+        return fitted
+    state = getattr(fitted, "__dict__", {})
+    if "n_jobs" in state and _exceeds(fitted, state["n_jobs"], threads):
+        changes["n_jobs"] = threads
+    if "estimator_" in state and (inner := lean(state["estimator_"])) is not state["estimator_"]:
+        changes["estimator_"] = inner
+    if not changes:
+        return fitted
+    twin = object.__new__(type(fitted))
+    vars(twin).update(state, **changes)
+    return twin
+
+
 def _excess(estimator: Any, threads: int) -> Iterator[tuple[Any, str, Any]]:
-    parts = [estimator, *estimator.get_params(deep=True).values()]
-    owners = {id(p): p for p in parts if hasattr(p, "get_params") and not isinstance(p, type)}
-    for owner in owners.values():
-        for name in _thread_parameters(type(owner)):
-            value = owner.get_params(deep=False).get(name)
-            if exceeds(owner, value, threads):
-                yield owner, name, value
+    for _, owner, parameters in parts(estimator):
+        for name in _THREAD_PARAMETERS & declared(type(owner)):
+            if _exceeds(owner, parameters.get(name), threads):
+                yield owner, name, parameters.get(name)
 
 
-def exceeds(owner: Any, value: Any, threads: int) -> bool:
+def _exceeds(owner: Any, value: Any, threads: int) -> bool:
     """Whether a thread parameter of `owner` with this value may use more than `threads`."""
     if value is None:
         # scikit-learn's None follows joblib's configuration; to the boosters it means all cores.
-        return not _follows_joblib(type(owner))
+        return not type(owner).__init__.__module__.startswith("sklearn.")
     return not 1 <= value <= threads
-
-
-@functools.lru_cache(maxsize=256)
-def _follows_joblib(kind: type) -> bool:
-    return kind.__init__.__module__.startswith("sklearn.")  # type: ignore[misc]
-
-
-@functools.lru_cache(maxsize=256)
-def _thread_parameters(kind: type) -> tuple[str, ...]:
-    """XGBoost's estimators declare `n_jobs` in a base class and take it through **kwargs."""
-    declared: set[str] = set()
-    for base in kind.__mro__[:-1]:
-        parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]
-        declared.update(parameters)
-        if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
-            break
-    return tuple(name for name in _THREAD_PARAMETERS if name in declared)

@@ -51,3 +51,13 @@ def collecting() -> Iterator[dict[Notice, None]]:
         yield _thread.notices
     finally:
         _thread.notices = outer
+
+
+def reissue(notice: Notice) -> None:
+    """Raise a job's warning again, in the caller, whose filters decide what becomes of it."""
+    category, message = notice
+    try:
+        warning = category(message)
+    except TypeError:  # Some categories' constructors want more than a message.
+        warning = UserWarning(message)
+    warnings.warn(warning, stacklevel=4)

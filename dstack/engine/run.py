@@ -75,7 +75,7 @@ def _distributed(getter: str) -> Any:
 
 def _run_here(plan: Plan, deadline: float | None) -> Generator[Outcome, None, None]:
     """Run the jobs one by one in the calling thread, where a debugger can follow."""
-    agenda = Agenda(plan, hurry=deadline is not None)
+    agenda = Agenda(plan, deadline)
     values = dict(plan.inputs)
     threads = worker_threads()
     while (job := agenda.take(slots=1)) is not None:
@@ -83,7 +83,9 @@ def _run_here(plan: Plan, deadline: float | None) -> Generator[Outcome, None, No
             yield from agenda.expire()
             return
         with warnings.catch_warnings():
-            outcome = attempt(job, [values[key] for key in job.needs], "caller", threads, blas=False)
+            outcome = attempt(
+                job, [values[key] for key in job.needs], "caller", threads, blas=False
+            )
         if isinstance(outcome, Done) and not job.gather:
             values[job.key], outcome = outcome.value, outcome.without_value()
         yield from agenda.settle(outcome)
