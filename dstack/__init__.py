@@ -1,3 +1,39 @@
-"""Parallel, distributed stacking on Dask."""
+"""Parallel, distributed stacking on Dask.
+
+Names are imported on first use, because every worker process and every run of the command line
+imports this package and needs little of it.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dstack.stacking.classifier import StackingClassifier
+    from dstack.stacking.regressor import StackingRegressor
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "StackingClassifier",
+    "StackingRegressor",
+]
+
+_HOMES = {
+    "StackingClassifier": "stacking.classifier",
+    "StackingRegressor": "stacking.regressor",
+}
+_MODULES = ("functional", "plot")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES, "__version__"])

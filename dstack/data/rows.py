@@ -33,7 +33,7 @@ def indexable(X: Any) -> Any:
     """Return X in a form that `take` accepts, unchanged wherever possible."""
     if sparse.issparse(X):
         return X if X.format in ("csr", "csc") else X.tocsr()
-    if isinstance(X, np.ndarray) and X.ndim or isinstance(X, list | tuple):
+    if (isinstance(X, np.ndarray) and X.ndim) or isinstance(X, list | tuple):
         return X
     if is_frame(X) or is_into_series(X) or hasattr(X, "iloc"):
         return X

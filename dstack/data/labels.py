@@ -1,0 +1,71 @@
+"""Check targets, and turn the user's labels into the codes 0, 1, ... that models are given."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+
+Classes = np.ndarray | list[np.ndarray] | None
+"""The sorted labels; one array per column for multilabel targets; None for regression."""
+
+
+def encode_labels(y: Any) -> tuple[np.ndarray, Classes]:
+    """Return the codes of a classification target, and its classes."""
+    y = y.toarray() if sparse.issparse(y) else np.asarray(y)
+    if y.dtype == object:
+        y = _narrowed(y)
+    check_classification_targets(y)
+    if type_of_target(y) == "multilabel-indicator":
+        columns = [np.unique(column, return_inverse=True) for column in y.T]
+        return np.column_stack([codes for _, codes in columns]), [labels for labels, _ in columns]
+    y = column_or_1d(y, warn=True)
+    classes = np.array(sorted(set(y)), dtype=object) if y.dtype == object else np.unique(y)
+    return codes_of(y, classes), classes
+
+
+def _narrowed(y: np.ndarray) -> np.ndarray:
+    """Refuse gaps, and give booleans that pandas holds as objects their own type."""
+    import pandas as pd
+
+    if (missing := pd.isna(y)).any():
+        raise ValueError(
+            f"Input y contains NaN: {missing.sum()} labels are missing, the first in row "
+            f"{np.argwhere(missing)[0, 0]}. Leave those rows out."
+        )
+    return y.astype(bool) if pd.api.types.infer_dtype(y.ravel()) == "boolean" else y
+
+
+def check_values(y: Any) -> np.ndarray:
+    """Return a regression target as finite numbers: a vector, or a column per target."""
+    y = check_array(y, ensure_2d=False, ensure_min_samples=0, input_name="y")
+    return y if y.ndim == 2 and y.shape[1] > 1 else column_or_1d(y, warn=True)
+
+
+def codes_of(labels: Any, classes: np.ndarray) -> np.ndarray:
+    """Return each label's position in `classes`."""
+    labels = np.asarray(labels)
+    if labels.dtype == object or classes.dtype == object:
+        position = {label: code for code, label in enumerate(classes.tolist())}
+        found = [position.get(label, -1) for label in labels.ravel().tolist()]
+        codes = np.array(found, dtype=np.intp).reshape(labels.shape)
+    else:
+        codes = np.searchsorted(classes, labels).clip(max=len(classes) - 1)
+        codes[classes[codes] != labels] = -1
+    if (codes < 0).any():
+        raise ValueError(
+            f"The label {labels[codes < 0].tolist()[0]!r} is not among the classes of y, "
+            f"{classes.tolist()}."
+        )
+    return codes
+
+
+def decode_labels(codes: Any, classes: np.ndarray | list[np.ndarray]) -> np.ndarray:
+    """Return the user's labels for predicted codes."""
+    codes = np.asarray(codes).astype(np.intp, copy=False)
+    if isinstance(classes, list):
+        return np.column_stack([c[column] for c, column in zip(classes, codes.T, strict=True)])
+    return classes[codes.ravel()]

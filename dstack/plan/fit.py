@@ -1,0 +1,204 @@
+"""The bodies of jobs: one model, or the steps that several share, on one split.
+
+Nothing here knows of Dask. Every body copies what it hands to a model, so a model that writes
+into its input harms no other.
+"""
+
+from __future__ import annotations
+
+import copy
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+import numpy as np
+from sklearn import config_context, get_config
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+
+from dstack.data.labels import Classes
+from dstack.data.rows import n_rows, take, take_metadata
+from dstack.engine.budget import capped
+from dstack.plan.columns import Kind, Seen, align, kind_of, seen_in, to_columns
+from dstack.plan.folds import Split
+from dstack.plan.metadata import Route, consumed, last_step, routing_enabled
+from dstack.plan.relabel import relabel, relabel_metadata
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A base model, ready to be cloned and fitted: seeded, and speaking of classes by code."""
+
+    name: str
+    estimator: Any
+    method: str
+    route: Route = field(default_factory=dict)
+    finite: bool = True
+    """Whether a prediction of NaN or infinity is a failure."""
+
+    @property
+    def kind(self) -> Kind:
+        """What the model's columns hold."""
+        return kind_of(self.estimator, self.method)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """All that a fit needs besides X and its rows."""
+
+    y: np.ndarray
+    classes: Classes
+    metadata: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=get_config)
+    """scikit-learn's configuration is per thread, so the caller's has to travel."""
+
+    def routed(self, route: Route, rows: Any) -> dict[str, Any]:
+        """Return the keywords for a fit on `rows`."""
+        wanted = {name: self.metadata[name] for name in route.values()}
+        values = take_metadata(wanted, rows, len(self.y))
+        return {keyword: values[name] for keyword, name in route.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Transformed:
+    """A split's rows after some shared steps."""
+
+    train: Any
+    test: Any
+    steps: list[tuple[str, Any]]
+    """Each step, with a token unique to its fit. The step is None unless the split keeps it."""
+
+
+class Result(TypedDict):
+    """What a fit gives. Plain data, because the cache stores it."""
+
+    columns: np.ndarray | None
+    estimator: Any
+    seen: Seen
+    tokens: list[str]
+    """The tokens of the estimator's leading steps, where those were shared."""
+
+
+class OnlyClass(ClassifierMixin, BaseEstimator):
+    """Stands in for a model whose training rows are all of one class, which most refuse."""
+
+    def fit(self, X: Any, y: Any, **metadata: Any) -> OnlyClass:
+        """Learn nothing."""
+        self.classes_ = np.zeros(1, dtype=int)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Be certain."""
+        return np.ones((n_rows(X), 1))
+
+    decision_function = predict_proba
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Give the class."""
+        return np.zeros(len(self.predict_proba(X)), dtype=int)
+
+
+def fit_steps(
+    model: Model, start: int, stop: int, source: Any, target: Target, split: Split
+) -> Transformed:
+    """Fit steps `start` to `stop` of a pipeline, as the pipeline would, and apply them."""
+    with config_context(**target.config):
+        own = clone(model.estimator.steps[start:stop], safe=False)
+        part = Pipeline([*own, (model.estimator.steps[-1][0], "passthrough")])
+        keywords = target.routed(route_of(part, model.route), split.train)
+        with capped(part):
+            train = _rows(model, source, split, "train")
+            train = part.fit_transform(train, take(target.y, split.train), **keywords)
+            fitted = [step for _, step in part.steps[:-1]]
+            test = None
+            if split.test is not None:
+                test = _rows(model, source, split, "test")
+                for step in fitted:
+                    test = apply_step(step, test)
+    steps = [(uuid.uuid4().hex, step if split.keep else None) for step in fitted]
+    return Transformed(train, test, [*_steps_of(source), *steps])
+
+
+def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result:
+    """Fit a model on a split and predict its test rows.
+
+    `source` is X, or the `Transformed` rows if the pipeline's first steps are fitted already.
+    """
+    shared = _steps_of(source)
+    with config_context(**target.config):
+        estimator = clone(model.estimator[len(shared) :] if shared else model.estimator)
+        route = route_of(estimator, model.route) if shared else model.route
+        keywords = target.routed(route, split.train)
+        y = take(target.y, split.train)
+        seen = _seen_by(model, y, target.classes)
+        if isinstance(seen, np.ndarray):
+            # Some models demand the codes 0, 1, ... with no gap.
+            y, keywords = np.searchsorted(seen, y), relabel_metadata(keywords, seen)
+            relabel(estimator, seen, codes_only=True)
+            if len(seen) == 1:
+                estimator, shared = OnlyClass(), []
+        columns = None
+        with capped(estimator):
+            estimator.fit(_rows(model, source, split, "train"), y, **keywords)
+            if split.test is not None:
+                output = getattr(estimator, model.method)(_rows(model, source, split, "test"))
+                output = align(output, model.method, seen, target.classes)
+                columns = check_finite(model, to_columns(output, model.method, target.classes))
+    if split.keep and shared:
+        estimator = _whole(model.estimator, [step for _, step in shared], estimator)
+    tokens = [token for token, _ in shared]
+    kept = estimator if split.keep else None
+    return Result(columns=columns, estimator=kept, seen=seen, tokens=tokens)
+
+
+def is_acceptable(model: Model, columns: np.ndarray | None) -> bool:
+    """Whether level 2 can learn from these predictions."""
+    return columns is None or not model.finite or bool(np.isfinite(columns).all())
+
+
+def check_finite(model: Model, columns: np.ndarray) -> np.ndarray:
+    """Return the predictions, if they are acceptable."""
+    if not is_acceptable(model, columns):
+        raise ValueError(f"{model.method} returned NaN or infinity, which level 2 cannot use.")
+    return columns
+
+
+def apply_step(step: Any, X: Any) -> Any:
+    """Transform by a pipeline's fitted step."""
+    return X if step is None or isinstance(step, str) else step.transform(X)
+
+
+def route_of(part: Pipeline, route: Route) -> Route:
+    """Return the share of a pipeline's route that goes to some of its steps."""
+    if routing_enabled():
+        return {keyword: route[keyword] for keyword in consumed(part, list(route))}
+    steps = {name for name, step in part.steps if not isinstance(step, str)}
+    return {key: name for key, name in route.items() if key.partition("__")[0] in steps}
+
+
+def _seen_by(model: Model, y: np.ndarray, classes: Classes) -> Seen:
+    learns_classes = model.kind != "value" and not isinstance(
+        last_step(model.estimator), FrozenEstimator
+    )
+    return seen_in(y, classes) if learns_classes else None
+
+
+def _steps_of(source: Any) -> list[tuple[str, Any]]:
+    return source.steps if isinstance(source, Transformed) else []
+
+
+def _rows(model: Model, source: Any, split: Split, side: str) -> Any:
+    if isinstance(source, Transformed):
+        return copy.deepcopy(getattr(source, side))
+    rows = take(source, getattr(split, side))
+    # The columns of a precomputed kernel are training rows too.
+    return rows[:, split.train] if get_tags(model.estimator).input_tags.pairwise else rows
+
+
+def _whole(template: Pipeline, shared: list[Any], rest: Pipeline) -> Pipeline:
+    whole = copy.copy(template)
+    names = [name for name, _ in template.steps]
+    whole.steps = [*zip(names, shared, strict=False), *rest.steps]
+    return whole

@@ -1,0 +1,142 @@
+"""Draw the splits: once, on the client, the same for every model."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from dstack.plan.seeds import seed_splitter
+
+NO_FOLDS = ("prefit", "in-sample")
+Fold = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """The rows that a model learns from, and those that it then predicts."""
+
+    fold: int | tuple[int, ...] | None
+    """None for the fit on all rows; a tuple for the inner folds of a nested evaluation."""
+    train: np.ndarray | slice
+    test: np.ndarray | slice | None
+    keep: bool = False
+    """Whether the fitted model is wanted, and not only its predictions."""
+
+    @property
+    def name(self) -> str:
+        """The split's part of a job's key."""
+        if self.fold is None:
+            return "refit"
+        return "fold-" + "-".join(map(str, np.atleast_1d(self.fold)))
+
+
+def has_folds(cv: Any) -> bool:
+    """Whether `cv` holds rows out."""
+    return not (isinstance(cv, str) and cv in NO_FOLDS)
+
+
+def splits_of(folds: Sequence[Fold], *, refit: bool) -> list[Split]:
+    """Return the splits of a fit. With no folds, one fit on all rows predicts those rows."""
+    everything = slice(None)
+    if not folds:
+        return [Split(None, everything, everything, keep=True)]
+    held_out = [Split(i, train, test, keep=not refit) for i, (train, test) in enumerate(folds)]
+    return [Split(None, everything, None, keep=True), *held_out] if refit else held_out
+
+
+def uses_groups(splitter: Any) -> bool:
+    """Whether a splitter asks for groups."""
+    return bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
+
+
+def choose_splitter(cv: Any, y: np.ndarray, *, classifier: bool, grouped: bool) -> Any:
+    """Return scikit-learn's splitter for `cv`; for a number with groups, its group-aware twin."""
+    if grouped and (cv is None or isinstance(cv, numbers.Integral)):
+        kind = StratifiedGroupKFold if classifier and y.ndim == 1 else GroupKFold
+        return kind(5 if cv is None else cv)
+    # Splitting advances a splitter's RandomState, and the caller's must stay as it is.
+    return check_cv(copy.deepcopy(cv) if hasattr(cv, "split") else cv, y, classifier=classifier)
+
+
+def draw_folds(
+    cv: Any,
+    X: Any,
+    y: np.ndarray,
+    groups: np.ndarray | None,
+    *,
+    classifier: bool,
+    random_state: int | None,
+    metadata: Mapping[str, Any] | None = None,
+) -> list[Fold]:
+    """Return checked (train, test) positions; none for "prefit" and "in-sample"."""
+    if not has_folds(cv):
+        return []
+    splitter = choose_splitter(cv, y, classifier=classifier, grouped=groups is not None)
+    seed_splitter(splitter, random_state, "cv")
+    # scikit-learn's other splitters warn of groups themselves, with no remedy.
+    ignores = type(splitter).__module__.startswith("sklearn.") and not uses_groups(splitter)
+    given = {} if groups is None or ignores else {"groups": groups}
+    pairs = splitter.split(X, y, **{**given, **(metadata or {})})
+    folds = [_checked(i, train, test, len(y)) for i, (train, test) in enumerate(pairs)]
+    if not folds:
+        raise ValueError(
+            f"cv={cv!r} gave no splits. A generator is used up by one fit: pass a list instead."
+        )
+    if groups is not None and not uses_groups(splitter):
+        _warn_of_split_groups(cv, folds, groups, ignored=ignores and hasattr(cv, "split"))
+    return folds
+
+
+def is_time_ordered(folds: Sequence[Fold]) -> bool:
+    """Whether every fold learns only from rows that come before those it predicts."""
+    return bool(folds) and all(train.max() < test.min() for train, test in folds)
+
+
+def _checked(fold: int, train: Any, test: Any, n: int) -> Fold:
+    train, test = _positions(fold, "training", train, n), _positions(fold, "test", test, n)
+    learned = np.zeros(n, dtype=bool)
+    learned[train] = True
+    if (both := test[learned[test]]).size:
+        raise ValueError(
+            f"Fold {fold} of cv has {both.size} rows on both sides (row {both[0]} is the first), "
+            "which would leak their targets into level 2. To learn from predictions on the "
+            "training rows, use cv='in-sample'."
+        )
+    return train, test
+
+
+def _positions(fold: int, side: str, rows: Any, n: int) -> np.ndarray:
+    rows = np.asarray(rows)
+    if rows.dtype == bool and rows.shape == (n,):
+        rows = np.flatnonzero(rows)
+    where = f"The {side} side of fold {fold} of cv"
+    if not rows.size:
+        raise ValueError(f"{where} is empty. Use fewer folds.")
+    if rows.ndim != 1 or rows.dtype.kind not in "iu":
+        raise ValueError(f"{where} must be a vector of row positions, got {rows.dtype} values.")
+    if rows.min() < 0 or rows.max() >= n:
+        raise ValueError(
+            f"{where} has row {rows.min() if rows.min() < 0 else rows.max()}, out of range for "
+            f"{n} rows. Give positions from 0 to {n - 1}, not a frame's index labels."
+        )
+    return rows.astype(np.intp, copy=False)
+
+
+def _warn_of_split_groups(cv: Any, folds: list[Fold], groups: np.ndarray, *, ignored: bool) -> None:
+    """Index pairs and users' own splitters do not say whether they mind groups, so look."""
+    if ignored or any(np.isin(groups[test], groups[train]).any() for train, test in folds):
+        name = type(cv).__name__
+        warnings.warn(
+            f"groups is ignored by cv ({name}), so rows of one group can be on both sides of a "
+            "fold. Pass a number as cv, or a splitter such as GroupKFold.",
+            UserWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,53 @@
+"""Find the leading steps that pipelines have in common."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+
+from dstack.plan.fingerprint import Unfingerprintable, fingerprint
+from dstack.plan.fit import Model, route_of
+from dstack.plan.seeds import is_seeded
+
+
+def is_plain_pipeline(estimator: Any) -> bool:
+    """Whether running the steps one by one is the same as running the pipeline.
+
+    A subclass may do more, such as resample; `transform_input` needs the earlier steps at hand.
+    """
+    return type(estimator) is Pipeline and estimator.transform_input is None
+
+
+def prefix_ids(models: Sequence[Model]) -> dict[str, list[str]]:
+    """Name each prefix that a model could share: equal names mean equal steps and metadata."""
+    pipelines = [model for model in models if is_plain_pipeline(model.estimator)]
+    if len(pipelines) < 2:
+        return {}
+    return {model.name: _ids(model) for model in pipelines}
+
+
+def _ids(model: Model) -> list[str]:
+    ids: list[str] = []
+    *steps, (end, _) = model.estimator.steps
+    for name, step in steps:
+        if not is_seeded(step):
+            break
+        route = route_of(Pipeline([(name, step), (end, "passthrough")]), model.route)
+        try:
+            ids.append(fingerprint(ids[-1:], step, route))
+        except Unfingerprintable:
+            break
+    return ids
+
+
+def shared_depths(ids: dict[str, list[str]]) -> dict[str, list[int]]:
+    """Return the depths at which each model's path through the tree of prefixes forks."""
+    users = Counter(prefix for path in ids.values() for prefix in path)
+    depths = {}
+    for name, path in ids.items():
+        counts = [*(users[prefix] for prefix in path), 1]
+        depths[name] = [i + 1 for i in range(len(path)) if counts[i] > counts[i + 1]]
+    return depths

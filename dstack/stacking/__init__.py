@@ -1,0 +1,1 @@
+"""The two estimators, and the steps of their `fit` and `predict`."""

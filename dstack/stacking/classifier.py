@@ -1,0 +1,140 @@
+"""The stack for classification. Pickled stacks name this class, so it stays here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.linear_model import LogisticRegression
+from sklearn.utils.metaestimators import available_if
+
+from dstack.data.labels import decode_labels
+from dstack.stacking.base import BaseStacking, final_has
+
+
+class StackingClassifier(ClassifierMixin, BaseStacking):
+    """A classifier that learns from the out-of-fold predictions of several base models.
+
+    A drop-in for scikit-learn's class of this name. Each fit of a base model on a fold is a Dask
+    task, on this machine's cores or on a cluster.
+
+    Parameters
+    ----------
+    estimators : list of (str, estimator)
+        The base models. "drop" in place of a model leaves it out.
+    final_estimator : estimator or {"pool", "greedy", "auto"}, optional
+        Level 2, or the name of a combiner. By default `LogisticRegression()`.
+    cv : int, splitter, iterable of (train, test), "prefit" or "in-sample", optional
+        By default five stratified folds, which keep groups whole if `fit` is given any.
+    stack_method : {"auto", "predict_proba", "decision_function", "predict"}, default="auto"
+        What the base models contribute. "auto" takes the first of these that each has.
+    n_jobs : int or None, default=-1
+        Cores of this machine to use, counted as joblib does. 1 fits in the calling thread.
+    passthrough : bool, default=False
+        Whether level 2 also gets X.
+    verbose : int, default=0
+        1 shows a progress bar with the time left.
+    scheduler : str, optional
+        "tcp://..." or "tls://..." for a cluster; "threads" or "processes" for this machine. By
+        default the active `distributed.Client`, if there is one, and otherwise this machine.
+    refit : bool, default=True
+        False skips the fit on all rows, and predicts with the mean of the fold models.
+    memory : str, Path or joblib.Memory, optional
+        A folder in which finished fits are kept, so that none is done twice.
+    on_error : {"raise", "drop"}, default="raise"
+        "drop" warns of a model that fails or crashes, and goes on without it.
+    time_limit : float, optional
+        Seconds after which to go on with the models that are complete.
+    max_meta_rows : int, default=2_000_000
+        For Dask collections only: the most rows that level 2 learns from.
+    random_state : int, optional
+        Fills every seed that is unset. It never turns shuffling on.
+
+    Attributes
+    ----------
+    classes_ : ndarray, or a list of them for a multilabel target
+    estimators_ : list
+        The fitted base models, without the dropped ones. They know classes by their codes, the
+        positions in `classes_`.
+    named_estimators_ : Bunch
+    final_estimator_ : estimator
+    stack_method_ : list of str
+    n_features_in_, feature_names_in_
+        Where X has columns, and names for them.
+    oof_ : ndarray
+        The out-of-fold predictions: the columns of `transform` without X, and NaN for a row that
+        was never held out.
+    fits_ : list
+        A record per fit, with `model`, `fold` (None for the refit), `seconds`, `worker`, `cached`
+        and `started`.
+    errors_ : dict
+        Why each model that failed or ran late was dropped.
+    weights_ : dict
+        Each model's weight, where the combiner has one weight per model.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> from sklearn.neighbors import KNeighborsClassifier
+    >>> X, y = load_iris(return_X_y=True)
+    >>> stack = StackingClassifier([("knn", KNeighborsClassifier()), ("nb", GaussianNB())])
+    >>> stack.fit(X, y).oof_.shape
+    (150, 6)
+    """
+
+    _default_final = LogisticRegression
+
+    def __init__(
+        self,
+        estimators: list[tuple[str, Any]],
+        final_estimator: Any = None,
+        *,
+        cv: Any = None,
+        stack_method: str = "auto",
+        n_jobs: int | None = -1,
+        passthrough: bool = False,
+        verbose: int = 0,
+        scheduler: str | None = None,
+        refit: bool = True,
+        memory: Any = None,
+        on_error: str = "raise",
+        time_limit: float | None = None,
+        max_meta_rows: int = 2_000_000,
+        random_state: int | None = None,
+    ) -> None:
+        self.estimators = estimators
+        self.final_estimator = final_estimator
+        self.cv = cv
+        self.n_jobs = n_jobs
+        self.passthrough = passthrough
+        self.verbose = verbose
+        self.scheduler = scheduler
+        self.refit = refit
+        self.memory = memory
+        self.on_error = on_error
+        self.time_limit = time_limit
+        self.max_meta_rows = max_meta_rows
+        self.random_state = random_state
+        self.stack_method = stack_method
+
+    @available_if(final_has("predict"))
+    def predict(self, X: Any, **predict_params: Any) -> Any:
+        """Return the predicted labels. `predict_params` go to the final estimator."""
+        return decode_labels(self._respond("predict", X, **predict_params), self.classes_)
+
+    @available_if(final_has("predict_proba"))
+    def predict_proba(self, X: Any) -> Any:
+        """Return each class's probability; for a multilabel target, that of each label's presence."""
+        output = self._respond("predict_proba", X)
+        if not isinstance(output, list):
+            return output
+        # A label that never varied in training has one column, whichever its value was.
+        present = [labels[-1] > 0 for labels in self.classes_]
+        return np.column_stack([p[:, -1] * on for p, on in zip(output, present, strict=True)])
+
+    @available_if(final_has("decision_function"))
+    def decision_function(self, X: Any) -> Any:
+        """Return the final estimator's margins."""
+        return self._respond("decision_function", X)

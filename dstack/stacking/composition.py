@@ -1,0 +1,99 @@
+"""What scikit-learn expects of an estimator made of named models: parameters, tags, routing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.model_selection import GroupKFold
+from sklearn.utils import Bunch, Tags, get_tags
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
+
+from dstack.data.sklearn_private import visual_block
+
+
+def is_dropped(estimator: Any) -> bool:
+    """Whether an entry of `estimators` is "drop"."""
+    return isinstance(estimator, str) and estimator == "drop"
+
+
+class Composition(MetaEstimatorMixin, BaseEstimator):
+    """The bookkeeping of a stack, with none of its algorithm."""
+
+    estimators: list[tuple[str, Any]]
+    final_estimator: Any
+    cv: Any
+    _default_final: Callable[[], Any]
+
+    # The stack only passes these on, so it has no requests of its own.
+    __metadata_request__fit = {"groups": UNUSED, "sample_weight": UNUSED}  # noqa: RUF012
+
+    @property
+    def named_estimators(self) -> Bunch:
+        """The unfitted base models, by name."""
+        return Bunch(**dict(self.estimators))
+
+    def _named(self) -> dict[str, Any]:
+        """Parameters are checked in `fit`, so until then `estimators` may be anything."""
+        try:
+            return dict(self.estimators) if isinstance(self.estimators, list) else {}
+        except (TypeError, ValueError):
+            return {}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the parameters; with `deep`, each base model and its parameters too."""
+        parameters = super().get_params(deep=deep)
+        for name, model in self._named().items() if deep else ():
+            parameters[name] = model
+            if hasattr(model, "get_params") and not isinstance(model, type):
+                parameters.update({f"{name}__{k}": v for k, v in model.get_params().items()})
+        return parameters
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. `name=model` replaces a base model, and `name="drop"` leaves it out."""
+        self.estimators = params.pop("estimators", self.estimators)
+        if replaced := {name: params.pop(name) for name in self._named() if name in params}:
+            self.estimators = [(name, replaced.get(name, old)) for name, old in self.estimators]
+        return super().set_params(**params)
+
+    def _final_template(self) -> Any:
+        """Return the estimator that says what level 2 can do, fitted if there is one."""
+        if hasattr(self, "final_estimator_"):
+            return self.final_estimator_
+        unnamed = self.final_estimator is None or isinstance(self.final_estimator, str)
+        return self._default_final() if unnamed else self.final_estimator
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Route `fit`'s metadata to the base models and the splitter, `predict`'s to level 2."""
+        router = MetadataRouter(owner=type(self).__name__)
+        for name, model in self.estimators:
+            router.add(**{name: model}, method_mapping=_mapping("fit", "fit"))
+        # With no splitter of the user's, the stack picks a group-aware one if it is given groups.
+        splitter = self.cv if hasattr(self.cv, "get_n_splits") else GroupKFold()
+        router.add(cv=splitter, method_mapping=_mapping("fit", "split"))
+        final = self._final_template()
+        return router.add(final_estimator_=final, method_mapping=_mapping("predict", "predict"))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        # An invalid model is for `fit` to report.
+        with suppress(AttributeError, TypeError, ValueError):
+            inputs = [get_tags(m).input_tags for _, m in self.estimators if not is_dropped(m)]
+            tags.input_tags.allow_nan = all(each.allow_nan for each in inputs)
+            tags.input_tags.sparse = all(each.sparse for each in inputs)
+        return tags
+
+    def _sk_visual_block_(self) -> Any:
+        names, models = zip(*self.estimators, strict=True)
+        final = self._default_final() if self.final_estimator is None else self.final_estimator
+        levels = (
+            visual_block("parallel", models, names=names, dash_wrapped=False),
+            visual_block("parallel", [final], names=["final_estimator"], dash_wrapped=False),
+        )
+        return visual_block("serial", levels, dash_wrapped=False)
+
+
+def _mapping(caller: str, callee: str) -> MethodMapping:
+    return MethodMapping().add(caller=caller, callee=callee)

@@ -1,0 +1,136 @@
+"""Compute the meta-features of new rows, on this machine.
+
+Steps that pipelines share run once. Many rows go in chunks, on all cores; a few take the direct
+path, with no scheduler.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn import config_context, get_config
+
+from dstack.data.labels import Classes
+from dstack.data.rows import indexable, n_columns, n_rows, take
+from dstack.engine.budget import lean
+from dstack.engine.job import Done, Failed, Job, Notice, Plan, Settings
+from dstack.engine.notices import reissue
+from dstack.engine.run import count_cores, run, worker_threads
+from dstack.plan.columns import to_columns
+from dstack.plan.fit import apply_step
+from dstack.plan.prefixes import is_plain_pipeline
+from dstack.stacking.average import FoldAverage
+
+DIRECT_ROWS = 10_000
+"""Up to this many rows are predicted in one call of each model."""
+
+_CHUNK_ROWS = 32_768
+_CHUNK_CELLS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Fitted base models, and the method that each contributes."""
+
+    estimators: Sequence[Any]
+    methods: Sequence[str]
+    classes: Classes
+
+    def as_given(self, X: Any) -> list[np.ndarray]:
+        """Return each model's columns, handing it X itself, as prefit models expect."""
+        return [
+            to_columns(getattr(estimator, method)(X), method, self.classes)
+            for estimator, method in zip(self.estimators, self.methods, strict=True)
+        ]
+
+    def columns(self, X: Any, n_jobs: int | None) -> list[np.ndarray]:
+        """Return each model's columns. No model can change X, or what another is given."""
+        X = indexable(X)
+        n = n_rows(X)
+        if n <= DIRECT_ROWS:
+            return self._direct(X)
+        cores = 1 if worker_threads() is not None else count_cores(n_jobs)
+        width = 1 if hasattr(X, "nnz") else n_columns(X) or 1
+        most = min(_CHUNK_ROWS, max(256, _CHUNK_CELLS // width))
+        step = math.ceil(n / (math.ceil(n / most / cores) * cores))
+        body = partial(self._chunk, X, get_config())
+        jobs = [
+            Job(f"predict-{start}", partial(body, slice(start, start + step)), (), "predict")
+            for start in range(0, n, step)
+        ]
+        chunks = _values(Plan(tuple(jobs), {}), Settings("threads" if cores > 1 else None, cores))
+        return [np.concatenate(blocks) for blocks in zip(*chunks, strict=True)]
+
+    def _chunk(self, X: Any, config: dict[str, Any], rows: slice) -> list[np.ndarray]:
+        with config_context(**config):
+            return self._direct(take(X, rows))
+
+    def _direct(self, X: Any) -> list[np.ndarray]:
+        rows = _Rows(X, self.estimators)
+        return [
+            to_columns(rows.respond(method, estimator), method, self.classes)
+            for estimator, method in zip(self.estimators, self.methods, strict=True)
+        ]
+
+
+class _Rows:
+    """Some rows, with what shared steps have made of them, kept until its last use."""
+
+    def __init__(self, X: Any, estimators: Sequence[Any]) -> None:
+        self._values: dict[tuple[int, ...], Any] = {(): X}
+        self._users: dict[tuple[int, ...], int] = {}
+        for estimator in estimators:
+            for member in estimator.estimators_ if type(estimator) is FoldAverage else [estimator]:
+                path = tuple(map(id, _steps(member)[:-1]))
+                for depth in range(1, len(path) + 1):
+                    self._users[path[:depth]] = self._users.get(path[:depth], 0) + 1
+
+    def respond(self, method: str, estimator: Any) -> Any:
+        if type(estimator) is FoldAverage:
+            return estimator.mean(method, partial(self.respond, method))
+        *steps, last = _steps(estimator)
+        path = tuple(map(id, steps))
+        start = max(depth for depth in range(len(path) + 1) if path[:depth] in self._values)
+        X = copy.deepcopy(self._values[path[:start]]) if start else take(self._values[()])
+        for depth, step in enumerate(steps, start=1):
+            if depth > start:
+                X = apply_step(step, X)
+            self._pass(path[:depth], path[: depth + 1], X, computed=depth > start)
+        return getattr(lean(last), method)(X)
+
+    def _pass(
+        self, at: tuple[int, ...], onward: tuple[int, ...], X: Any, *, computed: bool
+    ) -> None:
+        """Leave a copy of X where the paths of the models still to come branch off this one."""
+        self._users[at] -= 1
+        following = self._users[onward] - 1 if onward != at else 0
+        if not self._users[at]:
+            self._values.pop(at, None)
+        elif computed and self._users[at] > following:
+            self._values[at] = copy.deepcopy(X)
+
+
+def _steps(estimator: Any) -> list[Any]:
+    return [step for _, step in estimator.steps] if is_plain_pipeline(estimator) else [estimator]
+
+
+def _values(plan: Plan, settings: Settings) -> list[Any]:
+    values: dict[str, Any] = {}
+    notices: dict[Notice, None] = {}
+    with closing(run(plan, settings)) as outcomes:
+        for outcome in outcomes:
+            if isinstance(outcome, Failed):
+                raise outcome.error
+            assert isinstance(outcome, Done), "There is no deadline."
+            values[outcome.key] = outcome.value
+            notices.update(dict.fromkeys(outcome.notices))
+    for notice in notices:
+        reissue(notice)
+    return [values[job.key] for job in plan.jobs]

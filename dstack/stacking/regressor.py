@@ -1,0 +1,68 @@
+"""The stack for regression. Pickled stacks name this class, so it stays here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sklearn.base import RegressorMixin
+from sklearn.linear_model import RidgeCV
+from sklearn.utils.metaestimators import available_if
+
+from dstack.stacking.base import BaseStacking, final_has
+
+
+class StackingRegressor(RegressorMixin, BaseStacking):
+    """A regressor that learns from the out-of-fold predictions of several base models.
+
+    A drop-in for scikit-learn's class of this name, which also takes several targets. The
+    parameters and attributes are those of `StackingClassifier`, without `stack_method` and
+    `classes_`. By default level 2 is `RidgeCV()`, and the five folds are not stratified.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from sklearn.neighbors import KNeighborsRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> stack = StackingRegressor([("knn", KNeighborsRegressor()), ("ridge", Ridge())])
+    >>> stack.fit(X, y).oof_.shape
+    (442, 2)
+    """
+
+    _default_final = RidgeCV
+
+    def __init__(
+        self,
+        estimators: list[tuple[str, Any]],
+        final_estimator: Any = None,
+        *,
+        cv: Any = None,
+        n_jobs: int | None = -1,
+        passthrough: bool = False,
+        verbose: int = 0,
+        scheduler: str | None = None,
+        refit: bool = True,
+        memory: Any = None,
+        on_error: str = "raise",
+        time_limit: float | None = None,
+        max_meta_rows: int = 2_000_000,
+        random_state: int | None = None,
+    ) -> None:
+        self.estimators = estimators
+        self.final_estimator = final_estimator
+        self.cv = cv
+        self.n_jobs = n_jobs
+        self.passthrough = passthrough
+        self.verbose = verbose
+        self.scheduler = scheduler
+        self.refit = refit
+        self.memory = memory
+        self.on_error = on_error
+        self.time_limit = time_limit
+        self.max_meta_rows = max_meta_rows
+        self.random_state = random_state
+
+    @available_if(final_has("predict"))
+    def predict(self, X: Any, **predict_params: Any) -> Any:
+        """Return the predicted values. `predict_params` go to the final estimator."""
+        return self._respond("predict", X, **predict_params)
