@@ -2,7 +2,9 @@
 
 Nothing is known of a job's cost until another of its group has run. So one job of each group
 goes first, and after that the longest, which leaves the short ones to fill the gaps at the end.
-Under a deadline the order is the reverse: the group that can be completed soonest goes first.
+
+Under a deadline only complete groups count, and any job of unknown cost may hold its slot to the
+end. So the order is that of `_Rank`, and within a rank the group with the least work left.
 """
 
 from __future__ import annotations
@@ -12,8 +14,22 @@ import time
 from collections import deque
 from collections.abc import Set
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from dstack.engine.job import Done, Expired, Failed, Job, Outcome, Plan
+
+
+class _Rank(IntEnum):
+    """A group's claim to a slot under a deadline, weakest first."""
+
+    HOPELESS = 0
+    """It would not be complete in time even with every slot."""
+    ON_TRIAL = 1
+    """Its first job is still running."""
+    FEASIBLE = 2
+    UNTRIED = 3
+    CHEAP = 4
+    """It needs no more than an equal share of the time left."""
 
 
 @dataclass
@@ -38,9 +54,10 @@ class _Group:
 class Agenda:
     """The state of one run: what is waiting, ready, running and no longer needed."""
 
-    def __init__(self, plan: Plan, *, hurry: bool = False) -> None:
+    def __init__(self, plan: Plan, deadline: float | None = None) -> None:
+        """`deadline` is a reading of `time.monotonic`."""
         self.jobs = {job.key: job for job in plan.jobs}
-        self._hurry = hurry
+        self._deadline = deadline
         self._open = dict(self.jobs)
         self._waits = {job.key: set(job.needs) & self.jobs.keys() for job in plan.jobs}
         self._users: dict[str, set[str]] = {job.key: set() for job in plan.jobs}
@@ -75,13 +92,16 @@ class Agenda:
         Among equals, a job goes first that needs one of the values `near`.
         """
         now = time.monotonic()
-        groups = [g for g in self._groups.values() if g.ready and self._may_start(g, slots)]
+        groups = [g for g in self._groups.values() if g.ready]
         if len(self._held) > slots:
             # Use up the values that wait on the workers before making more of them.
             groups = [g for g in groups if self._held.intersection(g.ready[0].needs)] or groups
         if not groups:
             return None
-        group = max(groups, key=lambda g: self._urgency(g, now))
+        if self._deadline is None:
+            group = max(groups, key=lambda g: self._path_seconds(g, now))
+        else:
+            group = self._most_promising(groups, slots, self._deadline - now)
         job = max(group.ready, key=lambda j: (j.size, not near.isdisjoint(j.needs)))
         group.ready.remove(job)
         group.running[job.key] = now
@@ -158,20 +178,32 @@ class Agenda:
                     self._held.remove(need)
                     self._spent.append(need)
 
-    def _may_start(self, group: _Group, slots: int) -> bool:
-        """Under a deadline, a group of unknown cost never takes the last slot from the others."""
-        if not self._hurry or group.size_done or len(group.running) < max(1, slots - 1):
-            return True
-        return not any(other.ready for other in self._groups.values() if other is not group)
+    def _path_seconds(self, group: _Group, now: float) -> float:
+        """The length of the group's longest ready job, and of what has to follow it."""
+        size = max((job.size for job in group.ready), default=1.0)
+        after = [self._path_seconds(self._groups[name], now) for name in group.feeds]
+        return group.rate(now) * size + max(after, default=0.0)
 
-    def _urgency(self, group: _Group, now: float) -> tuple[float, float]:
-        after = [self._urgency(self._groups[name], now) for name in group.feeds]
-        rate = group.rate(now)
-        if not self._hurry:
-            size = max((job.size for job in group.ready), default=1.0)
-            return 0, rate * size + max((seconds for _, seconds in after), default=0.0)
-        if after:
-            return max(after)
-        if group.size_done:
-            return 1, -rate * group.size_left
-        return (0, -len(group.running)) if group.running else (2, 0)
+    def _most_promising(self, groups: list[_Group], slots: int, seconds: float) -> _Group:
+        share = 1 / sum(1 for g in self._groups.values() if g.ready or g.running)
+
+        def claim(group: _Group) -> tuple[_Rank, float]:
+            if group.running and not group.size_done:
+                return _Rank.ON_TRIAL, -len(group.running)
+            if group.feeds:
+                return max(claim(self._groups[name]) for name in group.feeds)
+            if not group.size_done:
+                return _Rank.UNTRIED, 0
+            rate = group.seconds / group.size_done
+            work = rate * (group.size_left - sum(self.jobs[key].size for key in group.running))
+            longest = rate * max((job.size for job in group.ready), default=0.0)
+            if max(work / slots, longest) > seconds:
+                return _Rank.HOPELESS, -work
+            return (_Rank.CHEAP if work <= share * seconds * slots else _Rank.FEASIBLE), -work
+
+        on_trial = [g for g in self._groups.values() if g.running and not g.size_done]
+        if slots > 1 and sum(len(g.running) for g in on_trial) >= slots - 1:
+            # Work that is sure to end keeps the last slot.
+            sure = [g for g in groups if g.size_done and claim(g)[0] >= _Rank.FEASIBLE]
+            groups = sure or groups
+        return max(groups, key=claim)

@@ -53,7 +53,7 @@ class Dispatch:
     def __init__(self, link: Link, plan: Plan, settings: Settings) -> None:
         self._link = link
         self._deadline = math.inf if settings.deadline is None else settings.deadline
-        self._agenda = Agenda(plan, hurry=settings.deadline is not None)
+        self._agenda = Agenda(plan, settings.deadline)
         self._crew = Crew(link, plan, self._recall)
         self._inputs = Inputs(link, plan.inputs)
         self._backlog = Backlog(link)
