@@ -9,4 +9,6 @@ if find_spec("matplotlib") is None:
         name="matplotlib",
     )
 
-__all__: list[str] = []
+from dstack.plot.plane import decision_boundary, meta_features
+
+__all__ = ["decision_boundary", "meta_features"]
