@@ -10,5 +10,6 @@ if find_spec("matplotlib") is None:
     )
 
 from dstack.plot.plane import decision_boundary, meta_features
+from dstack.plot.timeline import timeline
 
-__all__ = ["decision_boundary", "meta_features"]
+__all__ = ["decision_boundary", "meta_features", "timeline"]

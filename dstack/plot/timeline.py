@@ -1,0 +1,103 @@
+"""Which worker ran which fit, and when."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.patches import Patch
+from sklearn.utils.validation import check_is_fitted
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from dstack.stacking.record import Fit
+
+_MOST_IN_LEGEND = 20
+_MOST_LABELS = 32
+# A fit's start and length come from different clocks, so neighbours can seem to overlap.
+_SLACK_SECONDS = 1e-3
+
+
+def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw a bar for each fit of a base model, in a row for each worker.
+
+    A worker that ran several fits at once gets several rows. Refits are hatched. Fits that came
+    from the cache are left out, and so is the time of shared preprocessing steps.
+
+    Parameters
+    ----------
+    stack : StackingClassifier or StackingRegressor
+        A fitted stack.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    check_is_fitted(stack, "fits_")
+    fits = [fit for fit in stack.fits_ if not fit.cached]
+    if not fits:
+        raise ValueError(
+            "This stack ran no fit, so it has no timeline: its models were prefit or came from"
+            " the cache. Fit it with memory=None to see one."
+        )
+    rows, labels = _rows(fits)
+    if ax is None:
+        size = (9, min(1.8 + 0.3 * len(rows), 10))
+        _, ax = plt.subplots(figsize=size, layout="constrained")
+    colors = _colors(list(dict.fromkeys(fit.model for fit in fits)))
+    origin = min(fit.started for fit in fits)
+    for place, row in enumerate(rows):
+        ax.barh(
+            place,
+            [fit.seconds for fit in row],
+            left=[fit.started - origin for fit in row],
+            color=[colors[fit.model] for fit in row],
+            hatch=["//" if fit.fold is None else "" for fit in row],
+            edgecolor="white",
+            linewidth=0.5,
+        )
+    ticks = list(labels)[:: -(-len(labels) // _MOST_LABELS)]
+    ax.set_yticks(ticks, [labels[tick] for tick in ticks], parse_math=False)
+    ax.set(xlabel="seconds since the first fit began", ylim=(len(rows) - 0.5, -0.5), xlim=(0, None))
+    keys = {} if len(colors) > _MOST_IN_LEGEND else colors
+    entries = [(name, Patch(color=color)) for name, color in keys.items()]
+    if any(fit.fold is None for fit in fits):
+        entries.append(("refit", Patch(facecolor="gray", edgecolor="white", hatch="//")))
+    handles = [patch for _, patch in entries]
+    place_outside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+    # Names are set afterwards, as matplotlib would read "$" and a leading "_" in them.
+    legend = ax.legend(handles, ["."] * len(entries), ncols=1 + len(entries) // 9, **place_outside)
+    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=name, parse_math=False)
+    return ax
+
+
+def _rows(fits: Sequence[Fit]) -> tuple[list[list[Fit]], dict[int, str]]:
+    """Return rows of fits that do not overlap, and the row at which each worker begins."""
+    lanes: dict[str, list[list[Fit]]] = {}
+    for fit in sorted(fits, key=lambda fit: fit.started):
+        own = lanes.setdefault(fit.worker, [])
+        for lane in own:
+            if lane[-1].started + lane[-1].seconds <= fit.started + _SLACK_SECONDS:
+                lane.append(fit)
+                break
+        else:
+            own.append([fit])
+    rows: list[list[Fit]] = []
+    labels = {}
+    for worker in sorted(lanes, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name)):
+        labels[len(rows)] = worker
+        rows += lanes[worker]
+    return rows, labels
+
+
+def _colors(models: Sequence[str]) -> dict[str, Any]:
+    if len(models) <= 10:
+        return {name: plt.get_cmap("tab10")(i) for i, name in enumerate(models)}
+    return dict(zip(models, plt.get_cmap("turbo")(np.linspace(0, 1, len(models))), strict=True))
