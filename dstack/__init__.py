@@ -11,16 +11,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dstack.stacking.classifier import StackingClassifier
+    from dstack.stacking.evaluate import evaluate
+    from dstack.stacking.evaluation import Evaluation
     from dstack.stacking.regressor import StackingRegressor
+    from dstack.wrappers.early_stopping import EarlyStopping
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EarlyStopping",
+    "Evaluation",
     "StackingClassifier",
     "StackingRegressor",
+    "evaluate",
 ]
 
 _HOMES = {
+    "EarlyStopping": "wrappers.early_stopping",
+    "Evaluation": "stacking.evaluation",
+    "evaluate": "stacking.evaluate",
     "StackingClassifier": "stacking.classifier",
     "StackingRegressor": "stacking.regressor",
 }

@@ -131,7 +131,7 @@ class AutoClassifier(_Auto, ClassCombiner):
 
 
 class AutoRegressor(_Auto, ValueCombiner):
-    """Choose "pool", the default, or the default with a correction, by squared error."""
+    """Choose "pool", the default, or ridge regression with a correction, by squared error."""
 
     _candidates = {"pool": ("pool",), "default": ("default",), "corrected": ("corrected",)}  # noqa: RUF012
 
@@ -143,7 +143,7 @@ class AutoRegressor(_Auto, ValueCombiner):
         return {
             "pool": PoolRegressor(self.n_models),
             "default": clone(self.default),
-            "corrected": CorrectedRegressor(self.n_models, self.default, self.random_state),
+            "corrected": CorrectedRegressor(self.n_models, self.random_state),
         }
 
     def _can_judge(self, y_train: np.ndarray, y_test: np.ndarray) -> np.ndarray:

@@ -10,27 +10,27 @@ from __future__ import annotations
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import RidgeCV
 
-from dstack.combine.base import ValueCombiner, chunks, sample_rows, weight_params
+from dstack.combine.base import ValueCombiner, chunks, sample_rows
 
 _MAX_ROWS = 10_000  # for the correction, which bounds its time and the size of its trees
 
 
 class CorrectedRegressor(ValueCombiner):
-    """Predict as `linear` does, plus a learnt correction."""
+    """Predict by ridge regression, plus a learnt correction."""
 
-    def __init__(self, n_models: int, linear: Any, random_state: int = 0) -> None:
+    def __init__(self, n_models: int, random_state: int = 0) -> None:
         self.n_models = n_models
-        self.linear = linear
         self.random_state = random_state
 
     def fit(self, Z: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the linear combiner, then the correction to what it leaves."""
         Z, y, weight = self._check_fit(Z, y, sample_weight)
-        self.linear_ = clone(self.linear).fit(Z, y, **weight_params(weight))
+        # scikit-learn's default penalties, but in the target's unit and for weights of mean 1.
+        scale = (y.var() or 1.0) * (1.0 if weight is None else weight.mean())
+        self.linear_ = RidgeCV(scale * np.array([0.1, 1, 10])).fit(Z, y, weight)
 
         rows = sample_rows(len(y), weight, _MAX_ROWS, self.random_state)
         weight = None if weight is None else weight[rows] / weight[rows].mean()

@@ -10,6 +10,7 @@ if find_spec("matplotlib") is None:
     )
 
 from dstack.plot.plane import decision_boundary, meta_features
+from dstack.plot.scores import correlation, leaderboard
 from dstack.plot.timeline import timeline
 
-__all__ = ["decision_boundary", "meta_features", "timeline"]
+__all__ = ["correlation", "decision_boundary", "leaderboard", "meta_features", "timeline"]

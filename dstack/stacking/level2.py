@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 
 from dstack.combine import make_combiner
 from dstack.engine import budget
 from dstack.engine.run import worker_threads
+from dstack.plan.cloning import fresh
 from dstack.plan.columns import Seen, seen_in
 from dstack.plan.folds import Fold
 from dstack.plan.relabel import relabel
@@ -20,7 +20,7 @@ def fit_level2(
     problem: Problem, combiner: str | None, features: Any, rows: np.ndarray, n_models: int
 ) -> tuple[Any, Seen]:
     """Fit level 2 on the `features` of `rows`; return it, with the classes that it has seen."""
-    target, final = problem.target, clone(problem.final)
+    target, final = problem.target, fresh(problem.final)
     y, seen = target.y[rows], None
     if combiner is not None:
         final = make_combiner(
@@ -28,7 +28,7 @@ def fit_level2(
             classifier=target.classes is not None,
             n_models=n_models,
             default=final,
-            splits=_within(problem.folds, rows, len(target.y)) or None,
+            splits=within(problem.folds, rows, len(target.y)) or None,
             random_state=problem.random_state,
         )
     elif isinstance(seen := seen_in(y, target.classes), np.ndarray):
@@ -40,7 +40,7 @@ def fit_level2(
     return final, seen
 
 
-def _within(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
+def within(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
     """Return the folds as positions among `rows`."""
     if len(rows) == n:
         return folds

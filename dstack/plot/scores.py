@@ -1,0 +1,90 @@
+"""How good the base models are, and how alike."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from dstack.stacking.leaderboard import error_correlation
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_WITH_NUMBERS = 15
+
+
+def leaderboard(stack: Any, *, scoring: Any = None, ax: Axes | None = None) -> Axes:
+    """Draw each base model's out-of-fold score, best at the top, with its spread over the folds.
+
+    Where the combiner has a weight per model, the weights stand on the right.
+
+    Parameters
+    ----------
+    stack : StackingClassifier or StackingRegressor
+        A fitted stack.
+    scoring : str or scorer, optional
+        As for the stack's `leaderboard`.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    table = stack.leaderboard(scoring)
+    if ax is None:
+        _, ax = plt.subplots(figsize=(7, 1.3 + 0.3 * len(table)), layout="constrained")
+    places = np.arange(len(table))
+    # Points, because a bar from zero would hide the differences and mislead for a negated loss.
+    ax.errorbar(table["score"], places, xerr=table["std"], fmt="o", capsize=3)
+    ax.set_yticks(places, table.index, parse_math=False)
+    ax.set_ylim(len(table) - 0.5, -0.5)
+    ax.set_xlabel(f"{table.attrs['scoring']}, mean ± std over folds (right is better)")
+    ax.grid(axis="x", alpha=0.3)
+    if weights := getattr(stack, "weights_", None):
+        side = ax.secondary_yaxis("right")
+        side.set_ticks(
+            places, [f"{weights[name]:.2f}" if weights[name] else "0" for name in table.index]
+        )
+        side.set_ylabel("weight")
+    return ax
+
+
+def correlation(stack: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw the correlations between the base models' out-of-fold errors.
+
+    Stacking gains from models that err differently. A classifier's error is its probabilities
+    less the truth. A model whose error never varies has no correlation, and is grey.
+
+    Parameters
+    ----------
+    stack : StackingClassifier or StackingRegressor
+        A fitted stack.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    table = error_correlation(stack)
+    values, places = table.to_numpy(), np.arange(len(table))
+    if ax is None:
+        side = min(3 + 0.4 * len(table), 14)
+        _, ax = plt.subplots(figsize=(side + 1, side), layout="constrained")
+    # Errors nearly always correlate strongly, and a scale from -1 would paint them all alike.
+    least = min(np.floor(10 * np.nanmin(values, initial=1)) / 10, 0.9)
+    colors = plt.get_cmap("Blues").with_extremes(bad="lightgray")
+    image = ax.imshow(values, cmap=colors, vmin=least, vmax=1)
+    ax.figure.colorbar(image, ax=ax, label="correlation of errors", shrink=0.8)
+    slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(places, table.columns, parse_math=False, **slanted)
+    ax.set_yticks(places, table.index, parse_math=False)
+    if len(table) <= _MOST_WITH_NUMBERS:
+        for row, column in np.argwhere(~np.isnan(values)):
+            value = values[row, column]
+            ink = "white" if image.norm(value) > 0.6 else "black"
+            ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink, size="small")
+    return ax
