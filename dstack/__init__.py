@@ -14,24 +14,33 @@ if TYPE_CHECKING:
     from dstack.stacking.evaluate import evaluate
     from dstack.stacking.evaluation import Evaluation
     from dstack.stacking.regressor import StackingRegressor
+    from dstack.wrappers.blockwise import Blockwise
     from dstack.wrappers.early_stopping import EarlyStopping
+    from dstack.wrappers.incremental import Incremental
+    from dstack.wrappers.subsample import Subsample
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Blockwise",
     "EarlyStopping",
     "Evaluation",
+    "Incremental",
     "StackingClassifier",
     "StackingRegressor",
+    "Subsample",
     "evaluate",
 ]
 
 _HOMES = {
+    "Blockwise": "wrappers.blockwise",
     "EarlyStopping": "wrappers.early_stopping",
     "Evaluation": "stacking.evaluation",
     "evaluate": "stacking.evaluate",
+    "Incremental": "wrappers.incremental",
     "StackingClassifier": "stacking.classifier",
     "StackingRegressor": "stacking.regressor",
+    "Subsample": "wrappers.subsample",
 }
 _MODULES = ("functional", "plot")
 

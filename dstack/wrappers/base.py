@@ -1,0 +1,161 @@
+"""What the wrappers for partitioned data have in common."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d, get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from dstack.data.rows import column_names, indexable, n_columns, take, take_metadata
+from dstack.plan.metadata import final_route, plain_route, routing_enabled
+from dstack.plan.piecewise import Reading
+from dstack.plan.sampling import sample_rows
+
+
+def _inner_has(method: str) -> Any:
+    return available_if(lambda self: hasattr(getattr(self, "estimator_", self.estimator), method))
+
+
+class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
+    """Implements `plan.piecewise.Piecewise`, and fits in-memory data as a single partition."""
+
+    estimator: Any
+    estimator_: Any
+
+    # These are only passed on, to an estimator that can take them.
+    __metadata_request__fit = {"sample_weight": True, "groups": True, "time_ordered": True}  # noqa: RUF012
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time_ordered: bool = False,
+    ) -> Self:
+        """Fit copies of `estimator`.
+
+        Parameters
+        ----------
+        X, y : array-like or Dask collection
+            Anything that `estimator` accepts. Data in memory counts as one partition.
+        sample_weight : array-like of shape (n_samples,), optional
+            Given to `estimator`; in a pipeline, to its last step.
+        groups, time_ordered : optional
+            Given to an `estimator` that takes them, such as `EarlyStopping`.
+
+        Returns
+        -------
+        self
+        """
+        reading = self._reading()
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        given = {"sample_weight": sample_weight, "groups": groups}
+        metadata = {name: value for name, value in given.items() if value is not None}
+        metadata |= {"time_ordered": True} if time_ordered else {}
+        for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
+            delattr(self, name)
+        self._fit_in_memory(reading, indexable(X), np.asarray(y), metadata)
+        return self
+
+    def _fit_in_memory(self, reading: Reading, X: Any, y: Any, metadata: dict[str, Any]) -> None:
+        check_consistent_length(X, y, metadata.get("sample_weight"), metadata.get("groups"))
+        if not len(y):
+            raise ValueError("Found array with 0 sample(s): X has no rows to learn from.")
+        classes, strata = None, np.zeros(len(y), dtype=np.intp)
+        if is_classifier(self):
+            y = column_or_1d(y, warn=True)
+            check_classification_targets(y)
+            classes, strata = np.unique(y, return_inverse=True)
+        if reading.sample is not None:
+            rng = np.random.default_rng(reading.seed)
+            rows = sample_rows(strata, reading.sample_size(len(y)), rng)
+            self._fit_sample(take(X, rows), y[rows], **take_metadata(metadata, rows, len(y)))
+        for _ in range(1 if reading.apart else reading.passes):
+            self._fit_part(take(X), y, classes, **metadata)
+
+    def _reading(self) -> Reading:
+        raise NotImplementedError
+
+    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
+        raise NotImplementedError
+
+    def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
+        raise NotImplementedError
+
+    def _merge(self, copies: Sequence[Any]) -> Self:
+        raise NotImplementedError
+
+    def _fit_inner(self, estimator: Any, X: Any, y: np.ndarray, metadata: dict[str, Any]) -> Any:
+        """Fit `estimator` with as much of the metadata as it takes."""
+        if routing_enabled():
+            route = final_route(estimator, list(metadata))
+        else:
+            route = plain_route(f"the estimator of {type(self).__name__}", estimator, metadata)
+        return estimator.fit(X, y, **{keyword: metadata[name] for keyword, name in route.items()})
+
+    def _note(self, X: Any, classes: Any) -> None:
+        """Record what scikit-learn's estimators record of their training data."""
+        if classes is not None:
+            self.classes_ = classes
+        if (width := n_columns(X)) is not None:
+            self.n_features_in_ = width
+        if (names := column_names(X)) is not None:
+            self.feature_names_in_ = names
+
+    def _output(self, method: str, X: Any) -> Any:
+        return getattr(self.estimator_, method)(X)
+
+    def _respond(self, method: str, X: Any) -> Any:
+        check_is_fitted(self)
+        return self._output(method, X)
+
+    def predict(self, X: Any) -> Any:
+        """Return the predicted labels or values; for a Dask collection, lazily."""
+        return self._respond("predict", X)
+
+    @_inner_has("predict_proba")
+    def predict_proba(self, X: Any) -> Any:
+        """Return each class's probability; for a Dask collection, lazily."""
+        return self._respond("predict_proba", X)
+
+    @_inner_has("decision_function")
+    def decision_function(self, X: Any) -> Any:
+        """Return the margins; for a Dask collection, lazily."""
+        return self._respond("decision_function", X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy of a classifier, or the R² of a regressor."""
+        metric = accuracy_score if is_classifier(self) else r2_score
+        weight = None if sample_weight is None else np.asarray(sample_weight)
+        return metric(np.asarray(y), np.asarray(self.predict(X)), sample_weight=weight)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), copy.deepcopy(get_tags(self.estimator))
+        tags.estimator_type, tags.input_tags = inner.estimator_type, inner.input_tags
+        tags.classifier_tags, tags.regressor_tags = inner.classifier_tags, inner.regressor_tags
+        if tags.classifier_tags is not None:
+            tags.classifier_tags.multi_label = False
+        tags.target_tags.required = True
+        tags.target_tags.multi_output = inner.target_tags.multi_output and not inner.classifier_tags
+        return tags
+
+
+def as_seed(random_state: Any) -> int | None:
+    """Return a `random_state` as an integer, or None if it is unset."""
+    if random_state is None or isinstance(random_state, numbers.Integral):
+        return None if random_state is None else int(random_state)
+    return int(check_random_state(random_state).randint(2**31))

@@ -1,0 +1,92 @@
+"""Learn a partition at a time. Pickled stacks name this class, so it stays here."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_scalar
+
+from dstack.plan.metadata import last_step
+from dstack.plan.piecewise import Reading
+from dstack.wrappers.base import PiecewiseWrapper, as_seed
+
+STEP_SAMPLE_ROWS = 100_000
+"""The most rows on which the steps before a pipeline's last are fitted."""
+
+
+class Incremental(PiecewiseWrapper):
+    """Fit a model by `partial_fit`, a partition at a time, in a shuffled order.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A classifier or regressor with `partial_fit`, or a pipeline that ends in one. The steps
+        before the last are fitted first, on up to 100,000 training rows drawn from all the
+        partitions, and then stay fixed. So tell encoders to accept categories they have not seen.
+    max_iter : int, default=1
+        The number of passes over the data.
+    random_state : int, RandomState or None, default=None
+        Seeds the order of the partitions in each pass, and the sample. In a stack, models with
+        the same seed are fed by the same reads.
+
+    Attributes
+    ----------
+    estimator_ : estimator
+        The fitted copy of `estimator`.
+    n_iter_ : int
+        The number of passes made.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> from dstack import Incremental
+    >>> X, y = load_iris(return_X_y=True)
+    >>> Incremental(GaussianNB()).fit(X, y).score(X, y)
+    0.96
+    """
+
+    def __init__(self, estimator: Any, max_iter: int = 1, random_state: Any = None) -> None:
+        self.estimator = estimator
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def _reading(self) -> Reading:
+        check_scalar(self.max_iter, "max_iter", numbers.Integral, min_val=1)
+        if not hasattr(last := last_step(self.estimator), "partial_fit"):
+            raise TypeError(
+                f"Incremental needs a model with partial_fit, and {last!r} has none. Wrap it in "
+                "Blockwise or Subsample instead."
+            )
+        sample = STEP_SAMPLE_ROWS if _leading_steps(self.estimator) else None
+        return Reading(sample, self.max_iter, seed=as_seed(self.random_state))
+
+    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
+        self.estimator_ = clone(self.estimator)
+        for step in _leading_steps(self.estimator_):
+            fused = hasattr(step, "fit_transform")
+            X = step.fit_transform(X, y) if fused else step.fit(X, y).transform(X)
+
+    def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
+        if not hasattr(self, "estimator_"):
+            self.estimator_ = clone(self.estimator)
+        self._note(X, classes)
+        for step in _leading_steps(self.estimator_):
+            X = step.transform(X)
+        keywords = {name: metadata[name] for name in metadata.keys() & {"sample_weight"}}
+        # A partition of no weight has nothing to teach, and some models refuse it.
+        if np.any(keywords.get("sample_weight", 1)):
+            keywords |= {} if classes is None else {"classes": classes}
+            last_step(self.estimator_).partial_fit(X, y, **keywords)
+        self.n_iter_ = self.max_iter
+
+
+def _leading_steps(estimator: Any) -> list[Any]:
+    if not isinstance(estimator, Pipeline):
+        return []
+    *steps, last = (step for _, step in estimator.steps)
+    return [s for s in steps if s is not None and not isinstance(s, str)] + _leading_steps(last)

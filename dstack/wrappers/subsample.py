@@ -1,0 +1,64 @@
+"""Fit on a sample of the training rows. Pickled stacks name this class, so it stays here."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+
+from dstack.plan.piecewise import Reading
+from dstack.wrappers.base import PiecewiseWrapper, as_seed
+
+
+class Subsample(PiecewiseWrapper):
+    """Fit a model on a random sample of the training rows.
+
+    In a stack each fold has its own sample, drawn from that fold's training rows in all the
+    partitions. A classifier's sample is stratified and has every class. Rows keep their order.
+
+    Parameters
+    ----------
+    estimator : estimator
+        Any classifier or regressor. A pipeline is fitted on the sample as a whole.
+    max_samples : int or float
+        The most rows to learn from, or their share, above 0 and up to 1.0.
+    random_state : int, RandomState or None, default=None
+        Seeds the sample.
+
+    Attributes
+    ----------
+    estimator_ : estimator
+        The fitted copy of `estimator`.
+    n_samples_ : int
+        The number of rows in the sample.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from sklearn.svm import SVC
+    >>> from dstack import Subsample
+    >>> Subsample(SVC(), 500, random_state=0).fit(*load_digits(return_X_y=True)).n_samples_
+    500
+    """
+
+    def __init__(self, estimator: Any, max_samples: int | float, random_state: Any = None) -> None:
+        self.estimator = estimator
+        self.max_samples = max_samples
+        self.random_state = random_state
+
+    def _reading(self) -> Reading:
+        size = self.max_samples
+        count = isinstance(size, numbers.Integral) and size >= 1
+        if isinstance(size, bool) or not (count or (isinstance(size, float) and 0 < size <= 1)):
+            raise ValueError(
+                "max_samples must be a whole number of rows, 1 or more, or a share above 0 and up "
+                f"to 1.0, got {size!r}."
+            )
+        return Reading(sample=size, seed=as_seed(self.random_state))
+
+    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
+        self.estimator_ = self._fit_inner(clone(self.estimator), X, y, metadata)
+        self.n_samples_ = len(y)
+        self._note(X, np.unique(y) if is_classifier(self) else None)
