@@ -61,6 +61,7 @@ class Agenda:
         self._open = dict(self.jobs)
         self._waits = {job.key: set(job.needs) & self.jobs.keys() for job in plan.jobs}
         self._users: dict[str, set[str]] = {job.key: set() for job in plan.jobs}
+        self._followers: dict[str, list[Job]] = {}
         self._groups = {job.group: _Group() for job in plan.jobs}
         self._held: set[str] = set()
         self._spent: list[str] = []
@@ -69,6 +70,9 @@ class Agenda:
             for need in self._waits[job.key]:
                 self._users[need].add(job.key)
                 self._groups[self.jobs[need].group].feeds |= {job.group} - {self.jobs[need].group}
+            for key in job.after:
+                self._waits[job.key].add(key)
+                self._followers.setdefault(key, []).append(job)
             if not self._waits[job.key]:
                 self._groups[job.group].ready.append(job)
 
@@ -130,9 +134,7 @@ class Agenda:
         if not job.gather:
             self._held.add(job.key)
         for key in sorted(self._users[job.key]):
-            self._waits[key].discard(job.key)
-            if not self._waits[key]:
-                self._groups[self.jobs[key].group].ready.append(self.jobs[key])
+            self._stop_waiting(self.jobs[key], job.key)
         self._close(job)
         return [outcome]
 
@@ -147,6 +149,12 @@ class Agenda:
         """Return, once each, the jobs whose values nothing needs any more."""
         spent, self._spent = self._spent, []
         return spent
+
+    def _stop_waiting(self, job: Job, key: str) -> None:
+        if job.key in self._open and key in self._waits[job.key]:
+            self._waits[job.key].remove(key)
+            if not self._waits[job.key]:
+                self._groups[job.group].ready.append(job)
 
     def _fail(self, job: Job, error: BaseException) -> list[Outcome]:
         outcomes: list[Outcome] = [Failed(job.key, error)]
@@ -169,6 +177,8 @@ class Agenda:
             group.size_left -= job.size
             if group.running.pop(job.key, None) is None and job in group.ready:
                 group.ready.remove(job)
+            for follower in self._followers.get(job.key, ()):
+                self._stop_waiting(follower, job.key)
             for need in self.jobs.keys() & set(job.needs):
                 self._users[need].discard(job.key)
                 if self._users[need]:

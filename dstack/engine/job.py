@@ -27,6 +27,10 @@ class Job:
     size: float = 1.0
     gather: bool = True
     """False leaves the value with the workers, until the last job that needs it has ended."""
+    after: tuple[str, ...] = ()
+    """Keys of earlier jobs that must have ended, in whatever way, before this one starts."""
+    durable: bool = False
+    """Whether the value, though not gathered, is small and must outlive the loss of a worker."""
 
 
 @dataclass(frozen=True)
