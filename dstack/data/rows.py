@@ -97,7 +97,7 @@ def n_columns(X: Any) -> int | None:
     """Return the number of columns, or None for what has none, such as a list of texts."""
     if isinstance(X, list | tuple):
         return len(X[0]) if X and isinstance(X[0], list | tuple | np.ndarray) else None
-    shape = getattr(X, "shape", ())
+    shape: tuple[int, ...] = getattr(X, "shape", ())
     return int(shape[1]) if len(shape) > 1 else None
 
 
@@ -116,10 +116,7 @@ def prepend_columns(X: Any, values: np.ndarray, names: list[str]) -> Any:
         return np.hstack([values, cells.astype(object) if cells.dtype.kind in "US" else cells])
     frame = nw.from_native(X, eager_only=True)
     backend = nw.get_native_namespace(frame)
+    while not set(names).isdisjoint(frame.columns):  # An earlier layer had models of these names.
+        names = [f"{name}_" for name in names]
     columns = [nw.new_series(name, values[:, i], backend=backend) for i, name in enumerate(names)]
-    if repeated := set(names) & set(frame.columns):
-        raise ValueError(
-            f"With passthrough=True the columns {sorted(repeated)} would appear twice: X has "
-            "them already. Give this stack's models other names."
-        )
     return frame.with_columns(*columns).select(*names, *frame.columns).to_native()

@@ -88,7 +88,7 @@ def lean(fitted: Any) -> Any:
 
 def _excess(estimator: Any, threads: int) -> Iterator[tuple[Any, str, Any]]:
     for _, owner, parameters in parts(estimator):
-        for name in _THREAD_PARAMETERS & declared(type(owner)):
+        for name in _THREAD_PARAMETERS & declared(owner):
             if _exceeds(owner, parameters.get(name), threads):
                 yield owner, name, parameters.get(name)
 

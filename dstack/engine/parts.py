@@ -27,9 +27,14 @@ def parts(value: Any, path: str = "") -> Iterator[tuple[str, Any, dict[str, Any]
             yield from parts(parameter, f"{path}{name}__")
 
 
+def declared(estimator: object) -> frozenset[str]:
+    """Return the names of an estimator's parameters, which `get_params` may omit while unset."""
+    kind: type = type(estimator)
+    return _declared(kind)
+
+
 @functools.lru_cache(maxsize=256)
-def declared(kind: type) -> frozenset[str]:
-    """Return the parameters of a class, which `get_params` may omit while they are unset."""
+def _declared(kind: type) -> frozenset[str]:
     names: set[str] = set()
     for base in kind.__mro__[:-1]:
         parameters = inspect.signature(base.__init__).parameters  # type: ignore[misc]

@@ -43,8 +43,8 @@ def build_plan(pairs: Sequence[Pair], X: Any, target: Target) -> Plan:
                 needs = (source, _TARGET, rows)
                 jobs.setdefault(key, Job(key, body, needs, group, size, gather=False))
                 source, start = key, stop
-            key, body = job_key(model, split), partial(fit_model, model)
-            jobs[key] = Job(key, body, (source, _TARGET, rows), model.name, size)
+            key, needs = job_key(model, split), (source, _TARGET, rows)
+            jobs[key] = Job(key, partial(fit_model, model), needs, model.name, size)
     return Plan(tuple(jobs.values()), inputs)
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 from sklearn import config_context, get_config
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
@@ -21,6 +21,7 @@ from sklearn.utils import get_tags
 from dstack.data.labels import Classes
 from dstack.data.rows import n_rows, take, take_metadata
 from dstack.engine.budget import capped
+from dstack.plan.cloning import fresh
 from dstack.plan.columns import Kind, Seen, align, kind_of, seen_in, to_columns
 from dstack.plan.folds import Split
 from dstack.plan.metadata import Route, consumed, last_step, routing_enabled
@@ -105,7 +106,7 @@ def fit_steps(
 ) -> Transformed:
     """Fit steps `start` to `stop` of a pipeline, as the pipeline would, and apply them."""
     with config_context(**target.config):
-        own = clone(model.estimator.steps[start:stop], safe=False)
+        own = fresh(model.estimator.steps[start:stop])
         part = Pipeline([*own, (model.estimator.steps[-1][0], "passthrough")])
         keywords = target.routed(route_of(part, model.route), split.train)
         with capped(part):
@@ -128,7 +129,7 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
     """
     shared = _steps_of(source)
     with config_context(**target.config):
-        estimator = clone(model.estimator[len(shared) :] if shared else model.estimator)
+        estimator = fresh(model.estimator[len(shared) :] if shared else model.estimator)
         route = route_of(estimator, model.route) if shared else model.route
         keywords = target.routed(route, split.train)
         y = take(target.y, split.train)

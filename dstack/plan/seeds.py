@@ -53,7 +53,7 @@ def is_seeded(estimator: Any) -> bool:
 def _unset(estimator: Any) -> Iterator[tuple[str, Any, str]]:
     for path, owner, parameters in parts(estimator):
         seeds = [parameters.get(name) for name in ("random_state", *_OTHER_NAMES)]
-        if "random_state" in declared(type(owner)) and all(value is None for value in seeds):
+        if "random_state" in declared(owner) and all(value is None for value in seeds):
             yield path, owner, "random_state"
         for name, value in parameters.items():
             if _shuffles_unseeded(value):

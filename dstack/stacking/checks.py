@@ -42,8 +42,6 @@ CONSTRAINTS: dict[str, list[Any]] = {
 def check_parameters(stack: BaseStacking) -> None:
     """Check each parameter on its own."""
     stack._validate_params()
-    if isinstance(stack.cv, str) and has_folds(stack.cv):
-        raise ValueError(f"cv={stack.cv!r} is unknown. The names that cv takes are {NO_FOLDS}.")
     if stack.n_jobs == 0:
         raise ValueError("n_jobs == 0 has no meaning. Use -1 for all cores, or 1 for this thread.")
     scheduler = stack.scheduler

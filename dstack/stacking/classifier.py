@@ -126,7 +126,7 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
 
     @available_if(final_has("predict_proba"))
     def predict_proba(self, X: Any) -> Any:
-        """Return each class's probability; for a multilabel target, that of each label's presence."""
+        """Return each class's probability or, if multilabel, that of each label being present."""
         output = self._respond("predict_proba", X)
         if not isinstance(output, list):
             return output

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import process_routing
@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from dstack.data.labels import Classes, check_values, encode_labels
 from dstack.data.rows import indexable
 from dstack.engine.parts import parts
+from dstack.plan.cloning import fresh
 from dstack.plan.columns import seen_in
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, draw_folds, is_time_ordered
@@ -108,7 +109,7 @@ def _as_seed(random_state: Any) -> int | None:
 
 
 def _prepared(estimator: Any, name: str, classes: Classes, random_state: int | None) -> Any:
-    estimator = clone(estimator)
+    estimator = fresh(estimator)
     seed(estimator, random_state, name)
     if isinstance(classes, np.ndarray) and not _are_codes(classes):
         relabel(estimator, classes)
