@@ -13,3 +13,13 @@ def cluster():
 @pytest.fixture(scope="session")
 def cluster_address(cluster):
     return cluster.address
+
+
+@pytest.fixture(params=["caller", "threads", "processes", "cluster"])
+def where(request):
+    """The parameters that send a fit to each scheduler in turn."""
+    if request.param == "caller":
+        return {"n_jobs": 1}
+    if request.param == "cluster":
+        return {"scheduler": request.getfixturevalue("cluster_address")}
+    return {"scheduler": request.param, "n_jobs": 2}

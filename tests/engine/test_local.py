@@ -1,0 +1,217 @@
+"""The local scheduler, through plans made by hand and through the stack."""
+
+import os
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import joblib
+import numpy as np
+import psutil
+import pytest
+import sklearn
+from numpy.testing import assert_allclose
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_validate
+from threadpoolctl import threadpool_info
+
+from dstack import StackingRegressor
+from dstack.engine import budget
+from dstack.engine.job import Done, Failed, Job, Plan, Settings
+from dstack.engine.run import run
+
+X = np.random.default_rng(0).normal(size=(40, 3))
+y = X.sum(axis=1)
+LOCAL = pytest.mark.parametrize("scheduler", [None, "threads", "processes"])
+
+
+def wait_until(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "Waited in vain."
+        time.sleep(0.01)
+
+
+def meet(folder, name, count):
+    """Return only once `count` jobs are running at the same time."""
+    (folder / name).touch()
+    wait_until(lambda: len(list(folder.iterdir())) >= count)
+    return os.getpid()
+
+
+def values(plan, scheduler, n_jobs=2):
+    outcomes = list(run(plan, Settings(scheduler, n_jobs)))
+    assert all(isinstance(outcome, Done) for outcome in outcomes), outcomes
+    return {outcome.key: outcome.value for outcome in outcomes}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "here", "pids"), [(None, 1, 2), ("threads", 2, 1), ("processes", 0, 2)]
+)
+def test_jobs_run_side_by_side_where_the_scheduler_says(tmp_path, scheduler, here, pids):
+    jobs = tuple(Job(name, partial(meet, tmp_path, name, 2), (), name) for name in "ab")
+    found = list(values(Plan(jobs, {}), scheduler).values())
+    assert (found.count(os.getpid()), len(set(found))) == (here, pids)
+
+
+def test_on_many_cores_every_slot_gets_a_process_and_the_next_run_reuses_them(tmp_path):
+    def pids(folder, scheduler):
+        folder.mkdir()
+        jobs = tuple(Job(name, partial(meet, folder, name, 3), (), name) for name in "abc")
+        return set(values(Plan(jobs, {}), scheduler, n_jobs=3).values())
+
+    first = pids(tmp_path / "first", "processes")
+    assert pids(tmp_path / "second", None) == first
+    for pid in first:
+        assert not psutil.Process(pid).net_connections("all")
+
+
+@LOCAL
+def test_each_job_gets_the_values_that_it_needs(scheduler):
+    jobs = []
+    for i in range(12):
+        jobs.append(Job(f"times-{i}", partial(np.multiply, i), ("data",), "times", gather=False))
+        jobs += [Job(f"{f.__name__}-{i}", f, (f"times-{i}",), f.__name__) for f in (np.sum, np.max)]
+    found = values(Plan(tuple(jobs), {"data": np.ones(20_000)}), scheduler)
+    assert [(found[f"sum-{i}"], found[f"max-{i}"]) for i in range(12)] == [
+        (20_000 * i, i) for i in range(12)
+    ]
+    assert found["times-3"] is None
+
+
+def mapping_of(array):
+    """Return the file that holds the array's memory."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if low <= array.ctypes.data < high:
+            return line.split()[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_data_is_one_file_mapped_by_every_process_and_removed_afterwards():
+    jobs = tuple(Job(f"look-{i}", mapping_of, ("data",), "look") for i in range(8))
+    (file,) = set(values(Plan(jobs, {"data": np.ones((500, 500))}), "processes").values())
+    assert "dstack-" in file
+    assert not Path(file).parent.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_value_is_released_when_its_last_user_ends():
+    def files_beside(array):
+        return len(os.listdir(Path(mapping_of(array)).parent))
+
+    jobs = []
+    for i in range(20):
+        jobs.append(Job(f"make-{i}", partial(np.ones, 50_000), (), "make", gather=False))
+        jobs.append(Job(f"use-{i}", files_beside, (f"make-{i}",), "use"))
+    found = values(Plan(tuple(jobs), {}), "processes")
+    assert max(found[f"use-{i}"] for i in range(20)) <= 5
+
+
+@LOCAL
+def test_closing_the_stream_after_a_failure_starts_nothing_more(tmp_path, scheduler):
+    def wait(name):
+        (tmp_path / name).touch()
+        wait_until((tmp_path / "go").exists)
+
+    jobs = [Job("bad", partial(int, "x"), (), "bad")]
+    jobs += [Job(f"wait-{i}", partial(wait, str(i)), (), "wait") for i in range(10)]
+    outcomes = run(Plan(tuple(jobs), {}), Settings(scheduler, 2))
+    assert isinstance(next(outcomes), Failed)
+    outcomes.close()
+    (tmp_path / "go").touch()
+    wait_until(lambda: all(thread.name != "dstack" for thread in threading.enumerate()))
+    assert len(list(tmp_path.glob("[0-9]"))) <= 2
+
+
+class Reports(RegressorMixin, BaseEstimator):
+    """Notes the surroundings of its fit."""
+
+    def __init__(self, n_jobs=None):
+        self.n_jobs = n_jobs
+
+    def fit(self, X, y):
+        native = {pool["num_threads"] for pool in threadpool_info()}
+        self.threads_ = {self.n_jobs, joblib.effective_n_jobs(None), *native}
+        self.place_ = os.getpid(), threading.get_ident()
+        self.working_memory_ = sklearn.get_config()["working_memory"]
+        return self
+
+    def predict(self, X):
+        return X[:, 0]
+
+
+@LOCAL
+@pytest.mark.parametrize("own", [None, -1, 8])
+def test_with_many_jobs_a_model_gets_one_thread_and_keeps_its_parameter(scheduler, own):
+    before = threadpool_info()
+    models = [(name, Reports(own)) for name in "ab"]
+    stack = StackingRegressor(models, refit=False, scheduler=scheduler, n_jobs=2).fit(X, y)
+    fits = [fit for average in stack.estimators_ for fit in average.estimators_]
+    # The very last job may find the other core free.
+    assert sum(fit.threads_ == {1} for fit in fits) >= len(fits) - 1
+    assert {fit.n_jobs for fit in fits} == {own}
+    assert threadpool_info() == before
+
+
+@LOCAL
+def test_with_fewer_jobs_than_cores_a_model_gets_the_spare_ones(scheduler):
+    stack = StackingRegressor([("a", Reports(-1))], cv="in-sample", scheduler=scheduler, n_jobs=2)
+    assert stack.fit(X, y).estimators_[0].threads_ == {2}
+
+
+@pytest.mark.parametrize("n_jobs", [1, None])
+def test_one_job_runs_in_the_calling_thread_with_no_limit(n_jobs):
+    fitted = StackingRegressor([("a", Reports(-1))], n_jobs=n_jobs).fit(X, y).estimators_[0]
+    assert fitted.place_ == (os.getpid(), threading.get_ident())
+    assert -1 in fitted.threads_
+    assert budget.current() is None
+
+
+def test_inside_a_joblib_worker_a_stack_starts_no_processes_and_keeps_to_its_share():
+    stack = StackingRegressor([("a", Reports(-1))], cv=2)
+    found = cross_validate(stack, X, y, cv=2, n_jobs=-1, return_estimator=True)["estimator"]
+    assert {fit.worker for fitted in found for fit in fitted.fits_} == {"caller"}
+    assert [fitted.estimators_[0].threads_ for fitted in found] == [{1}, {1}]
+
+
+def test_scikit_learns_configuration_travels_with_the_job(where):
+    with sklearn.config_context(working_memory=77):
+        stack = StackingRegressor([("a", Reports())], **where).fit(X, y)
+    assert stack.estimators_[0].working_memory_ == 77
+
+
+class HoldsALock(Ridge):
+    def fit(self, X, y):
+        self.lock_ = threading.Lock()
+        return super().fit(X, y)
+
+
+def test_by_default_what_cannot_be_pickled_runs_in_the_calling_process(tmp_path):
+    lock = threading.Lock()
+    jobs = (
+        Job("cannot go", lambda: (meet(tmp_path, "a", 2), lock)[0], (), "a"),
+        Job("cannot return", lambda: (meet(tmp_path, "b", 2), threading.Lock())[0:2], (), "b"),
+    )
+    found = values(Plan(jobs, {}), None)
+    assert found["cannot go"] == found["cannot return"][0] == os.getpid()
+    with pytest.raises(Exception, match="cannot be pickled"):
+        StackingRegressor([("a", HoldsALock())], scheduler="processes", n_jobs=2).fit(X, y)
+
+
+def test_a_reused_process_never_runs_an_old_version_of_a_module(tmp_path, monkeypatch):
+    source = (
+        "from sklearn.linear_model import Ridge\n"
+        "class M(Ridge):\n"
+        "    def predict(self, X): return X[:, 0] * {}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in (2, 30):
+        (tmp_path / "being_edited.py").write_text(source.format(factor))
+        monkeypatch.delitem(sys.modules, "being_edited", raising=False)
+        model = __import__("being_edited").M()
+        stack = StackingRegressor([("m", model)], scheduler="processes", n_jobs=1).fit(X, y)
+        assert_allclose(stack.oof_[:, 0], X[:, 0] * factor)
