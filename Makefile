@@ -1,0 +1,43 @@
+# Every target installs what it needs into a virtual environment of the project's own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint check-install bench bench-cluster bench-accuracy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+demo: $(VENV)/has-core
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-install: $(VENV)/has-dev
+	bash .ci/check-install $(BIN)/python
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.reuse
+
+bench-cluster: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.cluster
+
+bench-accuracy: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.verdict
