@@ -19,10 +19,12 @@ from benchmarks.workloads import load
 
 WORKLOADS = ("textbook", "mix", "slow", "gil", "wide")
 FIRST, LATER = 0, 1
+LATER_SECONDS = 2.5
+"""Later fits are repeated until they have taken this long."""
 
 
 def fit_twice(workload: str, quick: bool, contender: str) -> Run:
-    """Time a first fit, with whatever must be started for it, and a later one."""
+    """Time a first fit, with whatever must be started for it, and the median later one."""
     models, X, y = load(workload, quick)
     harness.import_for(contender)
     with tempfile.TemporaryDirectory() as folder:
@@ -30,9 +32,12 @@ def fit_twice(workload: str, quick: bool, contender: str) -> Run:
         with harness.stack_maker(contender, None if contender == OURS else folder) as make:
             stack = make(models).fit(X, y)
             first = time.perf_counter() - began
-            # The later fit stands for new work, which no cache would hold.
-            joblib.Memory(folder).clear(warn=False)
-            seconds = [first, timed(make(models).fit, X, y)]
+            later: list[float] = []
+            while sum(later) < (0.1 if quick else LATER_SECONDS):
+                # A later fit stands for new work, which no cache would hold.
+                joblib.Memory(folder).clear(warn=False)
+                later.append(timed(make(models).fit, X, y))
+            seconds = [first, median(later)]
             return {"seconds": seconds, "answer": stack.predict_proba(X[:200]).tolist()}
 
 

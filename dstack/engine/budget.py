@@ -13,6 +13,7 @@ from joblib import parallel_config
 from threadpoolctl import ThreadpoolController
 
 from dstack.engine.parts import declared, parts
+from dstack.engine.turns import TURN, needs_turn
 
 _thread = threading.local()
 _THREAD_PARAMETERS = {"n_jobs", "thread_count"}
@@ -52,18 +53,23 @@ def limit(threads: int | None, *, blas: bool) -> Iterator[None]:
 
 @contextmanager
 def capped(estimator: Any) -> Iterator[None]:
-    """Lower the thread parameters of `estimator` and its parts to the budget for a while."""
+    """Lower the thread parameters of `estimator` and its parts to the budget, for one fit."""
     threads = current()
-    changed = [] if threads is None else list(_excess(estimator, threads))
-    for owner, name, _ in changed:
-        owner.set_params(**{name: threads})
-    try:
+    with ExitStack() as stack:
+        if threads is not None and needs_turn(estimator):
+            threads = 1
+            stack.enter_context(TURN)
+            stack.enter_context(parallel_config(n_jobs=threads))
+        for owner, name, value in [] if threads is None else list(_excess(estimator, threads)):
+            owner.set_params(**{name: threads})
+            stack.callback(_restore, owner, name, value)
         yield
-    finally:
-        for owner, name, value in changed:
-            # CatBoost refuses any change once fitted; its predictions ignore this parameter.
-            with suppress(Exception):
-                owner.set_params(**{name: value})
+
+
+def _restore(owner: Any, name: str, value: Any) -> None:
+    # CatBoost refuses any change once fitted; its predictions ignore this parameter.
+    with suppress(Exception):
+        owner.set_params(**{name: value})
 
 
 def lean(fitted: Any) -> Any:

@@ -18,7 +18,11 @@ from typing import Any
 
 from dstack.engine import parcel
 
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from dstack.engine.worker import main; main()"
+# Imports make no garbage, and looking for some takes a tenth of the start-up.
+_PROGRAM = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; "
+    "from dstack.engine.worker import main; main()"
+)
 _idle: list[Process] = []
 _idle_lock = threading.Lock()
 

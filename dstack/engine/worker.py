@@ -5,6 +5,7 @@ It never imports the caller's script, so that needs no `__main__` guard, and it 
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import queue
@@ -50,6 +51,9 @@ class _Worker:
             except parcel.Unportable:
                 continue  # `perform` reports it, for the job that it concerns.
         self._note_sources()
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
         return True
 
     def perform(

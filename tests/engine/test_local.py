@@ -14,8 +14,10 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.datasets import make_regression
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_validate
+from sklearn.svm import LinearSVR
 from threadpoolctl import threadpool_info
 
 from dstack import StackingRegressor
@@ -184,6 +186,14 @@ def test_scikit_learns_configuration_travels_with_the_job(where):
     assert stack.estimators_[0].working_memory_ == 77
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_liblinears_global_generator_does_not_make_threads_differ():
+    X, y = make_regression(2000, 50, noise=10, random_state=0)
+    models = [("svm", LinearSVR(max_iter=100, C=100, random_state=0))]
+    alone, threads = (StackingRegressor(models, n_jobs=n, scheduler=s).fit(X, y) for n, s in ((1, None), (2, "threads")))
+    assert_allclose(threads.oof_, alone.oof_)
+
+
 class HoldsALock(Ridge):
     def fit(self, X, y):
         self.lock_ = threading.Lock()
@@ -204,7 +214,8 @@ def test_by_default_what_cannot_be_pickled_runs_in_the_calling_process(tmp_path)
 
 def test_a_reused_process_never_runs_an_old_version_of_a_module(tmp_path, monkeypatch):
     source = (
-        "from sklearn.linear_model import Ridge\n"
+        "from sklearn.datasets import make_regression
+from sklearn.linear_model import Ridge\n"
         "class M(Ridge):\n"
         "    def predict(self, X): return X[:, 0] * {}"
     )
