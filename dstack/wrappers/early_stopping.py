@@ -7,7 +7,7 @@ import numbers
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_consistent_length, check_random_state, get_tags
@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, check_scalar, column_or_1d
 
 from dstack.data.labels import check_values, decode_labels, encode_labels
 from dstack.data.rows import indexable, take
+from dstack.plan.cloning import fresh
 from dstack.plan.fit import apply_step
 from dstack.plan.metadata import last_step
 from dstack.plan.relabel import relabel
@@ -132,7 +133,7 @@ class EarlyStopping(MetaEstimatorMixin, BaseEstimator):
             Part(take(X, rows), y[rows], None if weight is None else weight[rows])
             for rows in (np.flatnonzero(~held), np.flatnonzero(held))
         )
-        estimator = clone(self.estimator)
+        estimator = fresh(self.estimator)
         if isinstance(classes, np.ndarray):
             relabel(estimator, classes)
         booster, train, valid = _through_steps(estimator, train, valid)
