@@ -190,7 +190,10 @@ def test_scikit_learns_configuration_travels_with_the_job(where):
 def test_liblinears_global_generator_does_not_make_threads_differ():
     X, y = make_regression(2000, 50, noise=10, random_state=0)
     models = [("svm", LinearSVR(max_iter=100, C=100, random_state=0))]
-    alone, threads = (StackingRegressor(models, n_jobs=n, scheduler=s).fit(X, y) for n, s in ((1, None), (2, "threads")))
+    alone, threads = (
+        StackingRegressor(models, n_jobs=n, scheduler=s).fit(X, y)
+        for n, s in ((1, None), (2, "threads"))
+    )
     assert_allclose(threads.oof_, alone.oof_)
 
 
@@ -214,8 +217,7 @@ def test_by_default_what_cannot_be_pickled_runs_in_the_calling_process(tmp_path)
 
 def test_a_reused_process_never_runs_an_old_version_of_a_module(tmp_path, monkeypatch):
     source = (
-        "from sklearn.datasets import make_regression
-from sklearn.linear_model import Ridge\n"
+        "from sklearn.linear_model import Ridge\n"
         "class M(Ridge):\n"
         "    def predict(self, X): return X[:, 0] * {}"
     )
