@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dstack.stacking.evaluate import evaluate
     from dstack.stacking.evaluation import Evaluation
     from dstack.stacking.regressor import StackingRegressor
+    from dstack.storage import load, save
     from dstack.wrappers.blockwise import Blockwise
     from dstack.wrappers.early_stopping import EarlyStopping
     from dstack.wrappers.incremental import Incremental
@@ -30,6 +31,8 @@ __all__ = [
     "StackingRegressor",
     "Subsample",
     "evaluate",
+    "load",
+    "save",
 ]
 
 _HOMES = {
@@ -38,6 +41,8 @@ _HOMES = {
     "Evaluation": "stacking.evaluation",
     "evaluate": "stacking.evaluate",
     "Incremental": "wrappers.incremental",
+    "load": "storage",
+    "save": "storage",
     "StackingClassifier": "stacking.classifier",
     "StackingRegressor": "stacking.regressor",
     "Subsample": "wrappers.subsample",

@@ -1,0 +1,276 @@
+"""Model files: a zip archive of `manifest.json` and `model.pkl`, as docs/model-files.md describes.
+
+The manifest says what the model is without running any of it. Every later release must open what
+this one writes: add keys to the manifest freely, but raise `FORMAT_VERSION` only for a change
+that an older release would misread.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import os
+import pickle
+import platform
+import shutil
+import sys
+import uuid
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from types import FunctionType
+from typing import IO, Any
+
+import cloudpickle
+
+import dstack
+
+__all__ = ["load", "save"]
+
+FORMAT_VERSION = 1
+Manifest = dict[str, Any]
+
+_MANIFEST, _MODEL = "manifest.json", "model.pkl"
+_MAX_MANIFEST_BYTES = 256 << 20
+_REQUIRED = {"libraries": dict, "python": str, "holds_code": bool, "model": str}
+_KNOWN_AS = {"sklearn": "scikit-learn"}
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a fitted model to a file.
+
+    An existing file is replaced only once the new one is complete. Classes and functions that
+    cannot be imported, such as a script's or a notebook's, are stored with the model.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted stack, or any other scikit-learn estimator.
+    path : str or path
+        By convention it ends in `.dstack`.
+
+    Examples
+    --------
+    >>> import tempfile, dstack
+    >>> from sklearn.dummy import DummyRegressor
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dstack.save(DummyRegressor().fit([[0], [1]], [2, 4]), f"{folder}/mean.dstack")
+    ...     dstack.load(f"{folder}/mean.dstack").predict([[5]])
+    array([3.])
+    """
+    from sklearn.utils.validation import check_is_fitted
+
+    check_is_fitted(model)
+    write(model, Path(path), describe(model))
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read a model that `save` or `dstack fit` wrote.
+
+    Loading runs code from the file, as unpickling always does. Load only files that you trust.
+
+    Parameters
+    ----------
+    path : str or path
+
+    Returns
+    -------
+    estimator
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a model file, or cannot be used with what is installed.
+
+    Warns
+    -----
+    UserWarning
+        If the model's libraries are at other versions than when it was saved.
+    """
+    from sklearn.exceptions import InconsistentVersionWarning
+
+    with _archive(path) as archive:
+        manifest = _manifest(archive, path)
+        _check_python(manifest, path)
+        # Reading it whole verifies the checksum before any of it runs.
+        pickled = archive.read(_MODEL)
+    if changes := "; ".join(_changed_libraries(manifest)):
+        warnings.warn(
+            f"{path} was saved with other library versions, so it may predict differently: "
+            f"{changes}. Install those versions, or fit the model again.",
+            stacklevel=2,
+        )
+    try:
+        with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+            return pickle.loads(pickled)
+    except Exception as error:
+        raise ValueError(
+            f"The model in {path} cannot be rebuilt here: {error!r}. It needs the libraries and "
+            f"modules that it was saved with{f' ({changes})' if changes else ''}."
+        ) from error
+
+
+def read_manifest(path: str | os.PathLike[str]) -> Manifest:
+    """Return a file's manifest. This runs no code from the file."""
+    with _archive(path) as archive:
+        return _manifest(archive, path)
+
+
+def describe(model: Any) -> Manifest:
+    """Return the part of a manifest that a fitted model can tell by itself."""
+    names = getattr(model, "feature_names_in_", None)
+    classes = getattr(model, "classes_", None)
+    board = None
+    if isinstance(model, dstack.StackingClassifier | dstack.StackingRegressor):
+        # A stack with no folds has no leaderboard, and is still worth saving.
+        with suppress(ValueError):
+            table = model.leaderboard().rename_axis("model").reset_index()
+            board = json.loads(table.to_json(orient="records", double_precision=15))
+    return {
+        "model": type(model).__name__,
+        "columns": None if names is None else [{"name": str(n), "type": None} for n in names],
+        "classes": [str(label) for label in classes] if hasattr(classes, "dtype") else None,
+        "leaderboard": board,
+        "weights": getattr(model, "weights_", None) if board else None,
+    }
+
+
+def write(model: Any, path: Path, description: Manifest) -> None:
+    """Write a model file whose manifest holds `description`."""
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        with archive.open(_MODEL, "w", force_zip64=True) as member:
+            pickler = _Pickler(member)
+            pickler.dump(model)
+        versions = {name: _version(sys.modules.get(name)) for name in sorted(pickler.packages)}
+        manifest = {
+            "format": FORMAT_VERSION,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "python": platform.python_version(),
+            "libraries": {_KNOWN_AS.get(name, name): v for name, v in versions.items() if v},
+            "holds_code": pickler.holds_code,
+            **description,
+        }
+        archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Give a file that takes the place of `path` if, and when, the block ends well."""
+    check_writable(path)
+    path = path.resolve()
+    draft = path.with_name(f".dstack-{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Raise OSError unless `replacing(path)` can work."""
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {folder}. Create it.")
+    if path.exists() and not path.is_file():
+        raise OSError(f"Cannot write {path}: it is a folder or a device. Give a file's name.")
+    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise PermissionError(f"Cannot write {path}: it is read-only. Choose another place.")
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Notes the packages that a model is made of, and whether any code is stored by value."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=5)
+        self.packages = {"dstack"}
+        self.holds_code = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if not isinstance(obj, type | FunctionType):
+            return reduced
+        if reduced is NotImplemented:
+            package = str(obj.__module__).partition(".")[0]
+            self.packages |= {package} - sys.stdlib_module_names
+        elif isinstance(obj, FunctionType):
+            self.holds_code = True
+        elif len(reduced) > 2:
+            # By this id cloudpickle would find the live class on loading, and overwrite its
+            # methods with the stored ones. Without it, the model gets a class of its own.
+            make, arguments, *state = reduced
+            named = inspect.signature(make).bind(*arguments)
+            named.arguments["class_tracking_id"] = None
+            return make, named.args, *state
+        return reduced
+
+
+@contextmanager
+def _archive(path: str | os.PathLike[str]) -> Iterator[zipfile.ZipFile]:
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield archive
+        except (
+            zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, RuntimeError,
+            json.JSONDecodeError, UnicodeDecodeError,
+        ) as error:  # fmt: skip
+            raise ValueError(
+                f"{path} is damaged, or is not a dstack model file ({error}). "
+                "Copy it again, or fit the model again."
+            ) from error
+
+
+def _manifest(archive: zipfile.ZipFile, path: str | os.PathLike[str]) -> Manifest:
+    if archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
+        raise zipfile.BadZipFile(f"its manifest is over {_MAX_MANIFEST_BYTES >> 20} MB")
+    manifest = json.loads(archive.read(_MANIFEST))
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise zipfile.BadZipFile("its manifest has no format version")
+    if manifest["format"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} is in format {manifest['format']}, and dstack {dstack.__version__} reads "
+            f"formats up to {FORMAT_VERSION}. Upgrade dstack."
+        )
+    for key, kind in _REQUIRED.items():
+        if not isinstance(manifest.get(key), kind):
+            raise zipfile.BadZipFile(f"its manifest has no {key!r}")
+    return manifest
+
+
+def _check_python(manifest: Manifest, path: str | os.PathLike[str]) -> None:
+    # Another version's bytecode does not raise an error: it crashes, or computes something else.
+    then, now = manifest["python"], platform.python_version()
+    if manifest["holds_code"] and then.split(".")[:2] != now.split(".")[:2]:
+        raise ValueError(
+            f"{path} holds classes or functions compiled by Python {then}, and this is Python "
+            f"{now}. Load it with that Python, or move them to a module and save it again."
+        )
+
+
+def _changed_libraries(manifest: Manifest) -> Iterator[str]:
+    modules = {library: module for module, library in _KNOWN_AS.items()}
+    for library, then in manifest["libraries"].items():
+        try:
+            now = _version(importlib.import_module(modules.get(library, library)))
+        except ImportError:
+            now = "not installed"
+        if now != then:
+            yield f"{library} was {then} and is {now}"
+
+
+def _version(module: Any) -> str | None:
+    version = getattr(module, "__version__", None)
+    return None if version is None else str(version)
