@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint check-install bench bench-cluster bench-accuracy
+.PHONY: demo test lint check-install bench bench-cluster bench-accuracy bench-cli
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -41,3 +41,12 @@ bench-cluster: $(VENV)/has-bench
 bench-accuracy: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.verdict
+
+# AutoGluon pins its own versions of pandas and others, so it lives apart.
+$(VENV)/autogluon/installed: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/autogluon
+	$(VENV)/autogluon/bin/pip install --quiet "autogluon.tabular[lightgbm]>=1.6.3"
+	touch $@
+
+bench-cli: $(VENV)/has-bench $(VENV)/autogluon/installed
+	$(BIN)/python -m benchmarks.automl --autogluon $(VENV)/autogluon/bin/python
