@@ -72,12 +72,13 @@ def _unshared(cells: np.ndarray) -> np.ndarray:
 def take_metadata(metadata: Mapping[str, Any], rows: Rows, n: int) -> dict[str, Any]:
     """Slice the values that have one entry for each of `n` rows; pass the others whole."""
     return {
-        name: take(indexable(value), rows) if _is_per_row(name, value, n) else value
+        name: take(indexable(value), rows) if is_per_row(name, value, n) else value
         for name, value in metadata.items()
     }
 
 
-def _is_per_row(name: str, value: Any, n: int) -> bool:
+def is_per_row(name: str, value: Any, n: int) -> bool:
+    """Whether a piece of metadata has one entry for each of `n` rows."""
     if isinstance(value, str | bytes | Mapping | set) or name.endswith(_NEVER_PER_ROW):
         return False
     sized = bool(value.shape) if hasattr(value, "shape") else hasattr(value, "__len__")

@@ -26,17 +26,26 @@ def run(plan: Plan, settings: Settings) -> Generator[Outcome, None, None]:
     """Yield outcomes as jobs end. Closing the generator cancels what is left."""
     if not plan.jobs:
         return
-    cores = count_cores(settings.n_jobs)
-    if settings.scheduler in LOCAL_SCHEDULERS:
-        yield from run_locally(plan, settings, cores)
-    elif settings.scheduler is None and (cores == 1 or worker_threads() is not None):
-        yield from _run_here(plan, settings.deadline)
-    elif settings.scheduler is not None or _active_client() is not None:
+    if runs_on_cluster(settings):
         from dstack.engine.cluster import run_on_cluster
 
         yield from run_on_cluster(plan, settings)
+    elif _runs_here(settings):
+        yield from _run_here(plan, settings.deadline)
     else:
-        yield from run_locally(plan, settings, cores)
+        yield from run_locally(plan, settings, count_cores(settings.n_jobs))
+
+
+def runs_on_cluster(settings: Settings) -> bool:
+    """Whether a plan with these settings goes to a cluster."""
+    if settings.scheduler is not None:
+        return settings.scheduler not in LOCAL_SCHEDULERS
+    return not _runs_here(settings) and _active_client() is not None
+
+
+def _runs_here(settings: Settings) -> bool:
+    alone = count_cores(settings.n_jobs) == 1 or worker_threads() is not None
+    return settings.scheduler is None and alone
 
 
 def count_cores(n_jobs: int | None) -> int:

@@ -14,7 +14,7 @@ from dstack.plan.prefixes import prefix_ids, shared_depths
 Pair = tuple[Model, Split]
 
 # No model's name contains "__", so these keys, and those of shared steps, are never a model's.
-_X, _TARGET = "__X", "__target"
+ROWS, _TARGET = "__X", "__target"
 
 
 def job_key(model: Model, split: Split) -> str:
@@ -25,7 +25,7 @@ def job_key(model: Model, split: Split) -> str:
 def build_plan(pairs: Sequence[Pair], X: Any, target: Target) -> Plan:
     """Return a plan with one gathered job per pair, and no barrier between any of them."""
     ids = prefix_ids(list(dict.fromkeys(model for model, _ in pairs)))
-    inputs = {_X: X, _TARGET: target}
+    inputs = {ROWS: X, _TARGET: target}
     jobs: dict[str, Job] = {}
     by_split: dict[Split, list[Model]] = {}
     for model, split in pairs:
@@ -36,7 +36,7 @@ def build_plan(pairs: Sequence[Pair], X: Any, target: Target) -> Plan:
         size = 1.0 if isinstance(split.train, slice) else len(split.train) / len(target.y)
         depths = shared_depths({m.name: ids[m.name] for m in models if m.name in ids})
         for model in models:
-            source, start = _X, 0
+            source, start = ROWS, 0
             for stop in depths.get(model.name, []):
                 group = _group_of(model, ids, stop)
                 key, body = f"{group}-{split.name}", partial(fit_steps, model, start, stop)

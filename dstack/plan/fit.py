@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import uuid
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from sklearn import config_context, get_config
@@ -80,6 +80,8 @@ class Result(TypedDict):
     seen: Seen
     tokens: list[str]
     """The tokens of the estimator's leading steps, where those were shared."""
+    seconds: NotRequired[float]
+    """What the fit took in earlier jobs, where it was done in several."""
 
 
 class OnlyClass(ClassifierMixin, BaseEstimator):

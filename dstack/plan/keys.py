@@ -12,6 +12,7 @@ from dstack.plan.fingerprint import Unfingerprintable, fingerprint
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split
 from dstack.plan.seeds import is_seeded
+from dstack.plan.spread.layout import Spread
 
 _COSMETIC = ("display", "print_changed_only")
 
@@ -22,7 +23,9 @@ def cache_keys(pairs: Sequence[Pair], X: Any, target: Target) -> dict[Pair, str]
 
     @functools.cache
     def of_data() -> str:
-        return fingerprint(X, target.y, target.classes, config)
+        return fingerprint(
+            X.content() if isinstance(X, Spread) else X, target.y, target.classes, config
+        )
 
     @functools.cache
     def of_metadata(name: str) -> str:

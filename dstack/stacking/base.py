@@ -20,16 +20,19 @@ from dstack.plan.columns import align
 from dstack.plan.fit import Model
 from dstack.plan.folds import splits_of
 from dstack.plan.metadata import routing_enabled
+from dstack.plan.spread.layout import Spread
 from dstack.stacking import oof
 from dstack.stacking.checks import CONSTRAINTS
 from dstack.stacking.composition import Composition
 from dstack.stacking.fitted import fitted_models
+from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.level1 import Level1, Options, fit_level1
 from dstack.stacking.level2 import fit_level2
 from dstack.stacking.names import check_input_features, meta_names
+from dstack.stacking.partitioned import posed
 from dstack.stacking.predict import Predictor
 from dstack.stacking.prefit import score_prefit
-from dstack.stacking.problem import Problem, pose
+from dstack.stacking.problem import Problem
 
 
 def final_has(method: str) -> Callable[[BaseStacking], bool]:
@@ -66,7 +69,7 @@ class BaseStacking(TransformerMixin, Composition):
 
         Parameters
         ----------
-        X : array, sparse matrix, data frame or list
+        X : array, sparse matrix, data frame, list, or Dask array or DataFrame
             The rows, in whatever form the base models take.
         y : array-like
             The target.
@@ -82,11 +85,12 @@ class BaseStacking(TransformerMixin, Composition):
         self
         """
         began = time.monotonic()
-        problem = pose(self, X, y, {"groups": groups, "sample_weight": sample_weight, **metadata})
-        options = Options.of(self, began)
-        splits = splits_of(problem.folds, refit=self.refit)
-        fit_models = score_prefit if self.cv == "prefit" else fit_level1
-        level1 = fit_models(problem.models, splits, problem.X, problem.target, options)
+        metadata = {"groups": groups, "sample_weight": sample_weight, **metadata}
+        with posed(self, X, y, metadata, began) as problem:
+            options = Options.of(self, began)
+            splits = splits_of(problem.folds, refit=self.refit)
+            fit_models = score_prefit if self.cv == "prefit" else fit_level1
+            level1 = fit_models(problem.models, splits, problem.X, problem.target, options)
         models = level1.survivors(problem.models)
 
         blocks, rows = oof.assemble(level1, models, splits, len(problem.target.y))
@@ -132,9 +136,12 @@ class BaseStacking(TransformerMixin, Composition):
         }
         if problem.target.classes is not None:
             self.classes_ = problem.target.classes
-        if (width := n_columns(problem.X)) is not None:
+        X = problem.X
+        if isinstance(X, Spread):
+            X, self.oof_indices_ = X.header, X.indices
+        if (width := n_columns(X)) is not None:
             self.n_features_in_ = width
-        if (columns := column_names(problem.X)) is not None:
+        if (columns := column_names(X)) is not None:
             self.feature_names_in_ = columns
 
     @property
@@ -202,3 +209,7 @@ class BaseStacking(TransformerMixin, Composition):
         from dstack.stacking.leaderboard import leaderboard
 
         return leaderboard(self, scoring)
+
+
+# Outside the wrapper that `set_output` puts on `transform`, which would compute a lazy answer.
+BaseStacking.transform = lazy_on_dask(BaseStacking.transform)  # type: ignore[method-assign]

@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import decode_labels
 from dstack.stacking.base import BaseStacking, final_has
+from dstack.stacking.lazy import lazy_on_dask
 
 
 class StackingClassifier(ClassifierMixin, BaseStacking):
@@ -65,6 +66,8 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     oof_ : ndarray
         The out-of-fold predictions: the columns of `transform` without X, and NaN for a row that
         was never held out.
+    oof_indices_ : ndarray
+        After a fit on a Dask collection, the position among all rows of each row of `oof_`.
     fits_ : list
         A record per fit, with `model`, `fold` (None for the refit), `seconds`, `worker`, `cached`
         and `started`.
@@ -120,11 +123,13 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         self.stack_method = stack_method
 
     @available_if(final_has("predict"))
+    @lazy_on_dask
     def predict(self, X: Any, **predict_params: Any) -> Any:
         """Return the predicted labels. `predict_params` go to the final estimator."""
         return decode_labels(self._respond("predict", X, **predict_params), self.classes_)
 
     @available_if(final_has("predict_proba"))
+    @lazy_on_dask
     def predict_proba(self, X: Any) -> Any:
         """Return each class's probability or, if multilabel, that of each label being present."""
         output = self._respond("predict_proba", X)
@@ -135,6 +140,7 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         return np.column_stack([p[:, -1] * on for p, on in zip(output, present, strict=True)])
 
     @available_if(final_has("decision_function"))
+    @lazy_on_dask
     def decision_function(self, X: Any) -> Any:
         """Return the final estimator's margins."""
         return self._respond("decision_function", X)

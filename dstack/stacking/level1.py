@@ -19,6 +19,8 @@ from dstack.plan.cache import Cache, open_cache
 from dstack.plan.fit import Model, Result, Target, is_acceptable
 from dstack.plan.folds import Split
 from dstack.plan.keys import cache_keys
+from dstack.plan.spread.build import plan_spread
+from dstack.plan.spread.layout import Spread
 from dstack.stacking.progress import with_progress
 from dstack.stacking.record import Fit
 
@@ -58,9 +60,9 @@ class Level1:
         """Record a finished fit."""
         model, split = pair
         self.results[pair] = done.value
-        self.fits[pair] = Fit(
-            model.name, split.fold, done.seconds, done.worker, cached, done.started
-        )
+        earlier = done.value.get("seconds", 0.0)
+        seconds, started = done.seconds + earlier, done.started - earlier
+        self.fits[pair] = Fit(model.name, split.fold, seconds, done.worker, cached, started)
         self.notices.update(dict.fromkeys((model.name, notice) for notice in done.notices))
 
     def fail(self, name: str, where: str, error: BaseException) -> None:
@@ -109,7 +111,7 @@ def fit_level1(
         if cache is not None and (done := _recall(cache, key, pair)) is not None:
             level1.add(pair, done, cached=True)
     missing = {job_key(*pair): pair for pair in pairs if pair not in level1.results}
-    plan = build_plan(list(missing.values()), X, target)
+    plan = (plan_spread if isinstance(X, Spread) else build_plan)(list(missing.values()), X, target)
     for pair, done in finished_fits(plan, missing, level1, options):
         if cache is not None and pair in keys:
             cache.put(
@@ -127,6 +129,8 @@ def finished_fits(
     Failures and overruns go to `level1`.
     """
     needs = {job.key: job.needs for job in plan.jobs}
+    groups = {job.key: job.group for job in plan.jobs}
+    names = {model.name for model, _ in pairs.values()}
     notices: dict[str, tuple[Notice, ...]] = {}
     with closing(run(plan, options.settings)) as outcomes:
         shown = with_progress(outcomes, plan) if options.verbose and plan.jobs else outcomes
@@ -136,6 +140,8 @@ def finished_fits(
                     earlier = [n for key in needs[outcome.key] for n in notices.get(key, ())]
                     notices[outcome.key] = tuple(dict.fromkeys([*earlier, *outcome.notices]))
                 if (pair := pairs.get(outcome.key)) is None:
+                    if isinstance(outcome, Failed) and groups[outcome.key] in names:
+                        level1.fail(groups[outcome.key], f"in the job {outcome.key}", outcome.error)
                     continue
                 if isinstance(outcome, Done):
                     yield pair, replace(outcome, notices=notices[outcome.key])

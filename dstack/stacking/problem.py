@@ -36,6 +36,7 @@ class Problem:
     """Everything that one fit of a stack works from."""
 
     X: Any
+    """The rows; for Dask input a `Spread`, and the target and folds are those of its sample."""
     target: Target
     folds: list[Fold]
     models: list[Model]
@@ -45,8 +46,14 @@ class Problem:
     random_state: int | None
 
 
-def pose(stack: BaseStacking, X: Any, y: Any, metadata: Mapping[str, Any]) -> Problem:
-    """Check everything, draw the folds, and make the models ready.
+def pose(
+    stack: BaseStacking,
+    X: Any,
+    y: Any,
+    metadata: Mapping[str, Any],
+    folds: list[Fold] | None = None,
+) -> Problem:
+    """Check everything, draw the folds unless they are given, and make the models ready.
 
     `metadata` holds all the keywords of `fit`, `groups` and `sample_weight` among them.
     """
@@ -58,10 +65,10 @@ def pose(stack: BaseStacking, X: Any, y: Any, metadata: Mapping[str, Any]) -> Pr
     X = X if stack.cv == "prefit" and hasattr(X, "__len__") else indexable(X)
     y, classes = encode_labels(y) if is_classifier(stack) else (check_values(y), None)
     metadata = _check_metadata(stack, X, y, classes, metadata)
-    random_state = _as_seed(stack.random_state)
+    random_state = as_seed(stack.random_state)
     final = _final_estimator(stack, classes, random_state)
     routes, split_route = _routes(stack, final, set(metadata))
-    folds = draw_folds(
+    folds = folds or draw_folds(
         stack.cv,
         X,
         y,
@@ -102,7 +109,8 @@ def _check_metadata(
     return relabel_metadata(metadata, classes) if isinstance(classes, np.ndarray) else metadata
 
 
-def _as_seed(random_state: Any) -> int | None:
+def as_seed(random_state: Any) -> int | None:
+    """Return a stack's `random_state` as an integer, or None if it is unset."""
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
     return None if random_state is None else int(random_state)

@@ -9,6 +9,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.utils.metaestimators import available_if
 
 from dstack.stacking.base import BaseStacking, final_has
+from dstack.stacking.lazy import lazy_on_dask
 
 
 class StackingRegressor(RegressorMixin, BaseStacking):
@@ -63,6 +64,7 @@ class StackingRegressor(RegressorMixin, BaseStacking):
         self.random_state = random_state
 
     @available_if(final_has("predict"))
+    @lazy_on_dask
     def predict(self, X: Any, **predict_params: Any) -> Any:
         """Return the predicted values. `predict_params` go to the final estimator."""
         return self._respond("predict", X, **predict_params)

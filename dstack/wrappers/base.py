@@ -15,10 +15,14 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from dstack.data.lazy import layout_of, respond_lazily
+from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, indexable, n_columns, take, take_metadata
+from dstack.engine.budget import lean
 from dstack.plan.metadata import final_route, plain_route, routing_enabled
 from dstack.plan.piecewise import Reading
 from dstack.plan.sampling import sample_rows
+from dstack.plan.spread.alone import fit_alone
 
 
 def _inner_has(method: str) -> Any:
@@ -68,7 +72,11 @@ class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
         metadata |= {"time_ordered": True} if time_ordered else {}
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
-        self._fit_in_memory(reading, indexable(X), np.asarray(y), metadata)
+        if is_lazy(X):
+            fitted = vars(fit_alone(self, X, y, metadata))
+            vars(self).update({k: fitted[k] for k in fitted.keys() - self.get_params(deep=False)})
+        else:
+            self._fit_in_memory(reading, indexable(X), np.asarray(y), metadata)
         return self
 
     def _fit_in_memory(self, reading: Reading, X: Any, y: Any, metadata: dict[str, Any]) -> None:
@@ -107,8 +115,9 @@ class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
             route = plain_route(f"the estimator of {type(self).__name__}", estimator, metadata)
         return estimator.fit(X, y, **{keyword: metadata[name] for keyword, name in route.items()})
 
-    def _note(self, X: Any, classes: Any) -> None:
+    def _note(self, X: Any, y: np.ndarray, classes: Any) -> None:
         """Record what scikit-learn's estimators record of their training data."""
+        self._target_shape = y.shape[1:]
         if classes is not None:
             self.classes_ = classes
         if (width := n_columns(X)) is not None:
@@ -117,11 +126,14 @@ class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
             self.feature_names_in_ = names
 
     def _output(self, method: str, X: Any) -> Any:
-        return getattr(self.estimator_, method)(X)
+        return getattr(lean(self.estimator_), method)(X)
 
     def _respond(self, method: str, X: Any) -> Any:
         check_is_fitted(self)
-        return self._output(method, X)
+        if not is_lazy(X):
+            return self._output(method, X)
+        layout = layout_of(method, getattr(self, "classes_", None), self._target_shape)
+        return respond_lazily(copy.copy(self), method, X, *layout)
 
     def predict(self, X: Any) -> Any:
         """Return the predicted labels or values; for a Dask collection, lazily."""

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier
 
 from dstack.data.labels import codes_of
 from dstack.data.rows import indexable, n_rows, take
 from dstack.engine.budget import lean
+from dstack.plan.cloning import fresh
 from dstack.plan.columns import align
 from dstack.plan.piecewise import Reading
 from dstack.plan.relabel import relabel
@@ -56,9 +57,9 @@ class Blockwise(PiecewiseWrapper):
         return Reading(apart=True)
 
     def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
-        self._note(X, classes)
+        self._note(X, y, classes)
         weight = float(np.sum(metadata.get("sample_weight", len(y))))
-        member, seen = clone(self.estimator), None
+        member, seen = fresh(self.estimator), None
         if classes is not None:
             # Some models demand the codes 0, 1, ... with no gap, and most refuse a single class.
             seen, y = np.unique(codes_of(y, classes), return_inverse=True)
@@ -69,7 +70,7 @@ class Blockwise(PiecewiseWrapper):
         self.weights_ = np.full(len(self.estimators_), weight)
 
     def _merge(self, copies: Sequence[Blockwise]) -> Self:
-        vars(self).update({k: v for k, v in vars(copies[0]).items() if k.endswith("_")})
+        vars(self).update(vars(copies[0]))
         self.estimators_ = [member for each in copies for member in each.estimators_]
         self._seen = [seen for each in copies for seen in each._seen]
         self.weights_ = np.concatenate([each.weights_ for each in copies])

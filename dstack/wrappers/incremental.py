@@ -6,10 +6,10 @@ import numbers
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_scalar
 
+from dstack.plan.cloning import fresh
 from dstack.plan.metadata import last_step
 from dstack.plan.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper, as_seed
@@ -66,15 +66,15 @@ class Incremental(PiecewiseWrapper):
         return Reading(sample, self.max_iter, seed=as_seed(self.random_state))
 
     def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
-        self.estimator_ = clone(self.estimator)
+        self.estimator_ = fresh(self.estimator)
         for step in _leading_steps(self.estimator_):
             fused = hasattr(step, "fit_transform")
             X = step.fit_transform(X, y) if fused else step.fit(X, y).transform(X)
 
     def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
         if not hasattr(self, "estimator_"):
-            self.estimator_ = clone(self.estimator)
-        self._note(X, classes)
+            self.estimator_ = fresh(self.estimator)
+        self._note(X, y, classes)
         for step in _leading_steps(self.estimator_):
             X = step.transform(X)
         keywords = {name: metadata[name] for name in metadata.keys() & {"sample_weight"}}

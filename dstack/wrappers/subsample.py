@@ -6,8 +6,9 @@ import numbers
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 
+from dstack.plan.cloning import fresh
 from dstack.plan.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper, as_seed
 
@@ -59,6 +60,6 @@ class Subsample(PiecewiseWrapper):
         return Reading(sample=size, seed=as_seed(self.random_state))
 
     def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
-        self.estimator_ = self._fit_inner(clone(self.estimator), X, y, metadata)
+        self.estimator_ = self._fit_inner(fresh(self.estimator), X, y, metadata)
         self.n_samples_ = len(y)
-        self._note(X, np.unique(y) if is_classifier(self) else None)
+        self._note(X, y, np.unique(y) if is_classifier(self) else None)

@@ -1,0 +1,96 @@
+"""Apply a fitted model to a Dask collection, lazily."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import numpy as np
+
+from dstack.data.labels import Classes
+from dstack.data.partitions import by_rows, header
+from dstack.data.rows import n_rows
+
+
+def layout_of(
+    method: str, classes: Classes, target_shape: tuple[int, ...]
+) -> tuple[Any, list[str] | str]:
+    """Return the type and the column names of what a method of a classifier or regressor gives."""
+    prefix = {"predict": "prediction", "predict_proba": "proba"}.get(method, "margin")
+    labels = classes[0] if isinstance(classes, list) else classes
+    dtype = labels.dtype if method == "predict" and labels is not None else float
+    if target_shape:
+        return dtype, [f"{prefix}_{i}" for i in range(target_shape[0])]
+    if labels is None or method == "predict" or (prefix == "margin" and len(labels) == 2):
+        return dtype, prefix
+    return dtype, [f"{prefix}_{label}" for label in labels]
+
+
+def respond_lazily(
+    model: Any, method: str, X: Any, dtype: Any, columns: Sequence[str] | str
+) -> Any:
+    """Return `model.method(X)` as a collection with the partitions, and the index, of X.
+
+    `columns` names the columns of the output; a single name stands for a vector. A `dtype` of
+    None takes the types of the columns that X has too from X, and floats for the others.
+    """
+    X = by_rows("X", X)
+    # As a task of its own the model goes to each worker once, and not with every partition.
+    shared = dask.delayed(model, name=f"model-{uuid.uuid4().hex}", traverse=False)
+    shape = () if isinstance(columns, str) else (len(columns),)
+    if not hasattr(X, "chunks"):
+        empty = _empty_frame(header(X), dtype, columns)
+        return X.map_partitions(_on_frame, shared, method, _Like(empty), meta=empty)
+    import dask.array as da
+
+    empty = np.empty((0, *shape), dtype or np.result_type(X.dtype, float))
+    return da.blockwise(
+        *(_on_array, "iZ"[: empty.ndim], X, "iabcdefg"[: X.ndim], shared, None),
+        *(method, None, _Like(empty), None),
+        new_axes=dict(zip("Z", shape, strict=False)),
+        concatenate=True,
+        meta=empty,
+    )
+
+
+class _Like:
+    """An output with no rows, hidden from Dask, which would take it for data."""
+
+    def __init__(self, empty: Any) -> None:
+        self.empty = empty
+
+
+def _empty_frame(X: Any, dtype: Any, columns: Sequence[str] | str) -> Any:
+    import pandas as pd
+
+    if dtype is not None and np.dtype(dtype).kind in "OU":
+        dtype = "string"
+    if isinstance(columns, str):
+        return pd.Series(index=X.index, dtype=dtype, name=columns)
+    own = dict(X.dtypes) if X.ndim == 2 else {}
+    types = {name: own.get(name, float) if dtype is None else dtype for name in columns}
+    return pd.DataFrame({name: pd.Series(index=X.index, dtype=types[name]) for name in columns})
+
+
+def _on_array(X: Any, model: Any, method: str, like: _Like) -> np.ndarray:
+    if not n_rows(X):
+        return like.empty
+    output = getattr(model, method)(X)
+    output = np.asarray(output.toarray() if hasattr(output, "toarray") else output)
+    return output.astype(like.empty.dtype, copy=False).reshape(n_rows(X), *like.empty.shape[1:])
+
+
+def _on_frame(X: Any, model: Any, method: str, like: _Like) -> Any:
+    import pandas as pd
+
+    empty = like.empty
+    if not len(X):
+        return empty
+    output = getattr(model, method)(X)
+    if empty.ndim == 1:
+        return pd.Series(np.ravel(output), index=X.index, name=empty.name).astype(empty.dtype)
+    frame = pd.DataFrame(output).set_axis(empty.columns, axis=1).set_axis(X.index)
+    types = {k: v for k, v in empty.dtypes.items() if not isinstance(v, pd.CategoricalDtype)}
+    return frame.astype(types)

@@ -1,0 +1,192 @@
+"""Take Dask collections apart into one recipe per partition, which any process can follow.
+
+A recipe is the part of the graph that makes a partition. Following it again is how a partition is
+read again, so nothing has to be kept between passes.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import dask.threaded
+import numpy as np
+from dask.base import is_dask_collection
+from dask.core import flatten, get_dependencies, istask
+from dask.task_spec import DataNode, Task, TaskRef
+from scipy import sparse
+
+Graph = dict[Any, Any]
+Keys = list[dict[str, Hashable]]
+"""For each partition, the key of each collection's piece of it."""
+
+LINE_UP = (
+    "Take X, y, groups and weights as columns of one Dask DataFrame, after any filtering; give "
+    "Dask arrays the same row chunks; or pass y, groups and weights in memory."
+)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether this is a Dask collection."""
+    return hasattr(value, "__dask_graph__") and is_dask_collection(value)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Makes one partition of each of several collections."""
+
+    graph: Graph
+    keys: dict[str, Hashable]
+    resident: tuple[Hashable, ...] = ()
+    """The keys of values that live on a cluster. The caller has to supply those."""
+
+    @classmethod
+    def of(cls, graph: Graph, keys: dict[str, Hashable]) -> Recipe:
+        """Keep of `graph` what these keys need."""
+        needed = _upstream(graph, keys.values())
+        resident = tuple(key for key in needed if _is_future(graph.get(key)) or key not in graph)
+        return cls({key: graph[key] for key in needed if key not in resident}, keys, resident)
+
+    def only(self, names: Iterable[str]) -> Recipe:
+        """Return the recipe for some of the collections."""
+        return Recipe.of(self.graph, {name: self.keys[name] for name in names})
+
+    def __call__(self, *resident: Any) -> dict[str, Any]:
+        """Compute the pieces, in the calling thread."""
+        given = {key: DataNode(key, v) for key, v in zip(self.resident, resident, strict=True)}
+        values = dask.get(self.graph | given, list(self.keys.values()), callbacks=())
+        return dict(zip(self.keys, values, strict=True))
+
+
+def take_apart(collections: Mapping[str, Any]) -> tuple[Graph, Keys, bool]:
+    """Return the joint graph, the partitions' keys, and whether the partitions are entangled.
+
+    They are if they share work, as after a shuffle. Such a graph must be computed once, as a whole.
+    """
+    whole = {name: by_rows(name, each) for name, each in collections.items()}
+    # Dask's full optimisation is of no use here: it merges more partitions the fewer columns are
+    # read, and gives X and y a shuffle each, so that they no longer line up.
+    graph, keys = _joint(whole)
+    if _is_entangled(graph, keys):
+        return graph, keys, True
+    lean = {name: getattr(each, "simplify", lambda c=each: c)() for name, each in whole.items()}
+    if all(each.npartitions == len(keys) for each in lean.values()):
+        graph, keys = _joint(lean)
+    return graph, keys, False
+
+
+def futures_in(graph: Graph) -> dict[Hashable, Any]:
+    """Return the values of a graph that live on a cluster, as after `persist`."""
+    found = {key: node for key, node in graph.items() if _is_future(node)}
+    for node in graph.values():
+        found |= {arg.key: arg for arg in getattr(node, "args", ()) if _is_future(arg)}
+    return found
+
+
+def spill(graph: Graph, keys: Sequence[Hashable], folder: str, threads: int) -> Graph:
+    """Compute the keys into files, and return a graph that reads them."""
+    paths = {key: os.path.join(folder, str(i)) for i, key in enumerate(keys)}
+    writes = {path: Task(path, _write, TaskRef(key), path) for key, path in paths.items()}
+    dask.threaded.get(graph | writes, list(writes), num_workers=threads)
+    return {key: Task(key, _read, path) for key, path in paths.items()}
+
+
+def header(X: Any) -> Any:
+    """Return an in-memory table with the columns of X and no rows."""
+    if not hasattr(X, "chunks"):
+        return X._meta
+    known = all(np.isfinite(X.shape[1:]))
+    return np.empty((0, *X.shape[1:]) if known else 0)
+
+
+def concatenate(pieces: Sequence[Any]) -> Any:
+    """Join partitions as computing their collection would."""
+    if sparse.issparse(pieces[0]):
+        return sparse.vstack(pieces, format="csr")
+    if not hasattr(pieces[0], "iloc"):
+        return np.concatenate(pieces)
+    from dask.dataframe.dispatch import concat
+
+    # Unlike that of pandas, this keeps a column categorical where the categories differ.
+    return concat(list(pieces), uniform=True)
+
+
+def n_bytes(X: Any) -> int:
+    """Return the memory that a partition takes."""
+    if sparse.issparse(X):
+        return int(X.data.nbytes + X.indices.nbytes + X.indptr.nbytes)
+    if hasattr(X, "memory_usage"):
+        return int(np.sum(X.memory_usage(deep=True)))
+    return int(X.nbytes)
+
+
+def by_rows(name: str, collection: Any) -> Any:
+    """Return the collection with whole rows in each partition."""
+    if not getattr(collection, "ndim", 0):
+        raise TypeError(
+            f"{name} must be a Dask array, DataFrame or Series, got {type(collection).__name__}."
+        )
+    if hasattr(collection, "chunks") and collection.npartitions > collection.numblocks[0]:
+        return collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
+    return collection
+
+
+def _joint(collections: Mapping[str, Any]) -> tuple[Graph, Keys]:
+    graph: Graph = {}
+    keys = {}
+    for name, collection in collections.items():
+        graph.update(collection.__dask_graph__())
+        keys[name] = list(flatten(collection.__dask_keys__()))
+        if len(keys[name]) != len(keys["X"]):
+            raise ValueError(
+                f"The partitions do not line up: X has {len(keys['X'])} and {name} has "
+                f"{len(keys[name])}. {LINE_UP}"
+            )
+    return graph, [dict(zip(keys, row, strict=True)) for row in zip(*keys.values(), strict=True)]
+
+
+def _upstream(graph: Graph, keys: Iterable[Hashable]) -> dict[Hashable, None]:
+    found = dict.fromkeys(keys)
+    todo = list(found)
+    while todo:
+        node = graph.get(key := todo.pop())
+        if node is None or _is_future(node):
+            continue
+        needs = node.dependencies if hasattr(node, "dependencies") else get_dependencies(graph, key)
+        todo += [need for need in needs if need not in found]
+        found.update(dict.fromkeys(needs))
+    return found
+
+
+def _is_entangled(graph: Graph, keys: Keys) -> bool:
+    done: set[Hashable] = set()
+    for row in keys:
+        work = {key for key in _upstream(graph, row.values()) if _is_work(graph.get(key))}
+        if not done.isdisjoint(work):
+            return True
+        done |= work
+    # The tasks of a peer-to-peer shuffle run only under a cluster's own scheduler.
+    return any(type(graph[key]).__module__.startswith("distributed.") for key in done)
+
+
+def _is_work(node: Any) -> bool:
+    return istask(node) and not isinstance(node, DataNode)
+
+
+def _is_future(node: Any) -> bool:
+    return "distributed" in sys.modules and isinstance(node, sys.modules["distributed"].Future)
+
+
+def _write(value: Any, path: str) -> None:
+    with open(path, "wb") as file:
+        pickle.dump(value, file, protocol=5)
+
+
+def _read(path: str) -> Any:
+    with open(path, "rb") as file:
+        return pickle.load(file)

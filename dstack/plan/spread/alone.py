@@ -1,0 +1,54 @@
+"""Fit one wrapper on Dask collections, outside a stack."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from sklearn.base import is_classifier
+
+from dstack.data.labels import check_values, encode_labels
+from dstack.data.partitions import is_lazy
+from dstack.engine.job import Done, Failed, Settings
+from dstack.engine.notices import reissue
+from dstack.engine.run import run
+from dstack.engine.site import capacity
+from dstack.plan.cloning import fresh
+from dstack.plan.fit import Model, Target
+from dstack.plan.folds import Split
+from dstack.plan.spread.build import plan_spread
+from dstack.plan.spread.layout import by_rule
+from dstack.plan.spread.sources import open_sources
+from dstack.plan.spread.survey import Survey
+
+
+def fit_alone(wrapper: Any, X: Any, y: Any, metadata: Mapping[str, Any]) -> Any:
+    """Return a fitted copy. The fit runs on the active client, or else on this machine's cores."""
+    settings, classifier, given = Settings(), is_classifier(wrapper), {"X": X, "y": y, **metadata}
+    with ExitStack() as cleanup:
+        sources = open_sources({k: v for k, v in given.items() if is_lazy(v)}, settings, cleanup)
+        survey = Survey(sources, settings, classifier=classifier, keep=0, digest=False)
+        constants = survey.share_out({k: v for k, v in given.items() if not is_lazy(v)})
+        # The smallest sample has a row of every class.
+        spread, labels = by_rule(survey, n_folds=0, size=1, seed=0)
+        codes, classes = (
+            encode_labels(labels["y"].repeat(2))
+            if classifier
+            else (check_values(labels["y"]), None)
+        )
+        model = Model("model", fresh(wrapper), "predict", {name: name for name in metadata})
+        pair = model, Split(None, slice(None), None, keep=True)
+        spread = replace(spread, slots=capacity(settings).slots)
+        plan = plan_spread([pair], spread, Target(codes, classes, constants), coded=False)
+        with closing(run(plan, settings)) as outcomes:
+            done: list[Done] = []
+            for outcome in outcomes:
+                if isinstance(outcome, Failed):
+                    raise outcome.error
+                assert isinstance(outcome, Done), "There is no deadline."
+                done.append(outcome)
+    for notice in dict.fromkeys(notice for outcome in done for notice in outcome.notices):
+        reissue(notice)
+    return done[-1].value["estimator"]
