@@ -15,6 +15,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 _HOST = "127.0.0.1"
+_WORKER_IMPORTS = ("dstack.engine.cluster.tasks", "dstack.plan.fit", "tests.faulty_models")
 
 
 def free_port():
@@ -80,7 +81,7 @@ class Cluster:
         if self._forked and not env and not prefix:
             context = multiprocessing.get_context("forkserver")
             modules = ["distributed.cli.dask_scheduler", "distributed.cli.dask_worker"]
-            context.set_forkserver_preload([*modules, "dstack.engine.cluster.tasks", __name__])
+            context.set_forkserver_preload([*modules, *_WORKER_IMPORTS, __name__])
             child = context.Process(target=_run_dask, args=(arguments, self.log))
             child.start()
             self._cleanup.callback(child.join)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import sklearn
 from distributed import Future, KilledWorker
 
 from dstack.engine import parcel
@@ -27,7 +28,7 @@ _POLL_SECONDS = 0.1
 # How long the first jobs wait for the checks of the other workers, once one has passed.
 _GRACE_SECONDS = 2.0
 # Pickles of these are valid only in the release that made them.
-_SAME_VERSION = ("dstack", "sklearn")
+_SAME_VERSION = ("dstack", sklearn.__name__)
 
 
 @dataclass(eq=False)
@@ -146,20 +147,18 @@ class Crew:
             raise ImportError(worker.problem)
 
 
-def _problem(address: str, answer: dict[str, str] | BaseException) -> str | None:
+def _problem(address: str, answer: dict[str, str | None] | BaseException) -> str | None:
     remedy = "Install the same packages on the client and on every worker."
     if isinstance(answer, ModuleNotFoundError) and answer.name:
-        module = answer.name.partition(".")[0]
-        name = _distribution(module) if module == answer.name else answer.name
-        version = getattr(sys.modules.get(module), "__version__", "it")
-        return f"The worker at {address} lacks {name}; this client has {version}. {remedy}"
+        answer = {answer.name.partition(".")[0]: None}
     if isinstance(answer, BaseException):
-        return f"The worker at {address} cannot load the models: {answer!r}. {remedy}"
+        return f"The worker at {address} cannot import dstack: {answer!r}. {remedy}"
     for module, theirs in answer.items():
-        ours = importlib.import_module(module).__version__
+        ours = getattr(sys.modules.get(module.partition(".")[0]), "__version__", "it")
         if theirs != ours:
             name = _distribution(module)
-            return f"The worker at {address} has {name} {theirs}; this client has {ours}. {remedy}"
+            state = f"lacks {name}" if theirs is None else f"has {name} {theirs}"
+            return f"The worker at {address} {state}; this client has {ours}. {remedy}"
     return None
 
 

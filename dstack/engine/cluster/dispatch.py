@@ -148,6 +148,7 @@ class Dispatch:
         keep = isinstance(outcome, Done) and not job.gather and self._agenda.is_open(job.key)
         if keep:
             self._kept[job.key] = flight.task
+            self._link.untie(flight.task)
             flight.worker.holds.add(job.key)
         self._end(flight, keep=keep)
         flight.worker.proven = True
@@ -167,6 +168,7 @@ class Dispatch:
 
     def _recall(self, worker: Worker) -> None:
         """Take back the jobs of a lost worker."""
+        self._inputs.recall(worker.address)
         flights = [flight for flight in self._flights.values() if flight.worker is worker]
         for flight in flights:
             job = flight.job

@@ -17,6 +17,7 @@ from distributed import Future
 
 from dstack.engine import parcel
 from dstack.engine.cluster.link import Link, call
+from dstack.engine.job import MAX_ATTEMPTS
 
 # Just under the size at which Dask warns of a large graph.
 _PIECE_BYTES = 8 << 20
@@ -30,21 +31,41 @@ class Inputs:
         self.futures: dict[str, Future] = {}
         self.unportable: dict[str, parcel.Unportable] = {}
         self.sent = False
-        self._link = link
-        self._steps = self._send_all(values)
+        self._link, self._values = link, values
+        self._address: str | None = None
+        self._attempts = 0
+        self._steps: Iterator[Future] = iter(())
+        self._tasks: list[Future] = []
         self._in_flight: set[Any] = set()
-        self._address = ""
 
     def send(self, address: str) -> None:
-        """Send some more, to this worker. `sent` tells when all have arrived."""
-        self._address = address
+        """Send some more; to this worker, unless another has the first part. See `sent`."""
+        if self._address is None:
+            self._address, self._steps = address, self._send_all()
+            self._attempts += 1
         while len(self._in_flight) < _PIECES_IN_FLIGHT:
             if next(self._steps, None) is None:
-                self.sent = not self._in_flight
-                return
+                break
+        if not self._in_flight:
+            self.sent = True
+            self._link.untie(*self._tasks)
+            # The pieces leave the worker, but the scheduler keeps them for as long as the input.
+            self._link.release(*set(self._tasks) - set(self.futures.values()))
 
-    def _send_all(self, values: Mapping[str, Any]) -> Iterator[Future]:
-        for key, value in values.items():
+    def recall(self, address: str) -> None:
+        """Start again, if this lost worker was being sent the inputs."""
+        if self.sent or address != self._address:
+            return
+        if self._attempts == MAX_ATTEMPTS:
+            raise RuntimeError(
+                f"{MAX_ATTEMPTS} workers were lost while they received the data, last {address}."
+                " One needs memory for twice its size. Use larger workers, or a Dask collection."
+            )
+        self._link.release(*self._tasks)
+        self._address, self._tasks, self._in_flight = None, [], set()
+
+    def _send_all(self) -> Iterator[Future]:
+        for key, value in self._values.items():
             try:
                 packed = parcel.pack(value)
             except parcel.Unportable as error:
@@ -52,24 +73,21 @@ class Inputs:
                 continue
             parts = [np.frombuffer(part, np.uint8) for part in (packed.data, *packed.buffers)]
             sizes = [len(part) for part in parts]
-            if sum(sizes) <= _PIECE_BYTES:
-                self.futures[key] = self._submit(key, "join", sizes, *parts)
-            else:
+            pieces: list[Any] = parts
+            if sum(sizes) > _PIECE_BYTES:
                 pieces = []
                 for part in parts:
                     for start in range(0, len(part), _PIECE_BYTES):
-                        pieces.append(self._submit(key, "piece", part[start:][:_PIECE_BYTES]))
+                        # Each piece needs the last, so after a loss all go to one worker again.
+                        data = part[start:][:_PIECE_BYTES]
+                        pieces.append(self._submit(key, "piece", data, *pieces[-1:]))
                         yield pieces[-1]
-                self.futures[key] = self._submit(key, "join", sizes, *pieces)
-                # Once joined, the pieces leave the worker but stay known to the scheduler.
-                self._link.release(*pieces)
-                self._in_flight -= {piece.key for piece in pieces}
+            self.futures[key] = self._submit(key, "join", sizes, *pieces)
             yield self.futures[key]
 
     def _submit(self, key: str, *task: Any) -> Future:
-        future = self._link.submit(
-            ("input", key), (call, *task), workers=[self._address], allow_other_workers=True
-        )
+        future = self._link.submit(("input", key), (call, *task), workers=[self._address])
+        self._tasks.append(future)
         self._in_flight.add(future.key)
         self._link.await_end(future, functools.partial(self._arrived, future))
         return future
@@ -77,7 +95,5 @@ class Inputs:
     def _arrived(self, future: Future, error: BaseException | None) -> None:
         self._in_flight.remove(future.key)
         if error is not None:
-            raise RuntimeError(
-                f"The input {future.key[1]!r} could not be put on a worker, which needs memory for"
-                " twice its size. Use larger workers, or pass a Dask collection."
-            ) from error
+            error.add_note(f"Raised while the data was put on the worker at {self._address}.")
+            raise error

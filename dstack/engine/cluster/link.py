@@ -99,6 +99,15 @@ class Link:
         """Like `fetch`, but the value stays on the cluster and `then` gets None for it."""
         self._watch(future, lambda _: future.exception(), then)
 
+    def untie(self, *futures: Future) -> None:
+        """Let any worker make these values again.
+
+        `allow_other_workers` is not enough: once such a task has found no worker running, Dask
+        offers it only to the workers that it names. `Client` has no method for this request.
+        """
+        untied = {future.key: None for future in futures}
+        self.ask(lambda client: client.scheduler.set_restrictions(worker=untied), lambda _: None)
+
     def wait(self, seconds: float) -> None:
         """Hand out the answers that have come, waiting this long for the first."""
         with suppress(queue.Empty):

@@ -46,24 +46,20 @@ class Packed:
         return sum(memoryview(part).nbytes for part in (data, *buffers))
 
 
-def survey(modules: Sequence[str], jobs: Sequence[bytes]) -> dict[str, str]:
-    """Return the versions of these modules. Raise if the jobs need another that is missing."""
+def survey(modules: Sequence[str], jobs: Sequence[bytes]) -> dict[str, str | None]:
+    """Return the versions of these modules, and None for each module that the jobs miss."""
+    found = {name: importlib.import_module(name).__version__ for name in modules}
     for job in jobs:
         try:
             parcel.unpack(parcel.Parcel(job, []))
         except parcel.Unportable as error:
             # Any other fault is the job's own, and `perform` reports it.
-            cause = error.__cause__
-            if isinstance(cause, ModuleNotFoundError) and _package(cause.name) not in modules:
-                raise cause from None
-    return {name: importlib.import_module(name).__version__ for name in modules}
+            if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name:
+                found[cause.name] = None
+    return found
 
 
-def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
-
-
-def piece(data: np.ndarray) -> np.ndarray:
+def piece(data: np.ndarray, *_: np.ndarray) -> np.ndarray:
     """Hold a piece of an input."""
     return data
 

@@ -1,0 +1,195 @@
+"""Measure dstack on real Dask workers: how busy it keeps them, what it sends, and a soak.
+
+The fits sleep, so that one small machine can stand for many cores. Every cluster has done its
+imports before anything is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import joblib
+import numpy as np
+import sklearn.ensemble
+from distributed import Client
+from sklearn.dummy import DummyRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import dstack
+from benchmarks.harness import Target, print_header, print_row, print_targets, timed
+from tests.cluster_support import Cluster, wait_until
+from tests.faulty_models import Faulty, X, y
+
+OURS, PEER = "dstack", "scikit-learn on joblib's Dask backend"
+MB = 1e6
+
+
+@contextmanager
+def warm_cluster(workers: int, threads: int) -> Iterator[Cluster]:
+    """Start a cluster with an active client, and import the models everywhere."""
+    with Cluster(workers, threads, forked=True) as cluster, Client(cluster.address) as client:
+        client.run(lambda: Faulty().fit(X, y).alpha)
+        yield cluster
+
+
+def fit(contender: str, models: list[Any], data: tuple[Any, Any], cv: int = 5) -> Any:
+    """Fit a contender's stack on the active client."""
+    if contender == OURS:
+        return dstack.StackingRegressor(models, cv=cv).fit(*data)
+    with joblib.parallel_config(backend="dask"):
+        return sklearn.ensemble.StackingRegressor(models, cv=cv, n_jobs=-1).fit(*data)
+
+
+def race(options: Any, n_models: int, cv: int, workers: int, threads: int) -> list[Target]:
+    """Time models whose fits take from 0.25 to 6 s, listed in a random order."""
+    lengths = np.geomspace(0.25, 6, n_models) * (0.05 if options.quick else 1)
+    np.random.default_rng(0).shuffle(lengths)
+    models = [(f"m{i}", Faulty(i + 1.0, seconds=each)) for i, each in enumerate(lengths)]
+    ideal = max((cv + 1) * lengths.sum() / (workers * threads), lengths.max())
+    case = f"{n_models * (cv + 1)} fits on {workers} workers x {threads} threads"
+    print_header(case, "seconds", f"over the ideal {ideal:.1f} s")
+    ratios, answers = {}, []
+    for contender in options.contenders:
+        with warm_cluster(workers, threads):
+            fit(contender, [("m", Faulty())], (X, y))
+            began = time.perf_counter()
+            stack = fit(contender, models, (X, y), cv)
+            seconds = time.perf_counter() - began
+        ratios[contender] = seconds / ideal
+        answers.append(stack.predict(X))
+        print_row(contender, f"{seconds:.1f}", f"{seconds / ideal:.2f}x")
+    np.testing.assert_allclose(answers[0], answers[-1], rtol=1e-6)
+    return [Target(f"{case}, over the ideal time", ratios.get(OURS, np.nan), most=1.15)]
+
+
+def _count_bytes(dask_worker: Any) -> None:
+    """Count all that the worker reads from its sockets."""
+    from tornado.iostream import IOStream
+
+    read, dask_worker.received = IOStream.read_from_fd, 0
+
+    def counting(stream: Any, buffer: Any) -> Any:
+        count = read(stream, buffer)
+        dask_worker.received += count or 0
+        return count
+
+    IOStream.read_from_fd = counting
+
+
+def traffic(options: Any) -> list[Target]:
+    """Count the bytes that reach each of four workers in a fit of six models."""
+    rng = np.random.default_rng(0)
+    data = rng.random((1000, 1500 if options.quick else 5000)), rng.random(1000)
+    models = [(f"m{i}", Sleeper(0.05 if options.quick else 0.3 + i / 10)) for i in range(6)]
+    print_header(f"X of {data[0].nbytes / MB:.0f} MB", "MB received by each worker", "most over X")
+    worst = {}
+    for contender in options.contenders:
+        with warm_cluster(4, 1) as cluster:
+            cluster.client.run(_count_bytes)
+            fit(contender, models, data)
+            received = sorted(cluster.client.run(lambda dask_worker: dask_worker.received).values())
+        worst[contender] = received[-1] / data[0].nbytes
+        each = ", ".join(f"{count / MB:.0f}" for count in received)
+        print_row(contender, each, f"{worst[contender]:.2f}x")
+    return [Target("bytes sent to a worker, over X", worst.get(OURS, np.nan), most=1.05)]
+
+
+class Sleeper(DummyRegressor):
+    """Predicts the mean, after a sleep."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+    def fit(self, X: Any, y: Any) -> Sleeper:
+        time.sleep(self.seconds)
+        return super().fit(X, y)
+
+
+def large(options: Any) -> list[Target]:
+    """Watch the scheduler's memory while a large X goes through it."""
+    data = np.ones((1000, 25_000 if options.quick else 375_000)), np.arange(1000.0)
+    with warm_cluster(1, 1) as cluster:
+        before = peak = cluster.scheduler.memory_info().rss
+        over = threading.Event()
+
+        def watch() -> None:
+            nonlocal peak
+            while not over.wait(0.02):
+                peak = max(peak, cluster.scheduler.memory_info().rss)
+
+        threading.Thread(target=watch, daemon=True).start()
+        seconds = timed(fit, OURS, [("m", Sleeper())], data, 2)
+        over.set()
+    print_header("X, MB", "seconds", "the scheduler's peak growth, MB")
+    print_row(f"{data[0].nbytes / MB:.0f}", f"{seconds:.1f}", f"{(peak - before) / MB:.0f}")
+    return [Target("the scheduler's memory, over X", (peak - before) / data[0].nbytes, most=1.05)]
+
+
+def soak(options: Any) -> list[Target]:
+    """Fit again and again on one scheduler, and in half of the fits kill a worker at random."""
+    rounds, chance = 6 if options.quick else 50, random.Random(0)
+    rng = np.random.default_rng(0)
+    data = rng.random((20_000, 12)), rng.random(20_000)
+    models = [(f"m{a}", make_pipeline(StandardScaler(), Faulty(a, seconds=0.03))) for a in (1, 900)]
+    right = dstack.StackingRegressor(models, cv=3, n_jobs=1).fit(*data)
+    wrong, kills, sizes = 0, [], []
+    with warm_cluster(3, 1) as cluster:
+        alive = list(cluster.workers)
+
+        def strike() -> None:
+            kills.append(alive.pop(chance.randrange(len(alive))))
+            cluster.kill_worker(kills[-1])
+            alive.append(cluster.add_worker())
+
+        for turn in range(rounds):
+            timer = threading.Timer(chance.uniform(0, 0.3), strike if turn % 2 else lambda: None)
+            timer.start()
+            stack = fit(OURS, models, data, 3)
+            timer.join()
+            wrong += not np.allclose(stack.oof_, right.oof_, rtol=1e-9, atol=0)
+            wrong += not np.allclose(stack.predict(data[0]), right.predict(data[0]), atol=0)
+            wait_until(lambda: not cluster.tasks())
+            sizes.append(cluster.scheduler.memory_info().rss / MB)
+    fifth = max(1, rounds // 5)
+    early, late = np.median(sizes[fifth : 2 * fifth]), np.median(sizes[-fifth:])
+    print_header("fits", "kills", "wrong", "scheduler's MB, second fifth of the fits", "last fifth")
+    print_row(str(rounds), str(len(kills)), str(wrong), f"{early:.1f}", f"{late:.1f}")
+    return [
+        Target("wrong answers in the soak", wrong, most=0, unit=""),
+        Target("the scheduler's memory, late over early in the soak", late / early, most=1.05),
+    ]
+
+
+CASES = {
+    "eight": lambda options: race(options, n_models=10, cv=5, workers=8, threads=1),
+    "many": lambda options: race(options, n_models=100, cv=10, workers=8, threads=8),
+    "traffic": traffic,
+    "large": large,
+    "soak": soak,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument("--alone", action="store_true", help="leave scikit-learn out")
+    parser.add_argument("--quick", action="store_true", help="short fits, as a check")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown cases {sorted(unknown)}: choose from {', '.join(CASES)}")
+    options.contenders = [OURS] if options.alone else [OURS, PEER]
+    if options.quick:
+        print("A quick run: these figures say nothing about the targets.")
+    print_targets([target for case in options.cases or CASES for target in CASES[case](options)])
+
+
+if __name__ == "__main__":
+    main()

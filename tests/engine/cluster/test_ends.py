@@ -1,0 +1,179 @@
+"""When a fit cannot go on, it says why, and does not hang."""
+
+import _thread
+import asyncio
+import importlib
+import re
+import socket
+import sys
+import threading
+
+import dask
+import pytest
+import sklearn
+from distributed import Client
+
+from dstack import StackingRegressor
+from tests.cluster_support import ROOT, Cluster, free_port, kill, wait_until
+from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
+
+
+def stack_of(address, folder=None, **options):
+    return StackingRegressor([("m", Faulty(folder=folder))], cv=3, scheduler=address, **options)
+
+
+@pytest.mark.parametrize("accepts", [False, True], ids=["refuses", "says nothing"])
+def test_an_unreachable_scheduler_is_named(accepts):
+    with socket.socket() as server, dask.config.set({"dstack.scheduler-timeout": "300ms"}):
+        server.bind(("127.0.0.1", 0))
+        if accepts:
+            server.listen()
+        address = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        with pytest.raises(ConnectionError, match=f"Cannot reach .* {address}"):
+            stack_of(address).fit(X, y)
+
+
+def test_a_malformed_address_is_named():
+    with pytest.raises(ConnectionError, match="tcp://127.0.0.1:port"):
+        stack_of("tcp://127.0.0.1:port").fit(X, y)
+
+
+def test_the_time_limit_bounds_the_wait_for_a_scheduler_too():
+    with pytest.raises(TimeoutError, match="time_limit"):
+        stack_of(f"tcp://127.0.0.1:{free_port()}", time_limit=0.3).fit(X, y)
+
+
+def test_a_scheduler_that_freezes_is_named(tmp_path):
+    hold(tmp_path)
+    with Cluster(workers=1, forked=True) as cluster:
+        fitted = fit_in_background(stack_of(cluster.address, tmp_path))
+        wait_until(lambda: begun(tmp_path))
+        with dask.config.set({"dstack.scheduler-timeout": "1s"}):
+            # Long enough for the next poll to read the new timeout.
+            threading.Event().wait(0.5)
+            cluster.scheduler.suspend()
+            with pytest.raises(ConnectionError, match=f"{cluster.address}: it has not answered"):
+                fitted.result()
+        cluster.scheduler.resume()
+        wait_until(lambda: not cluster.tasks())
+
+
+def test_a_fit_that_lost_its_scheduler_resumes_on_a_new_one(tmp_path):
+    gate = hold(tmp_path)
+    models = [("quick", Faulty()), ("held", Faulty(9, folder=tmp_path))]
+    stack = StackingRegressor(models, cv=3, memory=str(tmp_path / "cache"), random_state=0)
+    with Cluster(workers=1, threads=5, forked=True) as cluster, Client(cluster.address) as client:
+        fitted = fit_in_background(stack)
+        wait_until(lambda: len(begun(tmp_path)) == 4)
+        wait_until(lambda: not [key for key in cluster.tasks() if key[0] == "quick"])
+        kill(cluster.scheduler)
+        with pytest.raises(ConnectionError, match=f"Lost the Dask scheduler at {cluster.address}"):
+            fitted.result()
+        assert client.status != "running"
+    gate.unlink()
+    with Cluster(workers=1, forked=True) as cluster:
+        stack.set_params(scheduler=cluster.address).fit(X, y)
+    assert [fit.cached for fit in stack.fits_] == [True] * 4 + [False] * 4
+    assert_undisturbed(stack)
+
+
+def test_no_workers_for_too_long_is_an_error_that_leaves_nothing():
+    with Cluster(workers=0, forked=True) as cluster, Client(cluster.address):
+        with (
+            dask.config.set({"dstack.worker-timeout": "500ms"}),
+            pytest.raises(TimeoutError, match=f"{cluster.address} has had no usable worker"),
+        ):
+            stack_of(None).fit(X, y)
+        wait_until(lambda: not cluster.tasks())
+
+
+def add_worker_with_another_sklearn(cluster):
+    pretend = "import sklearn; sklearn.__version__ = '0.99.1'"
+    (cluster.folder / "pretend.py").write_text(pretend)
+    return cluster.add_worker("--preload", str(cluster.folder / "pretend.py"))
+
+
+def test_another_scikit_learn_on_one_worker_is_named_before_any_fit(tmp_path):
+    versions = f"scikit-learn 0.99.1; this client has {sklearn.__version__}"
+    with Cluster(workers=1, forked=True) as cluster:
+        add_worker_with_another_sklearn(cluster)
+        cluster.wait_for_workers(2)
+        with pytest.raises(ImportError, match=re.escape(versions)):
+            stack_of(cluster.address, tmp_path, on_error="drop").fit(X, y)
+    assert not begun(tmp_path)
+
+
+def test_a_latecomer_with_another_scikit_learn_is_left_out_with_a_warning(tmp_path, recwarn):
+    gate = hold(tmp_path)
+    with Cluster(workers=1, forked=True) as cluster:
+        fitted = fit_in_background(stack_of(cluster.address, tmp_path))
+        wait_until(lambda: begun(tmp_path))
+        add_worker_with_another_sklearn(cluster)
+        wait_until(lambda: any("scikit-learn 0.99.1" in str(each.message) for each in recwarn))
+        gate.unlink()
+        assert {fit.worker for fit in fitted.result().fits_} == {"worker-0"}
+
+
+def test_a_package_missing_on_the_workers_is_named_before_any_fit(cluster, tmp_path, monkeypatch):
+    source = "from tests.faulty_models import Faulty\n__version__ = '4.2'\nclass Model(Faulty): ..."
+    (tmp_path / "only_here.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    models = [("a", Faulty(folder=tmp_path)), ("b", importlib.import_module("only_here").Model())]
+    with pytest.raises(ImportError, match=r"lacks only_here; this client has 4\.2"):
+        StackingRegressor(models, scheduler=cluster.address).fit(X, y)
+    del sys.modules["only_here"]
+    assert not begun(tmp_path)
+
+
+def test_dstack_missing_on_a_worker_is_named_and_the_scheduler_does_not_need_it(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['dstack'] = None")
+    with Cluster(workers=0) as cluster:
+        cluster.add_worker(env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+        with pytest.raises(ImportError, match="lacks dask-stacking"):
+            stack_of(cluster.address).fit(X, y)
+        assert not cluster.client.run_on_scheduler(lambda: "dstack" in sys.modules)
+
+
+def test_a_model_that_cannot_be_pickled_is_named(cluster):
+    class Locked(Faulty):
+        lock = threading.Lock()
+
+    stack = StackingRegressor([("a", Faulty()), ("locked", Locked())], scheduler=cluster.address)
+    with pytest.raises(Exception, match=r"(?s)cannot be pickled.*base model 'locked'"):
+        stack.fit(X, y)
+
+
+def test_ctrl_c_leaves_nothing_on_the_cluster(cluster, tmp_path):
+    gate = hold(tmp_path)
+
+    def interrupt():
+        wait_until(lambda: begun(tmp_path))
+        _thread.interrupt_main()
+
+    with Client(cluster.address):
+        threading.Thread(target=interrupt, daemon=True).start()
+        with pytest.raises(KeyboardInterrupt):
+            stack_of(None, tmp_path).fit(X, y)
+        wait_until(lambda: not cluster.tasks())
+    gate.unlink()
+    assert len(begun(tmp_path)) <= 2
+
+
+def test_tasks_cancelled_from_outside_end_the_fit(tmp_path):
+    hold(tmp_path)
+    with Cluster(workers=1, forked=True) as cluster:
+        fitted = fit_in_background(stack_of(cluster.address, tmp_path))
+        wait_until(lambda: begun(tmp_path))
+        cluster.client.restart(wait_for_workers=False)
+        with pytest.raises(RuntimeError, match="cancelled .* restarted"):
+            fitted.result()
+
+
+def test_a_fit_on_the_loop_of_an_asynchronous_client_is_refused(cluster):
+    async def main():
+        async with Client(cluster.address, asynchronous=True):
+            with pytest.raises(RuntimeError, match="another thread"):
+                stack_of(None).fit(X, y)
+            return await asyncio.to_thread(stack_of(None).fit, X, y)
+
+    assert {fit.worker for fit in asyncio.run(main()).fits_} <= set(cluster.workers)
