@@ -45,7 +45,8 @@ class GreedyClassifier(ClassCombiner):
         """Return the weighted mean of the probabilities."""
         Z = self._check_predict(Z)
         means = np.hstack([self._by_model(Z[rows]) @ self.weights_ for rows in chunks(Z)])
-        return means.T.clip(0, 1)
+        # Single-precision probabilities do not quite sum to 1, and metrics complain of that.
+        return (means / means.sum(axis=0)).T.clip(0, 1)
 
     def _of_true_class(self, Z: np.ndarray, y: np.ndarray) -> np.ndarray:
         if len(self.classes_) == 2:

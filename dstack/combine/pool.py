@@ -113,7 +113,7 @@ class PoolRegressor(ValueCombiner):
         factor = np.zeros((len(origin), len(origin)))
         for rows in chunks(Z):
             centred = (table(rows) - mean) * np.sqrt(share[rows])[:, None]
-            factor = np.linalg.qr(np.vstack([factor, centred]), mode="r")
+            factor = np.asarray(np.linalg.qr(np.vstack([factor, centred]), mode="r"))
         self.weights_ = _nonnegative(factor[:, :-1], factor[:, -1])
         centre = origin + mean
         self.intercept_ = float(centre[-1] - centre[:-1] @ self.weights_)

@@ -79,12 +79,12 @@ def correlation(stack: Any, *, ax: Axes | None = None) -> Axes:
     colors = plt.get_cmap("Blues").with_extremes(bad="lightgray")
     image = ax.imshow(values, cmap=colors, vmin=least, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="correlation of errors", shrink=0.8)
-    slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     ax.set_xticks(places, table.columns, parse_math=False, **slanted)
     ax.set_yticks(places, table.index, parse_math=False)
     if len(table) <= _MOST_WITH_NUMBERS:
         for row, column in np.argwhere(~np.isnan(values)):
             value = values[row, column]
-            ink = "white" if image.norm(value) > 0.6 else "black"
+            ink = "white" if value - least > 0.6 * (1 - least) else "black"
             ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink, size="small")
     return ax

@@ -108,8 +108,12 @@ def _probabilities(classes: Classes, columns: np.ndarray) -> np.ndarray:
         full = np.tile([float(labels[-1] > 0) for labels in classes], (len(columns), 1))
         full[:, [len(labels) > 1 for labels in classes]] = columns
         return full
-    if isinstance(classes, list) or _is_multiclass(classes):
+    if isinstance(classes, list):
         return columns
+    columns = columns.astype(np.float64)
+    if _is_multiclass(classes):
+        # Single-precision probabilities do not quite sum to 1, and metrics complain of that.
+        return columns / columns.sum(axis=1, keepdims=True)
     return np.hstack([1 - columns, columns])
 
 

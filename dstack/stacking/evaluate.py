@@ -81,7 +81,7 @@ def evaluate(
     scores, picks = {}, {}
     for each, split in zip(nests, outer, strict=True):
         blocks = [_inner_oof(level1, model, each) for model in problem.models]
-        alone = [level1.results[model, split]["columns"] for model in problem.models]
+        alone = [_predictions(level1, model, split, each.test) for model in problem.models]
         given = alone if stack.refit else [_fold_mean(level1, m, each) for m in problem.models]
         picks[each.fold] = _pick(problem, judge, each, blocks)
         scores[each.fold] = {
@@ -141,9 +141,9 @@ def _judge(problem: Problem, scoring: Any) -> Judge:
 
 def _predictions(level1: Level1, model: Model, split: Split, rows: np.ndarray) -> np.ndarray:
     """Return the model's columns for some of the rows that a split predicts."""
-    tested = np.asarray(split.test)
+    tested, columns = np.asarray(split.test), np.asarray(level1.results[model, split]["columns"])
     order = np.argsort(tested, kind="stable")
-    return level1.results[model, split]["columns"][order[np.searchsorted(tested[order], rows)]]
+    return columns[order[np.searchsorted(tested[order], rows)]]
 
 
 def _inner_oof(level1: Level1, model: Model, each: Nest) -> np.ndarray:
@@ -197,12 +197,16 @@ def _score_stack(
     metadata = take_metadata(target.metadata, each.train, len(target.y))
     own = replace(target, y=target.y[each.train], metadata=metadata)
     held = oof.held_out([test for _, test in each.inner], len(each.train))
-    final, seen = fit_level2(
-        replace(problem, target=own, folds=each.inner),
-        stack.final_estimator if isinstance(stack.final_estimator, str) else None,
-        features(np.hstack(blocks)[held], each.train[held]),
-        held,
-        len(models),
-    )
+    try:
+        final, seen = fit_level2(
+            replace(problem, target=own, folds=each.inner),
+            stack.final_estimator if isinstance(stack.final_estimator, str) else None,
+            features(np.hstack(blocks)[held], each.train[held]),
+            held,
+            len(models),
+        )
+    except Exception as error:
+        error.add_note(f"Raised by level 2 in outer fold {each.fold}, on {len(held)} rows.")
+        raise
     stand_in = answers.for_level2(final, seen, target.classes)
     return judge.score("the stack", stand_in, features(np.hstack(given), each.test), each.test)

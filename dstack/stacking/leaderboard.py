@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 def leaderboard(stack: BaseStacking, scoring: Any = None) -> pd.DataFrame:
     """Return a row per base model, best first. `attrs["scoring"]` names the score."""
-    models, held = _held_out_columns(stack, "A leaderboard"), stack._held_out
+    models = _held_out_columns(stack, "A leaderboard")
+    held: dict[str, Any] = stack._held_out
     judge = Judge.of(
         scoring,
         held["y"],
@@ -39,7 +40,8 @@ def leaderboard(stack: BaseStacking, scoring: Any = None) -> pd.DataFrame:
 
 def error_correlation(stack: BaseStacking) -> pd.DataFrame:
     """Return the correlations of the models' held-out errors; NaN for a model with none."""
-    models, held = _held_out_columns(stack, "The correlation of errors"), stack._held_out
+    models = _held_out_columns(stack, "The correlation of errors")
+    held: dict[str, Any] = stack._held_out
     rows = np.unique(np.concatenate(held["tests"]))
     errors = np.array(
         [

@@ -1,3 +1,7 @@
+import re
+import runpy
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -166,11 +170,9 @@ def test_five_folds_take_15_fits_and_10_after_a_cached_fit(tmp_path):
     assert [fits(stack.fit), fits(evaluation), fits(evaluation)] == [6, 10, 0]
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "processes", "cluster"])
-def test_every_scheduler_gives_the_same_scores(scheduler, request):
-    scheduler = request.getfixturevalue("cluster_address") if scheduler == "cluster" else scheduler
+def test_every_scheduler_gives_the_same_scores(where):
     here = evaluate(StackingRegressor(REGRESSORS, n_jobs=1), X, y)
-    there = evaluate(StackingRegressor(REGRESSORS, n_jobs=2, scheduler=scheduler), X, y)
+    there = evaluate(StackingRegressor(REGRESSORS, **where), X, y)
     pd.testing.assert_frame_equal(here.scores, there.scores)
 
 
@@ -224,3 +226,15 @@ def test_mistakes_are_refused_before_any_fit(params, keywords, error, message, t
     with pytest.raises(error, match=message):
         evaluate(**{"stack": stack, "X": X, "y": y, **keywords})
     assert not marks.exists()
+
+
+def test_the_example_shows_a_second_layer_that_pays_and_one_that_does_not(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "two_layers.py"))
+    gains = [float(gain) for gain in re.findall(r"gain +(\S+)", capsys.readouterr().out)]
+    assert gains[1] > 1.3 * gains[0] > 0
+    assert gains[3] == pytest.approx(gains[2], abs=0.5)
+
+
+def test_a_failure_of_level_2_says_where_it_happened():
+    with pytest.raises(ValueError, match="level 2 in outer fold 0"):
+        evaluate(StackingRegressor(REGRESSORS, Ridge(-1), n_jobs=1), X, y)

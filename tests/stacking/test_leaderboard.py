@@ -99,6 +99,20 @@ def test_a_fold_that_lacks_a_class_still_has_a_log_loss():
     assert stack.leaderboard().loc["nb", "score"] == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_single_precision_probabilities_are_scored_and_averaged_without_complaint():
+    class Single(GaussianNB):
+        def predict_proba(self, X):
+            return super().predict_proba(X).astype(np.float32)
+
+    X, y = labelled(3)
+    stack = StackingClassifier([*CLASSIFIERS, ("single", Single())], "greedy", n_jobs=1)
+    scores = stack.fit(X, y).leaderboard()["score"]
+    assert scores["single"] == pytest.approx(scores["nb"])
+    stack.set_params(nb="drop").fit(X, y)
+    assert stack.predict_proba(X).sum(axis=1) == pytest.approx(1, abs=1e-12)
+
+
 def test_weights_count_and_a_fold_with_none_does_not():
     X, y = make_regression(100, 4, noise=20, random_state=0)
     weight = np.r_[np.zeros(20), np.arange(1, 81)]
