@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.model_selection import StratifiedKFold
 
 from dstack.data.rows import indexable, take
+from dstack.plan.cloning import fresh
 from dstack.plan.columns import Kind, to_columns
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split, splits_of
@@ -59,7 +59,7 @@ def fit(estimators: Pairs, X: Any, y: Any) -> Pairs:
     checks.check_parameters(stack)
     X, y = indexable(X), np.asarray(y)
     checks.check_lengths(X, y=y)
-    models = [_Unencoded(name, clone(model), "predict") for name, model in _active(estimators)]
+    models = [_Unencoded(name, fresh(model), "predict") for name, model in _active(estimators)]
     whole = Split(None, slice(None), None, keep=True)
     level1 = fit_level1(models, [whole], X, Target(y, None), Options.of(stack, time.monotonic()))
     for (_, model), (_, fitted) in zip(
@@ -212,7 +212,7 @@ def _fit_stack(stack: StackingClassifier, X: Any, y: Any, proba: bool) -> dict[s
         )
 
     def seeded(name: str, template: Any) -> Any:
-        seed(estimator := clone(template), problem.random_state, name)
+        seed(estimator := fresh(template), problem.random_state, name)
         return estimator
 
     pairs = _active(stack.estimators)

@@ -1,0 +1,162 @@
+import gc
+import weakref
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import config_context, ensemble
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.datasets import make_classification
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import SelectKBest
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold
+from sklearn.naive_bayes import GaussianNB, MultinomialNB
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler, TargetEncoder
+
+from dstack import StackingClassifier
+
+X, y = make_classification(90, 6, random_state=0)
+SPLITS = 4  # Three folds and the refit.
+
+
+class Noted(TransformerMixin, BaseEstimator):
+    """Shifts the rows, and notes each fit and transform in a file that all processes see."""
+
+    def __init__(self, log, tag, random_state=0):
+        self.log, self.tag, self.random_state = log, tag, random_state
+
+    def fit(self, X, y=None):
+        self.shift_ = np.mean(X) + len(self.tag)
+        self._note(f"fit-{self.tag}")
+        return self
+
+    def transform(self, X):
+        self._note(f"transform-{self.tag}")
+        return np.tanh(X + self.shift_)
+
+    def _note(self, event):
+        with open(self.log, "a") as file:
+            file.write(event + "\n")
+
+
+def noted(log, verb):
+    """Count the events since the last call."""
+    events = [line.split("-") for line in Path(log).read_text().split()]
+    Path(log).write_text("")
+    return Counter(tag for event, tag in events if event == verb)
+
+
+def tree_of_pipelines(log):
+    paths = ["a bb ccc", "a bb ccc", "a bb dddd", "a eeeee", "ffffff bb"]
+    return [
+        (f"m{i}", make_pipeline(*(Noted(str(log), tag) for tag in path.split()), model))
+        for i, path in enumerate(paths)
+        for model in [LogisticRegression(C=i + 1)]
+    ]
+
+
+def assert_as_scikit_learn(stack, X, y, **metadata):
+    theirs = ensemble.StackingClassifier(stack.estimators, cv=stack.cv).fit(X, y, **metadata)
+    assert_allclose(stack.final_estimator_.coef_, theirs.final_estimator_.coef_, atol=1e-7)
+    assert_allclose(stack.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
+    for ours, whole in zip(stack.estimators_, theirs.estimators_, strict=True):
+        assert type(ours) is Pipeline and list(ours.named_steps) == list(whole.named_steps)
+        assert_allclose(ours.predict_proba(X), whole.predict_proba(X), atol=1e-7)
+
+
+def test_each_prefix_of_a_tree_is_fitted_once_per_split_and_run_once_to_predict(tmp_path, where):
+    log = tmp_path / "log"
+    stack = StackingClassifier(tree_of_pipelines(log), cv=3, **where).fit(X, y)
+    once = {"a": 1, "bb": 2, "ccc": 1, "dddd": 1, "eeeee": 1, "ffffff": 1}
+    assert noted(log, "fit") == {tag: SPLITS * count for tag, count in once.items()}
+    assert len(stack.fits_) == 5 * SPLITS
+    stack.predict(X)
+    assert noted(log, "transform") == once
+    assert_as_scikit_learn(stack, X, y)
+
+
+@pytest.mark.parametrize(("seeds", "fits"), [((0, 0), 1), ((0, 1), 2), ((None, None), 2)])
+def test_only_steps_with_the_same_seed_are_shared(tmp_path, seeds, fits):
+    log = str(tmp_path / "log")
+    steps = [Noted(log, "a", seed) for seed in seeds]
+    models = [(f"m{i}", make_pipeline(step, GaussianNB())) for i, step in enumerate(steps)]
+    StackingClassifier(models, cv=3, n_jobs=1).fit(X, y)
+    assert noted(log, "fit") == {"a": SPLITS * fits}
+
+
+def seeded_target_encoder():
+    if TargetEncoder().random_state is None:
+        return TargetEncoder(random_state=0)
+    return TargetEncoder(cv=KFold(3, shuffle=True, random_state=0))
+
+
+def test_supervised_steps_give_scikit_learns_answers(where):
+    table = pd.DataFrame((X * 3).astype(int).astype(str), columns=list("abcdef"))
+    steps = seeded_target_encoder(), SelectKBest(k=4)
+    ends = {"linear": LogisticRegression(), "bayes": GaussianNB()}
+    models = [(name, make_pipeline(*steps, end)) for name, end in ends.items()]
+    stack = StackingClassifier(models, cv=3, **where).fit(table, y)
+    assert stack.estimators_[0][0] is stack.estimators_[1][0]
+    assert_as_scikit_learn(stack, table, y)
+
+
+def test_texts_share_one_vectorizer():
+    texts = [" ".join(f"w{i}x{int(value)}" for i, value in enumerate(row)) for row in X]
+    ends = {"linear": LogisticRegression(), "bayes": MultinomialNB()}
+    models = [(name, make_pipeline(TfidfVectorizer(), end)) for name, end in ends.items()]
+    stack = StackingClassifier(models, cv=3, n_jobs=1).fit(texts, y)
+    assert stack.estimators_[0][0] is stack.estimators_[1][0]
+    assert_as_scikit_learn(stack, texts, y)
+
+
+def test_steps_that_get_different_metadata_are_not_shared():
+    weights = np.linspace(0.1, 5, len(y))
+    with config_context(enable_metadata_routing=True):
+        end = LogisticRegression(C=0.01).set_fit_request(sample_weight=True)
+        scalers = [StandardScaler().set_fit_request(sample_weight=w) for w in (True, False, True)]
+        models = [(f"m{i}", make_pipeline(scaler, end)) for i, scaler in enumerate(scalers)]
+        stack = StackingClassifier(models, cv=3, n_jobs=1).fit(X, y, sample_weight=weights)
+    weighted, plain, twin = (pipeline[0] for pipeline in stack.estimators_)
+    assert weighted is twin
+    assert_allclose(weighted.mean_, np.average(X, axis=0, weights=weights))
+    assert_allclose(plain.mean_, X.mean(axis=0))
+
+
+def test_a_step_that_writes_into_its_input_harms_no_other_model(where):
+    start = SelectKBest(k=4)
+    models = [
+        ("writer", make_pipeline(start, StandardScaler(copy=False), LogisticRegression())),
+        ("reader", make_pipeline(start, LogisticRegression())),
+    ]
+    stack = StackingClassifier(models, cv=3, **where).fit(X * 5 + 3, y)
+    assert_as_scikit_learn(stack, X * 5 + 3, y)
+
+
+class Tracked(TransformerMixin, BaseEstimator):
+    outputs, most_alive = [], 0
+
+    def fit(self, X, y):
+        self.fitted_ = True
+        return self
+
+    def fit_transform(self, X, y):
+        gc.collect(1)
+        Tracked.outputs.append(weakref.ref(output := self.fit(X, y).transform(X)))
+        Tracked.most_alive = max(Tracked.most_alive, sum(r() is not None for r in Tracked.outputs))
+        return output
+
+    def transform(self, X):
+        return X + 1
+
+
+def test_transformed_rows_are_released_as_the_fit_goes():
+    models = [(name, make_pipeline(Tracked(), GaussianNB())) for name in "ab"]
+    StackingClassifier(models, cv=10, n_jobs=1).fit(X, y)
+    assert len(Tracked.outputs) == 11
+    assert Tracked.most_alive <= 3
+    assert not any(output() is not None for output in Tracked.outputs)
