@@ -212,7 +212,7 @@ class _Pickler(cloudpickle.Pickler):
             # methods with the stored ones. Without it, the model gets a class of its own.
             make, arguments, *state = reduced
             named = inspect.signature(make).bind(*arguments)
-            named.arguments["class_tracking_id"] = None
+            named.arguments["class_tracker_id"] = None
             return make, named.args, *state
         return reduced
 

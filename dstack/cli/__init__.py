@@ -1,0 +1,7 @@
+"""The command line: a thin layer over the library. Nothing here is public to Python code.
+
+    file -> table -> columns -> training rows -> stack -> model file -> predictions, report
+
+A table is read as text, and `values` alone decides what a cell means, for `fit` and `predict`
+alike. The stack is made of other libraries' parts, so no model file names this package.
+"""

@@ -1,0 +1,203 @@
+"""The commands and their arguments. Each imports its work when it runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dstack
+from dstack.cli.console import Mistake, some, warn
+from dstack.cli.options import DEFAULT_MODELS, MODELS, Dialect, Request
+
+_EXTRA = ("jinja2", "lightgbm", "matplotlib", "skrub")
+_PATH = click.Path(path_type=Path, readable=False)
+_MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _separator(context: Any, option: Any, value: str | None) -> str | None:
+    value = "\t" if value in ("tab", "\\t") else value
+    if value is not None and (len(value) != 1 or value in '"\r\n'):
+        raise click.BadParameter(f"{value!r} cannot separate fields. Give one character, or 'tab'.")
+    return value
+
+
+def _models(context: Any, option: Any, value: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in value.split(",")))
+    if unknown := [name for name in names if name not in MODELS]:
+        raise click.BadParameter(f"no model is called {some(unknown)}. Choose from {some(MODELS)}.")
+    return names
+
+
+def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--sep", metavar="CHAR", callback=_separator,
+                     help="Field separator.  [default: whichever of , ; tab | the header has]"),
+        click.option("--decimal", type=click.Choice([".", ","]),
+                     help="Decimal mark.  [default: the one that the numbers show]"),
+        click.option("--encoding", metavar="NAME", default="utf-8", show_default=True,
+                     help="Such as cp1252 or utf-16, from Windows."),
+        click.option("--skip", metavar="N", type=click.IntRange(0), default=0,
+                     help="Lines above the header, such as a title."),
+        click.option("--dates", type=click.Choice(["dmy", "mdy"]),
+                     help="Whether 01/02/2024 has the day or the month first."),
+    ]  # fmt: skip
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def _plain_messages(*needs: str) -> Iterator[None]:
+    """Show warnings, and the system's complaints about files, without any Python around them."""
+    if missing := [name for name in needs if find_spec(name) is None]:
+        raise Mistake(
+            f"This command needs {some(missing)}. In dstack's source folder, run: "
+            'pip install ".[cli]"'
+        )
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where, **more: warn(str(message))
+        try:
+            yield
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except OSError as error:
+            raise Mistake(str(error)) from error
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(dstack.__version__, prog_name="dstack")
+def main() -> None:
+    """Fit a stacked ensemble to a table, on this machine or a Dask cluster, and predict with it.
+
+    \b
+      dstack fit loans.csv --target repaid --out loans.dstack
+      dstack predict loans.dstack applicants.csv --proba --keep id --out scores.csv
+      dstack show loans.dstack
+    """
+
+
+@main.command(short_help="Fit a stack to a table, and save it.")
+@click.argument("table")
+@click.option("--target", metavar="COL", required=True, help="The column to predict.")
+@click.option("--out", metavar="MODEL", type=_PATH, required=True, help="The model file to write.")
+@click.option(
+    "--group",
+    metavar="COL",
+    help="Rows with the same value, such as a customer's, stay in one fold.",
+)
+@click.option("--time", metavar="COL", help="Judge models only on rows later than they learn from.")
+@click.option("--weight", metavar="COL", help="How much each row counts.")
+@click.option("--drop", metavar="COL", multiple=True, help="Leave a column out. Repeat for more.")
+@click.option(
+    "--category",
+    metavar="COL",
+    multiple=True,
+    help="Read a column as labels, even where they are numbers. Repeat for more.",
+)
+@click.option(
+    "--task",
+    type=click.Choice(["auto", "classification", "regression"]),
+    default="auto",
+    help="By default, text or up to 10 whole numbers are classes.",
+)
+@click.option(
+    "--models",
+    metavar="A,B,C",
+    default=",".join(DEFAULT_MODELS),
+    callback=_models,
+    help=f"Any of {', '.join(MODELS)}.  [default: all but forest]",
+)
+@click.option(
+    "--folds",
+    metavar="K",
+    type=click.IntRange(2, 100),
+    default=5,
+    show_default=True,
+    help="Folds of cross-validation.",
+)
+@click.option(
+    "--evaluate",
+    is_flag=True,
+    help="Test whether the stack beats its best model. Takes about three times as long.",
+)
+@click.option(
+    "--time-limit",
+    metavar="SECONDS",
+    type=click.FloatRange(0, min_open=True),
+    help="Then go on with the models that are complete.",
+)
+@click.option(
+    "--cache",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep finished fits here, and never repeat them.",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Fit on a Dask cluster: tcp://HOST:8786.")
+@click.option("--jobs", metavar="N", type=int, default=-1, help="Cores to use.  [default: all]")
+@click.option(
+    "--seed",
+    metavar="N",
+    type=click.IntRange(0, 2**31 - 1),
+    default=0,
+    help="The same seed gives the same model.  [default: 0]",
+)
+@click.option("--report", metavar="FILE.html", type=_PATH, help="Write a report, as one page.")
+@_dialect_options
+def fit(**given: Any) -> None:  # fmt: skip
+    """Fit a stack that predicts one column of TABLE from the others, and save it.
+
+    TABLE is a CSV or TSV file with a header (also .gz, .bz2, .xz or .zip), a Parquet file, or a
+    folder or quoted glob of Parquet files, which may be larger than memory.
+    """
+    with _plain_messages(*_EXTRA):
+        from dstack.cli.fit import run
+
+        dialect = Dialect(*(given.pop(name) for name in Dialect._fields))
+        run(Request(**given), dialect)
+
+
+@main.command(short_help="Predict for each row of a table.")
+@click.argument("model", type=_MODEL_FILE)
+@click.argument("table")
+@click.option(
+    "--out",
+    metavar="FILE",
+    type=_PATH,
+    help="A .csv, .tsv or .parquet file.  [default: CSV on standard output]",
+)
+@click.option("--proba", is_flag=True, help="Add a column proba_<class> for each class.")
+@click.option(
+    "--keep",
+    metavar="COL",
+    multiple=True,
+    help="Copy a column, such as an id, to the output. Repeat for more.",
+)
+@_dialect_options
+def predict(
+    model: Path, table: str, out: Path | None, proba: bool, keep: tuple[str, ...], **dialect: Any
+) -> None:  # fmt: skip
+    """Write a column `prediction` for the rows of TABLE, in their order.
+
+    TABLE needs the columns that MODEL was fitted on, in any order. Loading MODEL runs code from
+    it: use only files that you trust.
+    """
+    with _plain_messages():
+        from dstack.cli.predict import run
+
+        run(model, table, Dialect(**dialect), out=out, proba=proba, keep=keep)
+
+
+@main.command(short_help="Describe a model file.")
+@click.argument("model", type=_MODEL_FILE)
+def show(model: Path) -> None:
+    """Print MODEL's columns, leaderboard and library versions. No code from the file is run."""
+    with _plain_messages():
+        from dstack.cli.show import run
+
+        run(model)

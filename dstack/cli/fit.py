@@ -1,0 +1,172 @@
+"""`dstack fit`: read, check, fit, save, tell."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from sklearn import model_selection
+
+import dstack
+from dstack import storage
+from dstack.cli import training
+from dstack.cli.columns import Column
+from dstack.cli.console import Mistake, note, say, warn
+from dstack.cli.options import Dialect, Request
+from dstack.cli.output import check_outputs
+from dstack.cli.parquet_table import ParquetTable
+from dstack.cli.portfolio import base_models
+from dstack.cli.show import describe_columns, describe_results, describe_task
+from dstack.cli.sources import open_table
+from dstack.cli.training import Training
+from dstack.cli.values import Notation
+from dstack.storage import Manifest
+
+
+def run(request: Request, dialect: Dialect) -> None:
+    """Fit and save a stack. The model is on disk before anything optional is begun."""
+    _check(request)
+    data = _read(request, dialect)
+    cv, folds = _folds(request, data)
+    facts = _facts(request, data) | {"folds": folds}
+    say(f"{describe_columns(facts)}\n\n{describe_task(facts)}\n")
+
+    with _cache(request) as memory:
+        stack = _stack(request, data, cv, memory)
+        note(f"Fitting {', '.join(name for name, _ in stack.estimators)}.")
+        with _failures(request):
+            stack.fit(data.X, data.y, **data.metadata)
+        # Neither means anything where the model is used.
+        stack.set_params(memory=None, scheduler=None, verbose=0)
+        manifest = storage.describe(stack) | facts
+        storage.write(stack, request.out, manifest)
+        note(f"Saved {request.out}.")
+        say(describe_results(manifest))
+        if request.evaluate and (
+            verdict := _verdict(request, data, _stack(request, data, cv, memory))
+        ):
+            manifest["verdict"] = verdict
+            storage.write(stack, request.out, manifest)
+            say(f"\n{verdict}")
+    if request.report is not None:
+        from dstack.cli.report import write_report
+
+        write_report(stack, manifest, request.report)
+        note(f"Wrote {request.report}.")
+
+
+def _check(request: Request) -> None:
+    if request.group is not None and request.time is not None:
+        raise Mistake("Folds can follow --group or --time, not both. Leave one out.")
+    if request.jobs == 0:
+        raise Mistake("--jobs 0 would use no core. Give 1 or more, or leave it out for all.")
+    if request.scheduler is not None and "://" not in request.scheduler:
+        raise Mistake(
+            f"--scheduler {request.scheduler} is not an address. Give one like tcp://HOST:8786."
+        )
+    check_outputs([request.out, request.report], [Path(request.table)])
+
+
+def _read(request: Request, dialect: Dialect) -> Training:
+    table = open_table(request.table, dialect)
+    roles = training.assign_roles(table, request)
+    notation = Notation(table.sep, dialect.decimal, dialect.dates)
+    if isinstance(table, ParquetTable) and sum(table.sizes) * len(roles.used) > training.MAX_CELLS:
+        from dstack.cli.large import read_lazily
+
+        return read_lazily(table, roles, request, notation)
+    return training.read_training(table, roles, request, notation)
+
+
+def _folds(request: Request, data: Training) -> tuple[Any, str]:
+    """Return the stack's `cv`, and words for it."""
+    k, classify = request.folds, data.target.classes is not None
+    if request.time is not None:
+        return model_selection.TimeSeriesSplit(k), f"{k} folds in the order of {request.time!r}"
+    words = f"{k} folds" + (f" that keep each {request.group!r} whole" if request.group else "")
+    if not isinstance(data.X, pd.DataFrame):
+        return k, words
+    if request.group is not None:
+        splitter = model_selection.StratifiedGroupKFold if classify else model_selection.GroupKFold
+    else:
+        splitter = model_selection.StratifiedKFold if classify else model_selection.KFold
+    return splitter(k, shuffle=True, random_state=request.seed), words
+
+
+def _stack(request: Request, data: Training, cv: Any, memory: str | None) -> Any:
+    kind = dstack.StackingRegressor if data.target.classes is None else dstack.StackingClassifier
+    return kind(
+        base_models(request, data),
+        "auto",
+        cv=cv,
+        # The fold models' mean is as good as a refit, unless most of them lack the latest rows.
+        refit=request.time is not None,
+        n_jobs=request.jobs,
+        scheduler=request.scheduler,
+        memory=memory,
+        time_limit=request.time_limit,
+        random_state=request.seed,
+        verbose=int(sys.stderr.isatty()),
+    )
+
+
+def _verdict(request: Request, data: Training, stack: Any) -> str | None:
+    note("Evaluating the stack by nested cross-validation.")
+    try:
+        with _failures(request):
+            return str(dstack.evaluate(stack, data.X, data.y, **data.metadata))
+    except Mistake as error:
+        warn(f"The model is saved, but there is no verdict. {error.message}")
+        return None
+
+
+@contextmanager
+def _cache(request: Request) -> Iterator[str | None]:
+    """Give the stack's `memory`. The evaluation needs the fit's own folds again."""
+    if request.cache is not None or not request.evaluate:
+        yield None if request.cache is None else str(request.cache)
+    else:
+        with tempfile.TemporaryDirectory(prefix="dstack-") as folder:
+            yield folder
+
+
+@contextmanager
+def _failures(request: Request) -> Iterator[None]:
+    """The library's errors name their cause, and their notes the model and the fold."""
+    try:
+        yield
+    except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:
+        text = " ".join([str(error), *getattr(error, "__notes__", [])[:1]])
+        if isinstance(error, TimeoutError) and request.time_limit is not None:
+            text += " Raise --time-limit, or choose quicker --models."
+        raise Mistake(f"The fit failed: {text}") from error
+
+
+def _facts(request: Request, data: Training) -> Manifest:
+    """Return what the manifest says of the table."""
+    return {
+        "table": Path(request.table).name,
+        "target": data.target.name,
+        "task": data.target.task,
+        "class_rows": data.target.classes,
+        "rows": data.rows,
+        "rows_without_target": data.unlabelled,
+        "dates": data.notation.dates,
+        "columns": [_summary(column, data.sample[column.name]) for column in data.columns],
+    }
+
+
+def _summary(column: Column, values: pd.Series) -> dict[str, Any]:
+    missing = values == "" if column.type == "text" else values.isna()
+    entry = column.to_manifest() | {"missing": float(missing.mean())}
+    if column.type in ("number", "date") and not missing.all():
+        ends = values.min(), values.max()
+        entry["range"] = [
+            float(end) if column.type == "number" else str(end.date()) for end in ends
+        ]
+    return entry

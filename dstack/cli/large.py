@@ -1,0 +1,112 @@
+"""Parquet that is larger than memory: types from a sample, and the rows left to the workers."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+
+from dstack.cli.columns import Column, Converter
+from dstack.cli.console import Mistake, count, note
+from dstack.cli.options import Request
+from dstack.cli.parquet_table import ParquetTable, read_piece
+from dstack.cli.suspects import warn_of_suspects
+from dstack.cli.target import MAX_CLASSES, Target, choose_target, has_target
+from dstack.cli.training import REMEDY, Roles, Training, check_size, choose_columns, metadata_of
+from dstack.cli.values import Notation
+
+_SAMPLE_CELLS = 4_000_000
+_SAMPLE_PIECES = 32
+
+
+def read_lazily(
+    table: ParquetTable, roles: Roles, request: Request, notation: Notation
+) -> Training:
+    """Return a Dask collection with a partition for each row group."""
+    for flag, given in [("--time", request.time), ("--evaluate", request.evaluate)]:
+        if given:
+            raise Mistake(
+                f"{flag} needs a table that is held in memory, and {table.source} is too large. "
+                "Leave it out, or name fewer files."
+            )
+    note(f"{table.source} has {count(sum(table.sizes), 'row')}, which stay on disk.")
+    starts = itertools.accumulate(table.sizes, initial=0)
+    pieces = [pair for *pair, size in zip(table.pieces, starts, table.sizes, strict=False) if size]
+
+    counts, rows = _count_targets(table, roles.target)
+    check_size(rows, roles, request)
+    cells = _sample(table, pieces, roles, request.seed)
+    notation.settle_decimal(cells.drop(columns=[*roles.categories, roles.group], errors="ignore"))
+    # Every worker must read numbers alike, whatever its own rows suggest.
+    notation.decimal = notation.decimal or "."
+    target = choose_target(counts, cells[roles.target], request, notation)
+    columns = choose_columns(cells, roles, notation)
+    X = Converter(columns, notation, REMEDY)(cells)
+    warn_of_suspects(X, target.convert(cells[roles.target], notation), columns, target)
+    weights = metadata_of(cells, roles, notation).get("sample_weight", pd.Series([1.0]))
+
+    reader = _Reader(table.schema, roles, columns, target, notation, weights.mean() or 1.0)
+    # Dask would otherwise turn our labels into its own kind of string, and NaN into pd.NA.
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = dd.from_map(reader, pieces, meta=reader.convert(cells).iloc[:0], label="read")
+    extras = {"groups": roles.group, "sample_weight": roles.weight}
+    metadata = {keyword: frame[name] for keyword, name in extras.items() if name is not None}
+    features, unlabelled = frame[[column.name for column in columns]], sum(table.sizes) - rows
+    return Training(
+        features, frame[roles.target], metadata, columns, target, notation, rows, unlabelled, X
+    )
+
+
+class _Reader:
+    """Reads a row group on a worker, as `read_training` reads a whole table."""
+
+    def __init__(
+        self, schema: Any, roles: Roles, columns: list[Column], target: Target,
+        notation: Notation, mean_weight: float,
+    ) -> None:  # fmt: skip
+        self.schema, self.roles, self.columns, self.target = schema, roles, columns, target
+        self.notation, self.mean_weight = notation, mean_weight
+
+    def __call__(self, piece: list[Any]) -> pd.DataFrame:
+        cells = read_piece(piece[0], self.schema, self.roles.used, piece[1])
+        return self.convert(cells[has_target(cells[self.roles.target])])
+
+    def convert(self, cells: pd.DataFrame) -> pd.DataFrame:
+        roles = self.roles
+        frame = Converter(self.columns, self.notation, REMEDY)(cells)
+        frame[roles.target] = self.target.convert(cells[roles.target], self.notation)
+        metadata = metadata_of(cells, roles, self.notation)
+        if roles.group is not None:
+            frame[roles.group] = metadata["groups"]
+        if roles.weight is not None:
+            frame[roles.weight] = metadata["sample_weight"] / self.mean_weight
+        return frame.reset_index(drop=True)
+
+
+def _count_targets(table: ParquetTable, name: str) -> tuple[pd.Series, int]:
+    """Count the rows that have a target, and each value while there are few enough for classes."""
+    counts, rows = None, 0
+    for batch in table.batches([name]):
+        cells = batch[name][has_target(batch[name])]
+        rows += len(cells)
+        if counts is None:
+            counts = cells.value_counts()
+        elif len(counts) <= 10 * MAX_CLASSES:
+            counts = counts.add(cells.value_counts(), fill_value=0)
+    return counts, rows
+
+
+def _sample(table: ParquetTable, pieces: list[Any], roles: Roles, seed: int) -> pd.DataFrame:
+    """Return random labelled rows, from row groups all over the table."""
+    chosen = np.unique(np.linspace(0, len(pieces) - 1, _SAMPLE_PIECES).astype(int))
+    each = max(1, _SAMPLE_CELLS // len(roles.used) // len(chosen))
+    parts = []
+    for piece, start in (pieces[i] for i in chosen):
+        cells = read_piece(piece, table.schema, roles.used, start)
+        cells = cells[has_target(cells[roles.target])]
+        parts.append(cells.sample(min(each, len(cells)), random_state=seed).sort_index())
+    return pd.concat(parts)

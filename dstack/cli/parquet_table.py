@@ -1,0 +1,77 @@
+"""Parquet files, read a row group at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset
+
+from dstack.cli.console import Mistake, some
+from dstack.cli.table import Table, batch_rows
+
+
+class ParquetTable(Table):
+    """One file, a list of files, or a folder, where `year=2024/` folders are columns too."""
+
+    def __init__(self, source: str, files: list[str], root: str) -> None:
+        with _readable(source):
+            dataset = pyarrow.dataset.dataset(
+                files, format="parquet", partitioning="hive", partition_base_dir=root
+            )
+            fragments = list(dataset.get_fragments())
+            for fragment in fragments:
+                # Arrow would fill a column that a file lacks with nulls, and say nothing.
+                if odd := _names(fragment.physical_schema) ^ _names(fragments[0].physical_schema):
+                    raise Mistake(
+                        f"Only one of {fragments[0].path} and {fragment.path} has the column "
+                        f"{some(sorted(odd))}. All the files need the same columns."
+                    )
+            schemas = [dataset.schema, *(fragment.physical_schema for fragment in fragments)]
+            self.schema = pa.unify_schemas(schemas, promote_options="permissive")
+            self.pieces = [piece for each in fragments for piece in each.split_by_row_group()]
+        self.sizes = [piece.row_groups[0].num_rows for piece in self.pieces]
+        super().__init__(
+            source, [name for name in self.schema.names if name in _names(self.schema)]
+        )
+
+    def batches(self, names: Sequence[str]) -> Iterator[pd.DataFrame]:
+        done = 0
+        for piece in self.pieces:
+            with _readable(piece.path):
+                for batch in piece.to_batches(
+                    schema=self.schema,
+                    columns=list(names),
+                    batch_size=batch_rows(len(names)),
+                    batch_readahead=0,
+                ):
+                    if len(batch):
+                        yield _frame(batch, done)
+                    done += len(batch)
+
+
+def read_piece(piece: Any, schema: pa.Schema, names: Sequence[str], start: int) -> pd.DataFrame:
+    """Return a row group, whose first row is number `start` of the table."""
+    with _readable(piece.path):
+        return _frame(piece.to_table(schema=schema, columns=list(names)), start)
+
+
+def _frame(rows: Any, start: int) -> pd.DataFrame:
+    frame = rows.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    return frame.set_axis(pd.RangeIndex(start + 1, start + 1 + len(frame), name="row"))
+
+
+def _names(schema: pa.Schema) -> set[str]:
+    """Return the columns, without the row labels that pandas and Dask store."""
+    return {n for n in schema.names if not n.startswith(("__index_level_", "__null_dask_index"))}
+
+
+@contextmanager
+def _readable(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise Mistake(f"{source} cannot be read as Parquet: {error}") from error

@@ -1,0 +1,47 @@
+"""`--report`: one HTML page that needs no other file and runs no script."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from dstack import plot, storage
+from dstack.cli import show
+from dstack.storage import Manifest
+
+
+def write_report(stack: Any, manifest: Manifest, path: Path) -> None:
+    """Write the page for a fitted stack and its manifest."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("dstack.cli", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    ran = [fit for fit in stack.fits_ if not fit.cached]
+    workers, models = len({fit.worker for fit in ran}), len(stack.estimators_)
+    page = templates.get_template("report.html").render(
+        m=manifest,
+        values_of=show.values_of,
+        score=show.SCORES[manifest["task"]],
+        board=show.leaderboard_rows(manifest),
+        dropped=stack.errors_,
+        scores=_picture(plot.leaderboard, stack, 1.2 + 0.35 * models),
+        correlation=_picture(plot.correlation, stack, 5) if models > 1 else None,
+        timeline=_picture(plot.timeline, stack, min(12, 2 + 0.3 * workers)) if ran else None,
+    )
+    with storage.replacing(path) as file:
+        file.write(page.encode())
+
+
+def _picture(draw: Callable[..., Any], stack: Any, height: float) -> str:
+    """Return a data address. A bare Figure needs no display."""
+    figure, image = Figure((8, height), layout="constrained"), io.BytesIO()
+    draw(stack, ax=figure.subplots())
+    figure.savefig(image, format="png", dpi=160)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

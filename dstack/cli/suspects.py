@@ -1,0 +1,78 @@
+"""Columns that should not be learnt from: constants, ids, and the target in disguise."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from sklearn.tree import DecisionTreeRegressor
+
+from dstack.cli.columns import MAX_CATEGORIES, Column
+from dstack.cli.console import note, quoted, warn
+from dstack.cli.target import Target
+from dstack.cli.values import Notation, spellings
+
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|rownames)$)|[a-z]I[dD]$")
+_SAMPLE = 3_000
+_GIVEN_AWAY = 0.97
+
+
+def is_useless(column: Column, cells: pd.Series, notation: Notation) -> bool:
+    """Whether a column is the same in every row, or a different label in each; says so if it is."""
+    if column.type == "number":
+        numbers, others = notation.numbers(cells)
+        constant = others.empty and numbers.nunique(dropna=False) == 1
+    elif column.type == "category":
+        labels = spellings(cells)
+        constant = len(column.categories) + labels.isna().any() == 1
+        many = len(column.categories) >= min(MAX_CATEGORIES, 0.95 * len(cells))
+        if many and labels.nunique() > 0.95 * len(cells):
+            warn(f"Left out {quoted(column.name)}, which looks like an id: each row has its own.")
+            return True
+    else:
+        constant = cells.nunique(dropna=False) == 1
+    if constant:
+        note(f"Left out {quoted(column.name)}, which is empty or the same in every row.")
+    return constant
+
+
+def warn_of_suspects(
+    X: pd.DataFrame, y: pd.Series, columns: Sequence[Column], target: Target
+) -> None:
+    """Warn of row numbers, and of any column that predicts the target by itself."""
+    rows = np.random.default_rng(0).permutation(len(X))[:_SAMPLE]
+    some_y = y.iloc[rows]
+    # Ranks keep a few huge amounts from deciding the matter.
+    truth = (pd.get_dummies(some_y) if target.classes else some_y.rank().to_frame()).to_numpy(float)
+    for column in columns:
+        name, values = quoted(column.name), X[column.name]
+        if column.type == "number" and _is_row_number(values):
+            warn(
+                f"Column {name} looks like an id, and a model that learns from ids scores better "
+                f"than it will predict. Leave it out with --drop {name}."
+            )
+        if (share := _explained(values.iloc[rows], truth)) >= _GIVEN_AWAY:
+            warn(
+                f"Column {name} may give the target away: alone it explains {share:.0%} of it. If "
+                f"it is not known at the time of predicting, leave it out with --drop {name}."
+            )
+
+
+def _is_row_number(values: pd.Series) -> bool:
+    if not (values.is_unique and (values == values.round()).all()):
+        return False
+    dense = values.max() - values.min() < 1.5 * len(values)
+    return bool(dense or values.is_monotonic_increasing or _ID_NAME.search(str(values.name)))
+
+
+def _explained(values: pd.Series, truth: np.ndarray) -> float:
+    """Return the R² on half of the rows of a tree that was grown on the other half."""
+    codes = pd.factorize(values, sort=True)[0].astype(np.float32)[:, None]
+    half = len(codes) // 2
+    tree = DecisionTreeRegressor(max_leaf_nodes=128, random_state=0).fit(codes[:half], truth[:half])
+    held = truth[half:]
+    spread = ((held - held.mean(axis=0)) ** 2).sum()
+    missed = ((held - tree.predict(codes[half:]).reshape(held.shape)) ** 2).sum()
+    return float(1 - missed / spread) if spread else 0.0

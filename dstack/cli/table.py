@@ -1,0 +1,70 @@
+"""What every table offers, whatever its file: column names, and rows a batch at a time."""
+
+from __future__ import annotations
+
+import difflib
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from dstack.cli.console import Mistake, quoted, some
+
+BATCH_CELLS = 500_000
+
+
+def batch_rows(width: int) -> int:
+    """Return the rows of a batch. A model can widen even a narrow table to hundreds of columns."""
+    return max(1, BATCH_CELLS // max(width, 20))
+
+
+def key(text: str) -> str:
+    """Return a name or a category without its letter case, stray spaces or Unicode spelling."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\0", "").casefold().split())
+
+
+class Table(ABC):
+    """A table in a file. A batch's index says where each row is, and its name in what unit."""
+
+    sep: str | None = None
+
+    def __init__(self, source: str, names: Sequence[str]) -> None:
+        self.source, self.names = source, list(names)
+        self._by_key: dict[str, str] = {}
+        for name in names:
+            if key(name) in self._by_key:
+                raise Mistake(
+                    f"{source} has two columns called {quoted(name)} (letter case and spaces do "
+                    f"not count). Rename one.{self.header_hint([])}"
+                )
+            self._by_key[key(name)] = name
+
+    def find(self, wanted: Sequence[str], purpose: str) -> list[str]:
+        """Return the table's own spelling of each name."""
+        if missing := [name for name in wanted if key(name) not in self._by_key]:
+            others = set(self._by_key) - {key(name) for name in wanted}
+            close = difflib.get_close_matches(key(missing[0]), others, n=1)
+            raise Mistake(
+                f"{self.source} has no column {some(missing)}, which {purpose}. Its columns are "
+                f"{some(self.names, 20)}."
+                + (f" Did you mean {quoted(self._by_key[close[0]])}?" if close else "")
+                + self.header_hint(missing)
+            )
+        return [self._by_key[key(name)] for name in wanted]
+
+    def header_hint(self, missing: Sequence[str]) -> str:
+        """Return a sentence on the option that could mend a header that seems wrong, or ""."""
+        return ""
+
+    @abstractmethod
+    def batches(self, names: Sequence[str]) -> Iterator[pd.DataFrame]:
+        """Yield these columns of every row, in order."""
+
+
+def place(cells: pd.Series) -> str:
+    """Say where the first of some cells is, and what it holds."""
+    return (
+        f"Column {quoted(cells.name)} has {quoted(cells.iloc[0])} "
+        f"in {cells.index.name} {cells.index[0]}"
+    )

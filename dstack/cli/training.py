@@ -1,0 +1,191 @@
+"""From a table to the rows that a stack learns from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dstack.cli.columns import Column, Converter, as_category, ends_in_total, infer
+from dstack.cli.console import Mistake, count, note, quoted, warn
+from dstack.cli.options import Request
+from dstack.cli.suspects import is_useless, warn_of_suspects
+from dstack.cli.table import Table, place
+from dstack.cli.target import Target, choose_target, has_target
+from dstack.cli.values import Notation, keys
+
+MAX_CELLS = 50_000_000
+"""The most that are held in memory. Parquet past this is left on disk; text is refused."""
+MAX_TEXT_BYTES = 1 << 30
+MAX_COLUMNS = 5_000
+MIN_ROWS_PER_FOLD = 4
+
+REMEDY = " --category COL reads the column as labels, and --drop COL leaves it out."
+
+
+class Roles(NamedTuple):
+    """What each column is for, in the table's own spelling."""
+
+    target: str
+    group: str | None
+    time: str | None
+    weight: str | None
+    features: list[str]
+    categories: list[str]
+
+    @property
+    def used(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self[:4], *self.features])))
+
+
+@dataclass
+class Training:
+    """What a stack is fitted on: pandas objects, or Dask's for a large table."""
+
+    X: Any
+    y: Any
+    metadata: dict[str, Any]
+    columns: list[Column]
+    target: Target
+    notation: Notation
+    rows: int
+    unlabelled: int
+    sample: pd.DataFrame
+    """X, or some of its rows."""
+
+
+def assign_roles(table: Table, request: Request) -> Roles:
+    """Find the columns that the options name."""
+    if len(table.names) > MAX_COLUMNS:
+        raise Mistake(
+            f"{table.source} has {len(table.names):,} columns, and the limit is {MAX_COLUMNS:,}. "
+            "Keep fewer, or use the Python library."
+        )
+    found: dict[str, str] = {}
+    for role in ("target", "group", "time", "weight"):
+        if (wanted := getattr(request, role)) is not None:
+            [name] = table.find([wanted], f"--{role} names")
+            if other := next((r for r in found if found[r] == name), None):
+                raise Mistake(f"--{other} and --{role} both name {quoted(name)}. Change one.")
+            found[role] = name
+    # The time is known when predicting, unlike a weight, and recurs, unlike a group.
+    apart = {*table.find(request.drop, "--drop names"), *(found[r] for r in found if r != "time")}
+    features = [name for name in table.names if name not in apart]
+    if not features:
+        raise Mistake(f"{table.source} has no column left to predict {request.target} from.")
+    categories = table.find(request.category, "--category names")
+    return Roles(
+        found["target"], found.get("group"), found.get("time"), found.get("weight"),
+        features, categories,
+    )  # fmt: skip
+
+
+def read_training(table: Table, roles: Roles, request: Request, notation: Notation) -> Training:
+    """Read a whole table into memory, and check it."""
+    cells = _read(table, roles.used)
+    if ends_in_total(cells):
+        warn(f"Left out {cells.index.name} {cells.index[-1]}, which looks like a row of totals.")
+        cells = cells.iloc[:-1]
+    labelled = has_target(cells[roles.target])
+    cells, unlabelled = cells[labelled], int((~labelled).sum())
+    check_size(len(cells), roles, request)
+    notation.settle_decimal(cells.drop(columns=[*roles.categories, roles.group], errors="ignore"))
+    target = choose_target(
+        cells[roles.target].value_counts(), cells[roles.target], request, notation
+    )
+    if roles.time is not None:
+        cells = cells.iloc[_time_order(cells[roles.time], notation)]
+    columns = choose_columns(cells, roles, notation)
+    converter = Converter(columns, notation, REMEDY)
+    X, y = converter(cells), target.convert(cells[roles.target], notation)
+    metadata = {
+        name: values.to_numpy() for name, values in metadata_of(cells, roles, notation).items()
+    }
+    _check_metadata(metadata, request)
+    converter.warn()
+    X = X.reset_index(drop=True)
+    warn_of_suspects(X, y, [c for c in columns if c.name != roles.time], target)
+    return Training(X, y.to_numpy(), metadata, columns, target, notation, len(X), unlabelled, X)
+
+
+def check_size(rows: int, roles: Roles, request: Request) -> None:
+    """Refuse a table with too few rows for its folds."""
+    if rows < (least := max(10, MIN_ROWS_PER_FOLD * request.folds)):
+        raise Mistake(
+            f"{request.table} has {count(rows, 'row')} with a value for {quoted(roles.target)}. "
+            f"With {request.folds} --folds it needs at least {least}."
+        )
+
+
+def choose_columns(cells: pd.DataFrame, roles: Roles, notation: Notation) -> list[Column]:
+    """Give each feature its type, and leave out those that nothing can be learnt from."""
+    columns = [
+        as_category(cells[name]) if name in roles.categories else infer(cells[name], notation)
+        for name in roles.features
+    ]
+    columns = [c for c in columns if not is_useless(c, cells[c.name], notation)]
+    if not columns:
+        raise Mistake(f"No column is left to predict {quoted(roles.target)} from. Add some.")
+    return columns
+
+
+def metadata_of(cells: pd.DataFrame, roles: Roles, notation: Notation) -> dict[str, pd.Series]:
+    """Return the groups and the weights, under the names by which `fit` takes them."""
+    metadata = {}
+    if roles.group is not None:
+        groups = keys(cells[roles.group])
+        _require(groups.notna(), cells[roles.group], "--group needs a value")
+        # A hash gives a group the same number in every partition of a large table.
+        metadata["groups"] = pd.util.hash_pandas_object(groups, index=False).astype("int64")
+    if roles.weight is not None:
+        weights, _ = notation.numbers(cells[roles.weight])
+        valid = np.isfinite(weights) & (weights >= 0)
+        _require(valid, cells[roles.weight], "--weight needs a number, 0 or more,")
+        metadata["sample_weight"] = weights
+    return metadata
+
+
+def _check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
+    if "groups" in metadata and (n := len(np.unique(metadata["groups"]))) < 2 * request.folds:
+        raise Mistake(
+            f"--group {request.group} has {count(n, 'group')}, and needs two for each of the "
+            f"{request.folds} folds. Use fewer --folds, or another column."
+        )
+    if "sample_weight" in metadata:
+        if not metadata["sample_weight"].any():
+            raise Mistake(f"--weight {request.weight} is 0 in every row. Use another column.")
+        # The models' penalties are set for weights of about 1.
+        metadata["sample_weight"] = metadata["sample_weight"] / metadata["sample_weight"].mean()
+
+
+def _time_order(cells: pd.Series, notation: Notation) -> np.ndarray:
+    read = notation.numbers if infer(cells, notation).type == "number" else notation.moments
+    times, _ = read(cells)
+    _require(times.notna(), cells, "--time needs a date or a number")
+    return np.argsort(times.to_numpy(), kind="stable")
+
+
+def _require(valid: pd.Series, cells: pd.Series, rule: str) -> None:
+    if not valid.all():
+        raise Mistake(f"{place(cells[~valid])}, and {rule} in every row. Mend or delete the row.")
+
+
+def _read(table: Table, names: list[str]) -> pd.DataFrame:
+    too_large = Mistake(
+        f"{table.source} is past the limit for a text table: {MAX_TEXT_BYTES >> 30} GB, or "
+        f"{MAX_CELLS:,} cells. Convert it to Parquet, which has no limit."
+    )
+    if table.sep is not None and Path(table.source).stat().st_size > MAX_TEXT_BYTES:
+        raise too_large
+    batches, cells = [], 0
+    for batch in table.batches(names):
+        batches.append(batch)
+        if (cells := cells + batch.size) > MAX_CELLS:
+            raise too_large
+    if not batches:
+        raise Mistake(f"{table.source} has a header and no rows.")
+    note(f"Read {count(cells // len(names), 'row')} from {table.source}.")
+    return pd.concat(batches)

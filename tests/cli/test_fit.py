@@ -1,0 +1,189 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dstack import Subsample, load
+from dstack.cli import training
+from dstack.cli.options import MODELS
+from dstack.storage import read_manifest
+from tests.cli.conftest import customers, dstack, predictions, write
+
+
+def test_help_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "dstack", "fit", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--target COL" in done.stdout
+    assert not [name for name in ("numpy", "pandas", "dask", "pyarrow") if name in done.stderr]
+
+
+@pytest.mark.parametrize("target", ["churn", "price"])
+def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit, tmp_path, target):
+    frame, rng = customers(120), np.random.default_rng(1)
+    words = ["late", "fine", "broken", "kind", "slow", "cheap", "great", "again"]
+    frame = frame.assign(
+        **{
+            "since (UTC)": pd.Timestamp("2020-01-01")
+            + pd.to_timedelta(rng.integers(900, size=120), "D")
+        },
+        remark=[" ".join(rng.choice(words, 4)) for _ in range(120)],
+    )
+    truth = frame.pop("churn") if target == "churn" else np.exp(frame["income"] / 15_000)
+    frame = frame.mask(rng.random(frame.shape) < 0.05)
+    frame = frame.assign(shop=np.arange(120) // 4, w=rng.integers(0, 4, 120), **{target: truth})
+    options = ["--models", ",".join(MODELS), "--group", "shop", "--weight", "w"]
+    result = fit(frame, *options, target=target)
+
+    manifest = read_manifest(fit.out)
+    types = {column["name"]: column["type"] for column in manifest["columns"]}
+    assert types.items() >= {"city": "category", "income": "number"}.items()
+    assert types.items() >= {"since (UTC)": "date", "remark": "text"}.items()
+    assert not {"shop", "w"} & set(types)
+    assert {row["model"] for row in manifest["leaderboard"]} == set(MODELS)
+    assert [
+        x for x in result.stderr.splitlines() if "Warning" in x and "target away" not in x
+    ] == []
+    for rows in load(fit.out)._held_out["tests"]:
+        assert set(np.bincount(rows // 4)) <= {0, 4}
+
+    found = predictions(fit.out, tmp_path / "table.csv")["prediction"]
+    if target == "churn":
+        assert (found == truth).mean() > 0.65
+    else:
+        assert found.astype(float).corr(truth, method="spearman") > 0.6
+    blank = frame.iloc[:1].assign(**dict.fromkeys(types, ""))
+    assert predictions(fit.out, write(blank, tmp_path / "blank.csv"))["prediction"][0] != ""
+
+
+def test_fit_and_show_tell_the_columns_the_task_the_leaderboard_and_the_verdict(fit):
+    frame = customers()
+    frame.loc[:2, "churn"] = ["", "NA", " "]
+    frame.loc[3, "churn"] = frame.loc[3, "churn"].upper()
+    printed = fit(frame, "--evaluate", "--folds", "3", "--models", "linear,kernel").stdout
+    for text in (printed, dstack("show", fit.out).stdout):
+        assert "classification of 'churn', from 57 rows" in text
+        assert "Left out 3 rows with no target" in text
+        assert text.index("category") < text.index("Leaderboard") < text.index("95% interval")
+    assert list(load(fit.out).classes_) == ["no", "yes"]
+
+
+def test_a_messy_file_gives_the_same_model_as_the_clean_one(fit, tmp_path):
+    frame = customers()
+    fit(frame)
+    clean = load(fit.out).oof_
+    body = frame.to_csv(sep=";", decimal=",", index=False, lineterminator="\r\n")
+    path = tmp_path / "messy.csv"
+    path.write_bytes(f"Kunden;;;\r\n{body};;;\r\nTotal;1.234,5;9;\r\n".encode("cp1252"))
+    assert "row of totals" in fit(path, "--skip", "1", "--encoding", "cp1252").stderr
+    np.testing.assert_array_equal(load(fit.out).oof_, clean)
+
+
+def test_ids_and_leaks_are_warned_of_and_honest_columns_are_not(fit):
+    frame = customers(200)
+    frame = frame.assign(
+        row=range(200), token=[f"c{n}x" for n in range(200)], same=1,
+        refund=np.where(frame["churn"] == "yes", frame["visits"] + 1, 0),
+    )  # fmt: skip
+    warnings = [line for line in fit(frame).stderr.splitlines() if line.startswith("Warning")]
+    assert len(warnings) == 3
+    assert "'token', which looks like an id" in warnings[0]
+    assert "'row' looks like an id" in warnings[1]
+    assert "'refund' may give the target away" in warnings[2]
+    fit(frame, "--drop", "row", "--drop", "Refund", "--category", "visits")
+    columns = read_manifest(fit.out)["columns"]
+    assert [(c["name"], c["type"]) for c in columns] == [
+        ("city", "category"), ("income", "number"), ("visits", "category"),
+    ]  # fmt: skip
+
+
+def test_with_time_the_folds_follow_the_dates_and_not_the_file(fit):
+    days = np.random.default_rng(0).permutation(60)
+    when = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
+    frame = customers().assign(when=when.strftime("%d/%m/%Y"), day=days + 0.5)
+    fit(frame, "--time", "when", "--drop", "when", target="day")
+    held = load(fit.out)._held_out
+    assert [held["y"][rows].min() for rows in held["tests"]] == [20.5, 40.5]
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "task"),
+    [
+        ([1, 2, 3], [], "classification"),
+        ([1, 2, 3], ["--task", "regression"], "regression"),
+        ([0.5, 1, 3], [], "regression"),
+        (range(12), [], "regression"),
+        (range(12), ["--task", "classification"], "classification"),
+    ],
+)
+def test_the_task_follows_the_target(fit, values, options, task):
+    frame = customers().assign(churn=np.resize(list(values), 60))
+    assert f"Task: {task}" in fit(frame, *options).stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda f: f.assign(churn="yes"), [], "single class"),
+        (lambda f: f.iloc[:0], [], "no rows"),
+        (lambda f: f.iloc[:5], [], "at least 10"),
+        (lambda f: f.assign(churn=""), [], "has 0 rows"),
+        (lambda f: f[["churn"]], [], "no column left"),
+        (lambda f: f.assign(churn=["yse", *f["churn"][1:]]), [], "'yse' in line 2"),
+        (lambda f: f.assign(churn=["inf", *range(59)]), [], "finite"),
+        (lambda f: f.assign(visits=["3+", *range(59)]), [], "--category 'visits'"),
+        (lambda f: f, ["--task", "regression"], "--task classification"),
+        (lambda f: f, ["--weight", "income"], "0 or more"),
+        (lambda f: f, ["--group", "city"], "3 groups"),
+        (lambda f: f, ["--time", "city"], "a date or a number"),
+        (lambda f: f, ["--group", "churn"], "both name"),
+        (lambda f: f, ["--models", "magic"], "Choose from"),
+        (lambda f: f, ["--report", "nowhere/r.html"], "no folder"),
+        (lambda f: f, ["--out", "."], "is a folder"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_fit(fit, change, options, message):
+    said = fit(change(customers()), *options, status=2).stderr
+    assert message in said
+    assert "Fitting" not in said
+    assert not fit.out.exists()
+
+
+@pytest.mark.parametrize("limit", ["MAX_CELLS", "MAX_TEXT_BYTES", "MAX_COLUMNS"])
+def test_a_table_past_a_limit_is_refused(fit, monkeypatch, limit):
+    monkeypatch.setattr(training, limit, 3)
+    assert "limit" in fit(customers(), status=2).stderr
+
+
+def test_a_cache_spares_the_second_fit_and_the_report_says_so(fit, tmp_path):
+    fit(customers(), "--cache", tmp_path / "cache")
+    fit(customers(), "--cache", tmp_path / "cache", "--report", tmp_path / "r.html")
+    assert {record.cached for record in load(fit.out).fits_} == {True}
+    assert "Every fit came from the cache" in (tmp_path / "r.html").read_text()
+
+
+def test_a_cluster_gives_the_same_model_and_is_not_remembered(fit, cluster_address):
+    fit(customers())
+    local = load(fit.out)
+    fit(customers(), "--scheduler", cluster_address)
+    remote = load(fit.out)
+    np.testing.assert_allclose(remote.oof_, local.oof_)
+    assert not {r.worker for r in remote.fits_} & {r.worker for r in local.fits_}
+    assert remote.scheduler is None
+
+
+def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "MAX_CELLS", 100)
+    frame, folder = customers(400).assign(shop=np.arange(400) % 50, w=2.0), tmp_path / "parts"
+    folder.mkdir()
+    gaps = frame.assign(churn=frame["churn"].mask(frame.index % 40 == 0))
+    for n in range(4):
+        gaps.iloc[n * 100 : n * 100 + 100].to_parquet(folder / f"part.{n}.parquet")
+    result = fit(folder, "--group", "shop", "--weight", "w", "--models", "linear,lightgbm")
+    assert "stay on disk" in result.stderr
+    assert "Left out 10 rows" in result.stdout
+    assert load(fit.out).oof_.shape == (390, 2)
+    assert isinstance(load(fit.out).estimators[0][1], Subsample)
+    assert (predictions(fit.out, folder)["prediction"] == frame["churn"]).mean() > 0.7
+    assert "--evaluate needs" in fit(folder, "--evaluate", status=2).stderr

@@ -1,0 +1,122 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+
+from dstack import load, save
+from dstack.cli import output, text_table
+from tests.cli.conftest import customers, dstack, predictions, refusal, write
+
+
+def test_predictions_are_those_of_the_loaded_model_on_the_plain_frame(model, tmp_path):
+    frame, stack = customers(), load(model)
+    found = predictions(model, write(frame, tmp_path / "t.csv"), "--proba")
+    X = frame[stack.feature_names_in_]
+    assert list(found) == ["prediction", "proba_no", "proba_yes"]
+    assert found["prediction"].tolist() == stack.predict(X).tolist()
+    np.testing.assert_allclose(found.iloc[:, 1:].astype(float), stack.predict_proba(X))
+
+
+def test_order_case_spaces_and_format_do_not_change_a_prediction(model, tmp_path):
+    frame = customers()
+    expected = predictions(model, write(frame, tmp_path / "t.csv"), "--proba")
+    messy = frame.assign(city=" " + frame["city"].str.upper(), extra="x").iloc[:, ::-1]
+    messy = messy.rename(columns=lambda name: name.title() + " ")
+    messy.to_csv(tmp_path / "messy.csv", sep=";", decimal=",", index=False)
+    frame.astype({"city": "category"}).to_parquet(tmp_path / "t.parquet")
+    for name in ("messy.csv", "t.parquet"):
+        assert predictions(model, tmp_path / name, "--proba").equals(expected)
+
+
+def test_a_missing_column_is_named(model, tmp_path):
+    table = write(customers().rename(columns={"income": "incomes"}), tmp_path / "t.csv")
+    message = refusal("predict", model, table)
+    assert "no column 'income'" in message
+    assert "Did you mean 'incomes'" in message
+
+
+def test_text_in_a_late_batch_is_named_and_the_earlier_output_survives(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dstack.cli.table.BATCH_CELLS", 400)
+    frame = customers().astype({"visits": str})
+    frame.loc[50, "visits"] = "many"
+    out = tmp_path / "out.csv"
+    out.write_text("yesterday's")
+    message = refusal("predict", model, write(frame, tmp_path / "t.csv"), "--out", out)
+    assert "'visits' has 'many' in line 52" in message
+    assert out.read_text() == "yesterday's"
+    assert {path.name for path in tmp_path.iterdir()} == {"t.csv", "out.csv"}
+
+
+def test_rows_stream_in_order_and_unseen_categories_are_counted(model, tmp_path, monkeypatch):
+    frame = customers().assign(id=[f"{n:04}" for n in range(60)])
+    frame.loc[[1, 30, 59], "city"] = "Oslo"
+    table = write(frame, tmp_path / "t.csv")
+    whole = predictions(model, table, "--keep", "id")
+    monkeypatch.setattr("dstack.cli.table.BATCH_CELLS", 400)
+    events, inert = [], output._as_inert
+    batches = text_table.TextTable.batches
+
+    def reading(table, names):
+        for batch in batches(table, names):
+            events.append("read")
+            yield batch
+
+    monkeypatch.setattr(text_table.TextTable, "batches", reading)
+    monkeypatch.setattr(output, "_as_inert", lambda c: events.append(c.name) or inert(c))
+    result = dstack("predict", model, table, "--keep", "id", "--out", tmp_path / "out.csv")
+    assert [e for e in events if e in ("read", "prediction")] == ["read", "prediction"] * 3
+    assert "in 3 rows, such as 'Oslo'" in result.stderr
+    assert pd.read_csv(tmp_path / "out.csv", dtype=str).equals(whole)
+    assert whole["id"].tolist() == frame["id"].tolist()
+
+
+def test_kept_text_is_as_typed_and_formulas_stay_text_in_csv(model, tmp_path):
+    harmless = ["007", "NA", ' a, "b" ', "-1.50", "a\r=1+1", ""]
+    formulas = ["=1+1", "@SUM(A1)", "-2+3", " +A1", "\t=1"]
+    frame = customers(11).assign(**{"=note": harmless + formulas})
+    frame.to_csv(table := tmp_path / "t.csv", index=False, lineterminator="\r\n")
+    kept = predictions(model, table, "--keep", "=note")["'=note"]
+    assert kept.tolist() == harmless + ["'" + text for text in formulas]
+    dstack("predict", model, table, "--keep", "=note", "--out", tmp_path / "out.parquet")
+    assert pd.read_parquet(tmp_path / "out.parquet")["=note"].tolist() == harmless + formulas
+
+
+def test_kept_parquet_integers_are_not_rounded_by_a_gap(model, tmp_path):
+    ids = pd.array([2**62 + 1, None, 3], dtype="Int64")
+    customers(3).assign(id=ids).to_parquet(tmp_path / "t.parquet")
+    kept = predictions(model, tmp_path / "t.parquet", "--keep", "id")["id"]
+    assert kept.tolist() == [str(2**62 + 1), "", "3"]
+
+
+def test_a_table_with_no_rows_gives_a_header_and_a_warning(model, tmp_path):
+    result = dstack("predict", model, write(customers(0), tmp_path / "t.csv"))
+    assert result.stdout == "prediction\n"
+    assert "no rows" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--out", "t.csv"], "would overwrite"),
+        (["--out", "nowhere/out.csv"], "no folder"),
+        (["--out", "out.xlsx"], "cannot write .xlsx"),
+        (["--keep", "prediction"], "clash"),
+        (["--keep", "id"], "no column 'id'"),
+    ],
+)
+def test_a_bad_option_is_refused(model, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    write(customers().assign(prediction=1), "t.csv")
+    assert message in refusal("predict", model, "t.csv", *options)
+
+
+def test_a_model_saved_from_python_predicts_by_its_column_names(tmp_path):
+    frame = customers()
+    ridge = Ridge().fit(frame[["visits"]], frame["income"])
+    save(ridge, tmp_path / "ridge.dstack")
+    table = write(frame, tmp_path / "t.csv")
+    found = predictions(tmp_path / "ridge.dstack", table)["prediction"].astype(float)
+    np.testing.assert_allclose(found, ridge.predict(frame[["visits"]]))
+    assert "Leave out --proba" in refusal("predict", tmp_path / "ridge.dstack", table, "--proba")

@@ -1,0 +1,111 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dstack.cli.columns import Converter, infer
+from dstack.cli.console import Mistake
+from dstack.cli.values import Notation
+
+
+def cells(*texts):
+    index = pd.RangeIndex(2, 2 + len(texts), name="line")
+    return pd.Series(texts, index, dtype=pd.StringDtype("pyarrow"), name="x")
+
+
+def read(*texts, **notation):
+    """Return the type and the values that `fit` would find in a column."""
+    column, notation = cells(*texts), Notation(**{"sep": ",", **notation})
+    notation.settle_decimal(column.to_frame())
+    found = infer(column, notation)
+    return found.type, Converter([found], notation)(column.to_frame())["x"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1,234.5", 1234.5), ("1.234,5", 1234.5), ("1\xa0234,5", 1234.5), ("1'234.5", 1234.5),
+        ("12,34,567", 1234567), ("1.234.567", 1234567), ("0,125", 0.125), ("1.234", 1.234),
+        (" +1.5E3 ", 1500), ("\u22122", -2), ("(3.5)", -3.5), ("3.5-", -3.5),
+        ("-$1,200.50", -1200.5), ("12,5 €", 12.5), ("12.5%", 0.125), ("\uff11\uff12", 12), ("007", 7),
+    ],
+)  # fmt: skip
+def test_a_number_is_read_however_it_is_spelled(text, value):
+    assert read(text, "1") == ("number", [value, 1])
+
+
+@pytest.mark.parametrize(
+    "gap", ["", " ", "NA", "n/a", "#N/A", "NULL", "None", "-", "?", "#DIV/0!", "inf"]
+)
+def test_a_gap_among_numbers_is_missing(gap):
+    kind, values = read("1", gap, "2")
+    assert kind == "number"
+    np.testing.assert_array_equal(values, [1, np.nan, 2])
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5),
+    st.sampled_from([",.", ".,", " ,", "'."]),
+)
+def test_amounts_survive_any_locale(cents, marks):
+    texts = [f"{n / 100:,.2f}".translate(str.maketrans(",.", marks)) for n in cents]
+    assert read(*texts, sep=";") == ("number", [n / 100 for n in cents])
+
+
+@pytest.mark.parametrize(
+    ("text", "sep", "point", "comma"), [("1,234", ",", 1234, 1.234), ("1.234", ";", 1.234, 1234)]
+)
+def test_a_mark_that_could_be_either_needs_the_option(text, sep, point, comma):
+    with pytest.raises(Mistake, match=r"line 3.*--decimal"):
+        read("12", text, sep=sep)
+    assert read("12", text, sep=sep, decimal=".")[1] == [12, point]
+    assert read("12", text, sep=sep, decimal=",")[1] == [12, comma]
+
+
+def test_both_decimal_marks_in_one_file_are_refused():
+    with pytest.raises(Mistake, match=r"'1,5' in line 2.*'2.5' in line 3"):
+        read("1,5", "2.5")
+
+
+def test_a_wrong_decimal_option_does_not_turn_numbers_into_labels():
+    with pytest.raises(Mistake, match=r"'1,5' in line 2.*decimal mark '\.'"):
+        read("1,5", "2,25", "3,75", decimal=".")
+
+
+def test_a_stray_word_among_numbers_is_refused_with_its_line():
+    with pytest.raises(Mistake, match=r"'x' has 'about 3' in line 4"):
+        read("1", "2", "about 3")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2024-01-31", "2024/1/31", "31/01/2024", "1/31/2024", "31.01.2024", "31.01.24", "1/31/24",
+        "31 Jan 2024", "31-JAN-24", "January 31, 2024", "2024-01-31T01:00:00+01:00",
+        "1/31/2024 12:00 AM", "31.01.2024 00:00:00",
+    ],
+)  # fmt: skip
+def test_a_date_is_read_however_it_is_spelled(text):
+    assert read(text, "") == ("date", [pd.Timestamp("2024-01-31"), pd.NaT])
+
+
+def test_one_date_settles_the_order_of_day_and_month_for_all():
+    assert read("01/02/2024", "13/02/2024")[1][0] == pd.Timestamp("2024-02-01")
+    assert read("01/02/2024", "02/13/2024")[1][0] == pd.Timestamp("2024-01-02")
+    with pytest.raises(Mistake, match="'02/13/2024' in line 3"):
+        read("13/02/2024", "02/13/2024")
+
+
+def test_dates_that_could_be_either_need_the_option():
+    with pytest.raises(Mistake, match="--dates dmy or --dates mdy"):
+        read("01/02/2024")
+    assert read("01/02/2024", dates="mdy")[1] == [pd.Timestamp("2024-01-02")]
+    assert read("01/02/2024", usual_dates="dmy")[1] == [pd.Timestamp("2024-02-01")]
+
+
+def test_labels_take_their_commonest_spelling_and_none_is_a_label():
+    kind, values = read("Köln", " KÖLN ", "Ko\u0308ln", "Köln", "None", "N/A")
+    assert (kind, values[:5]) == ("category", ["Köln"] * 4 + ["None"])
+    assert np.isnan(values[5])
