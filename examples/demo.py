@@ -18,8 +18,8 @@ import dstack
 
 X, X_test, y, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
 models = [
-    ("forest", ensemble.RandomForestClassifier(200, random_state=0)),
-    ("extra trees", ensemble.ExtraTreesClassifier(200, random_state=0)),
+    ("forest", ensemble.RandomForestClassifier(100, random_state=0)),
+    ("extra trees", ensemble.ExtraTreesClassifier(100, random_state=0)),
     ("linear", make_pipeline(StandardScaler(), LogisticRegression())),
     ("neighbours", KNeighborsClassifier()),
 ]

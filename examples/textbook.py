@@ -2,7 +2,7 @@
 
 Prints the test error of each kind of stack over many seeds, and draws the section's figures.
 
-    python examples/textbook.py [--seeds 30] [--out build/textbook]
+    python examples/textbook.py [--seeds 20] [--out build/textbook]
 """
 
 import argparse
@@ -88,7 +88,7 @@ def draw(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=30, help="how many splits to average over")
+    parser.add_argument("--seeds", type=int, default=20, help="how many splits to average over")
     parser.add_argument("--out", type=Path, default="build/textbook", help="folder for figures")
     arguments = parser.parse_args()
     if arguments.seeds < 1:

@@ -143,6 +143,7 @@ def _estimator(estimator: Any) -> Parts:
     cls: Any = type(estimator)
     if (
         cls.__getstate__ is BaseEstimator.__getstate__
+        and not getattr(cls, "__slots__", None)
         and cls.__reduce__ is object.__reduce__
         and cls.__reduce_ex__ is object.__reduce_ex__
     ):
