@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint check-install bench bench-cluster bench-accuracy bench-cli
+.PHONY: demo test lint check-install bench bench-cluster bench-scale bench-accuracy bench-cli
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,9 @@ bench: $(VENV)/has-bench
 
 bench-cluster: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.cluster
+
+bench-scale: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.scale
 
 bench-accuracy: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.accuracy

@@ -80,7 +80,10 @@ class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
         return self
 
     def _fit_in_memory(self, reading: Reading, X: Any, y: Any, metadata: dict[str, Any]) -> None:
+        metadata |= {k: np.asarray(metadata[k]) for k in metadata.keys() - {"time_ordered"}}
         check_consistent_length(X, y, metadata.get("sample_weight"), metadata.get("groups"))
+        if not np.any(metadata.get("sample_weight", 1)):
+            raise ValueError("Sample weights must contain at least one non-zero number.")
         if not len(y):
             raise ValueError("Found array with 0 sample(s): X has no rows to learn from.")
         classes, strata = None, np.zeros(len(y), dtype=np.intp)

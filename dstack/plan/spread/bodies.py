@@ -120,6 +120,11 @@ def read_sampled(part: Part, pieces: Mapping[str, Any]) -> Any:
     return X if len(part.sampled) == part.partition.length else take(X, part.sampled)
 
 
+def join_sampled(*pieces: Any) -> Any:
+    """Return the sampled rows of several partitions as one table."""
+    return concatenate(pieces)
+
+
 def join_rows(*blocks: Block) -> Any:
     """Return X as one table."""
     return concatenate([block.X for block in blocks])
@@ -204,7 +209,7 @@ def only_class() -> OnlyClass:
 
 
 def predict(course: Course, tests: Mapping[FoldId, Any], X: Any, *fitted: Learners) -> Learners:
-    """Return each split's columns for its test rows among the sampled rows of a partition."""
+    """Return each split's columns for its test rows among the sampled rows of a batch."""
     model, learners, found = course.model, ChainMap(*fitted), {}
     for fold, rows in tests.items():
         found[fold] = Learner(None)

@@ -4,7 +4,7 @@
     a sample         partitions -> draws -> the sample -> a fit per split
     in turn          each partition, with the model so far -> the model after it
     apart            each partition -> a copy; the copies -> their union
-    then, if wrapped the sampled rows of each partition -> predictions -> a result per split
+    then, if wrapped the sampled rows, in batches -> predictions -> a result per split
 
 Models share a pass wherever they can. Under a deadline each has its own, since a slow model holds
 a shared pass back.
@@ -12,6 +12,7 @@ a shared pass back.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,7 @@ from dstack.plan.piecewise import Piecewise, Reading
 from dstack.plan.sampling import quotas
 from dstack.plan.spread import bodies
 from dstack.plan.spread.bodies import Course, FoldId
-from dstack.plan.spread.layout import Spread
+from dstack.plan.spread.layout import Part, Spread
 from dstack.plan.spread.passes import Pass
 from dstack.plan.spread.sources import reading
 
@@ -63,7 +64,7 @@ class _Builder:
         constants = {k: v for k, v in target.metadata.items() if k not in self._per_row}
         self._common = replace(target, y=target.y[:0], metadata=constants)
         self._counts = np.array([part.counts for part in X.parts])
-        self._starts = np.cumsum([0, *(len(part.sampled) for part in X.parts)])
+        self._batches = _batches(X)
         self._share = X.survey.settings.deadline is None
         # Drawn here, so that a job gives the same again, and the unseeded can share their reads.
         self._unseeded = int(np.random.default_rng().integers(2**31))
@@ -169,14 +170,15 @@ class _Builder:
     def _predictions(
         self, course: Course, splits: list[Split], fitted: dict[FoldId, str]
     ) -> dict[FoldId, list[str]]:
-        name, starts = course.model.name, self._starts
-        tests: list[dict[FoldId, Any]] = [{} for _ in self._X.parts]
+        name, sizes = course.model.name, (sum(len(p.sampled) for p in b) for b in self._batches)
+        starts = np.cumsum([0, *sizes])
+        tests: list[dict[FoldId, Any]] = [{} for _ in self._batches]
         for split in splits:
             if split.test is not None:
                 rows = np.arange(starts[-1])[split.test]
                 for i, piece in enumerate(np.split(rows, np.searchsorted(rows, starts[1:-1]))):
                     tests[i] |= {split.fold: piece - starts[i]} if len(piece) else {}
-        source = self._pass(name, "predict", self._read_sampled, range(len(tests)))
+        source = self._pass(name, "predict", self._read_batch, range(len(tests)))
         source.after += dict.fromkeys(fitted[s.fold] for s in splits if s.test is not None)
         predicted: dict[FoldId, list[str]] = {split.fold: [] for split in splits}
         for i, own in enumerate(tests):
@@ -228,15 +230,36 @@ class _Builder:
         """Return the step at which each partition is read."""
         return np.argsort(source.order).tolist()
 
-    def _read_block(self, key: str, i: int, group: str, after: tuple[str, ...]) -> Job:
+    def _read_block(self, key: str, i: int, **place: Any) -> list[Job]:
         part = self._X.parts[i]
         body = partial(bodies.read_block, part, self._common)
-        return reading(key, part.partition.recipe, body, group, gather=False, after=after)
+        return [reading(key, part.partition.recipe, body, gather=False, **place)]
 
-    def _read_sampled(self, key: str, i: int, group: str, after: tuple[str, ...]) -> Job:
-        part = self._X.parts[i]
-        body, recipe = partial(bodies.read_sampled, part), part.partition.recipe.only(["X"])
-        return reading(key, recipe, body, group, gather=False, after=after)
+    def _read_batch(self, key: str, i: int, **place: Any) -> list[Job]:
+        parts, jobs = self._batches[i], []
+        for part in parts:
+            own = key if len(parts) == 1 else f"{key}-{part.partition.number}"
+            body, recipe = partial(bodies.read_sampled, part), part.partition.recipe.only(["X"])
+            jobs.append(reading(own, recipe, body, gather=False, **place))
+        if len(parts) > 1:
+            needs = tuple(job.key for job in jobs)
+            jobs.append(Job(key, bodies.join_sampled, needs, place["group"], gather=False))
+        return jobs
+
+
+def _batches(X: Spread) -> list[list[Part]]:
+    """Group the partitions whose sampled rows are predicted together, as each call has a cost."""
+    total = sum(len(part.sampled) for part in X.parts)
+    room = min(max(part.partition.length for part in X.parts), total / (2 * X.slots))
+    batches: list[list[Part]] = []
+    rows = math.inf
+    for part in (part for part in X.parts if len(part.sampled)):
+        rows += len(part.sampled)
+        if rows > room:
+            batches.append([])
+            rows = len(part.sampled)
+        batches[-1].append(part)
+    return batches
 
 
 def _in_order(jobs: list[Job]) -> list[Job]:

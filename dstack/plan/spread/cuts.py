@@ -116,11 +116,14 @@ def buckets_of(groups: np.ndarray) -> np.ndarray:
     import pandas as pd
 
     codes, names = pd.factorize(groups)
+    if names.dtype.kind == "O":
+        names = np.asarray(pd.Series(names, dtype=object).infer_objects())
     if names.dtype.kind in "mM":
         names = names.astype(f"{names.dtype.kind}8[us]").view(np.int64)
-    elif names.dtype.kind == "O":
-        names = np.asarray(pd.Series(names, dtype=object).infer_objects())
-    # Adding zero makes one number of 0.0 and -0.0. Integers above 2**53 may share a bucket.
-    names = names.astype(float) + 0.0 if names.dtype.kind in "biuf" else names.astype(str)
-    hashes = pd.util.hash_array(names.astype(object) if names.dtype.kind == "U" else names)
-    return (hashes % N_BUCKETS).astype(np.intp)[codes]
+    elif names.dtype.kind == "f":
+        whole = (names == np.floor(names)) & (np.abs(names) < 2.0**63)
+        as_integers = np.where(whole, names, 0).astype(np.int64)
+        names = np.where(whole, as_integers, names.astype(float).view(np.int64))
+    numeric = names.dtype.kind in "biu"
+    names = names.astype(np.int64) if numeric else names.astype(str).astype(object)
+    return (pd.util.hash_array(names) % N_BUCKETS).astype(np.intp)[codes]

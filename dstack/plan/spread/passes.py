@@ -7,8 +7,8 @@ from typing import Any
 
 from dstack.engine.job import Job
 
-Read = Callable[..., Job]
-"""Given a key, a partition's place, a group and `after=`, returns the job that reads it."""
+Read = Callable[..., list[Job]]
+"""Given a key, a partition's place, `group=` and `after=`, returns the jobs that read it."""
 
 
 class Pass:
@@ -42,6 +42,8 @@ class Pass:
             if i >= self.window:
                 spent = steps[i - self.window]
                 after = [self.key(spent), *(job.key for job in self._users[spent])]
-            read = self._read(self.key(step), self.order[step], self._group, after=tuple(after))
-            jobs += [read, *self._users[step]]
+            read = self._read(
+                self.key(step), self.order[step], group=self._group, after=tuple(after)
+            )
+            jobs += [*read, *self._users[step]]
         return jobs
