@@ -134,7 +134,7 @@ def describe(model: Any) -> Manifest:
     return {
         "model": type(model).__name__,
         "columns": None if names is None else [{"name": str(n), "type": None} for n in names],
-        "classes": [str(label) for label in classes] if hasattr(classes, "dtype") else None,
+        "classes": [str(label) for label in model.classes_] if hasattr(classes, "dtype") else None,
         "leaderboard": board,
         "weights": getattr(model, "weights_", None) if board else None,
     }

@@ -13,7 +13,14 @@ import pandas as pd
 
 from dstack.cli.console import Mistake, count, quoted, some, warn
 from dstack.cli.table import key, place
-from dstack.cli.values import Notation, is_text, keys, looks_like_dates, spellings
+from dstack.cli.values import (
+    Notation,
+    is_text,
+    keys,
+    looks_like_dates,
+    looks_like_measures,
+    spellings,
+)
 
 MAX_CATEGORIES = 10_000
 _LARGEST = float(np.finfo(np.float32).max)  # the forests work in single precision
@@ -61,6 +68,8 @@ def infer(cells: pd.Series, notation: Notation) -> Column:
         return Column(name, "date")
     if share > 0.1 and numbers.nunique() > 10:
         warn(f"{place(others)}, among numbers. The whole column is read as labels.")
+    elif looks_like_measures(sample):
+        warn(f"{place(others)}. It is read as labels; without the units it would be numbers.")
     column = as_category(cells)
     labels = column.categories
     wordy = labels and np.mean([label.count(" ") for label in labels[:_LOOK_AT]]) >= 1
@@ -139,15 +148,3 @@ class Converter:
                 f"Column {quoted(name)} has a category that the model does not know in "
                 f"{count(n, 'row')}, such as {some(self._examples[name])}; treated as missing."
             )
-
-
-def ends_in_total(cells: pd.DataFrame) -> bool:
-    """Whether the last row is labelled as a spreadsheet's totals, as no other row is."""
-    last = cells.iloc[-1]
-    filled = [name for name, cell in last.items() if not pd.isna(cell) and str(cell).strip()]
-    if not filled or key(str(last[filled[0]])).rstrip(":") not in _TOTALS:
-        return False
-    return int((cells[filled[0]] == last[filled[0]]).sum()) == 1
-
-
-_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale")

@@ -23,6 +23,9 @@ _MATRIX_CELLS = 50_000_000
 _FOREST_ROWS = 200_000
 _LANDMARKS = 300
 
+HARMLESS = "n_components > n_samples|n_quantiles .* is greater than"
+"""Warnings that a small fold has fewer rows than landmarks, where it simply uses them all."""
+
 
 def base_models(request: Request, data: Training) -> list[tuple[str, Any]]:
     """Return the models that were asked for, set for this table."""
@@ -67,8 +70,6 @@ class _Maker:
             and pd.Series(data.y).skew() > 1
         )
         self.labels, self.one_hots, self.numbers = widths(data.columns)
-        # No fit has fewer rows than this, even inside an evaluation.
-        self.fewest = max(2, data.rows // (self.request.folds + 2 if self.request.time else 4))
 
     def booster(self, **settings: Any) -> Any:
         import lightgbm
@@ -97,14 +98,14 @@ class _Maker:
         return self._within(most, self._scaled(), forest)
 
     def linear(self) -> Any:
-        ranks = QuantileTransformer(n_quantiles=min(50, self.fewest), random_state=self.seed)
+        ranks = QuantileTransformer(n_quantiles=50, random_state=self.seed)
         curves = as_dense(self.data.columns, self.seed, ranks, SplineTransformer(4, 2))
         most = _MATRIX_CELLS // (self.one_hots + 5 * self.numbers) // 4  # ridge makes copies
         return self._within(most, curves, self._ridge(1))
 
     def kernel(self) -> Any:
         gamma = 0.25 / (self.numbers + self.labels / 2)
-        features = Nystroem(gamma=gamma, n_components=min(_LANDMARKS, self.fewest))
+        features = Nystroem(gamma=gamma, n_components=_LANDMARKS)
         most = _MATRIX_CELLS // (self.one_hots + self.numbers + _LANDMARKS) // 4
         return self._within(most, self._scaled(), features, self._ridge(20))
 

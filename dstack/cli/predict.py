@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from dstack import storage
-from dstack.cli.columns import Column, Converter, ends_in_total, infer
+from dstack.cli.columns import Column, Converter, infer
 from dstack.cli.console import Mistake, count, note, some, warn
 from dstack.cli.options import Dialect
 from dstack.cli.output import check_outputs, write_table
 from dstack.cli.show import understanding
 from dstack.cli.sources import open_table
+from dstack.cli.suspects import ends_in_total
 from dstack.cli.table import Table, key
 from dstack.cli.values import Notation
 
@@ -36,7 +37,8 @@ def run(
         )
     table = open_table(source, dialect)
     needed = table.find([column.name for column in columns], "the model needs")
-    kept = list(dict.fromkeys(table.find(keep, "--keep names")))
+    # The output's header must not change with the way that a file spells its own.
+    kept = dict(zip(table.find(keep, "--keep names"), keep, strict=True))
     added = ["prediction", *(f"proba_{label}" for label in classes if proba)]
     if clash := [name for name in kept if key(name) in map(key, added)]:
         raise Mistake(f"--keep {some(clash)} would clash with a column of the output. Rename it.")
@@ -51,15 +53,14 @@ def run(
     likeliest = proba and "target" in manifest
 
     def answers() -> Iterator[pd.DataFrame]:
-        for X, cells in _batches(table, needed, kept, converter):
+        for X, cells in _batches(table, needed, list(kept), converter):
             chances = model.predict_proba(X) if proba else np.empty((len(X), 0))
             labels = model.classes_[chances.argmax(axis=1)] if likeliest else _predict(model, X)
+            cells = cells.rename(columns=kept)
             yield cells.assign(**dict(zip(added, [labels, *chances.T], strict=True)))
 
-    rows = write_table(answers(), [*kept, *added], out)
+    rows = write_table(answers(), [*kept.values(), *added], out)
     converter.warn()
-    if not rows:
-        warn(f"{source} has a header and no rows.")
     if out is not None:
         note(f"Wrote {count(rows, 'prediction')} to {out}.")
 
@@ -69,12 +70,28 @@ def _batches(
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Yield the model's input, and the kept cells of the same rows."""
     cells, names = None, [column.name for column in converter.columns]
+    empty, blank_rows, first_blank = set(names), 0, None
     for cells in table.batches([name for name in table.names if name in {*needed, *kept}]):
         inputs = cells[needed].set_axis(names, axis=1)
         if converter.columns[0].type is None:
             converter.columns = _guess_types(inputs, converter.notation)
-        yield converter(inputs), cells[kept]
-    if cells is not None and len(cells) > 2 and ends_in_total(cells):
+        X = converter(inputs)
+        filled = X.notna() & X.ne("")
+        empty -= set(X.columns[filled.any()])
+        blank = X.index[~filled.any(axis=1)]
+        blank_rows, first_blank = blank_rows + len(blank), first_blank or next(iter(blank), None)
+        yield X, cells[kept]
+    if cells is None:
+        warn(f"{table.source} has a header and no rows.")
+        return
+    if empty:
+        warn(f"No row has a value that the model can use in {some(sorted(empty))}.")
+    if blank_rows:
+        warn(
+            f"There is nothing to predict from in {count(blank_rows, 'row')}, the first in "
+            f"{cells.index.name} {first_blank}. Such rows all get the same prediction."
+        )
+    if len(cells) > 2 and ends_in_total(cells):
         warn(f"The last prediction is for {cells.index.name} {cells.index[-1]}: a row of totals?")
 
 

@@ -27,6 +27,7 @@ def write_report(stack: Any, manifest: Manifest, path: Path) -> None:
     workers, models = len({fit.worker for fit in ran}), len(stack.estimators_)
     page = templates.get_template("report.html").render(
         m=manifest,
+        missing_of=show.missing_of,
         values_of=show.values_of,
         score=show.SCORES[manifest["task"]],
         board=show.leaderboard_rows(manifest),

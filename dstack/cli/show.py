@@ -45,15 +45,16 @@ def understanding(path: Path) -> Iterator[None]:
 def describe_columns(manifest: Manifest) -> str:
     """Return a table of the input columns."""
     rows = [
-        (
-            c["name"],
-            c["type"] or "",
-            f"{c['missing']:.1%}" if c.get("missing") else "",
-            values_of(c),
-        )
+        (c["name"], c["type"] or "", missing_of(c), values_of(c))
         for c in manifest.get("columns") or ()
     ]
     return _table(rows, ["column", "type", "missing", "values"], "llrl") if rows else ""
+
+
+def missing_of(column: dict[str, Any]) -> str:
+    """Return the share of a column's rows that have no value."""
+    share = column.get("missing")
+    return "" if not share else "<0.1%" if share < 0.001 else f"{share:.1%}"
 
 
 def values_of(column: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Columns that should not be learnt from: constants, ids, and the target in disguise."""
+"""What should not be learnt from: totals, constants, ids, and the target in disguise."""
 
 from __future__ import annotations
 
@@ -11,12 +11,27 @@ from sklearn.tree import DecisionTreeRegressor
 
 from dstack.cli.columns import MAX_CATEGORIES, Column
 from dstack.cli.console import note, quoted, warn
+from dstack.cli.table import key
 from dstack.cli.target import Target
 from dstack.cli.values import Notation, spellings
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|rownames)$)|[a-z]I[dD]$")
+_DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|day|when|since|at|on)($|[\W_]))|[a-z]Date")
+_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale")
 _SAMPLE = 3_000
 _GIVEN_AWAY = 0.97
+
+
+def ends_in_total(cells: pd.DataFrame, amounts: pd.Series | None = None) -> bool:
+    """Whether the last row alone is labelled as a total, or has the sum of the other amounts."""
+    if amounts is not None and amounts.nunique() > 10:
+        rest = amounts.iloc[:-1].sum()
+        if abs(rest) > amounts.iloc[:-1].abs().max() and np.isclose(rest, amounts.iloc[-1]):
+            return True
+    return any(
+        key(str(cell)).rstrip(":") in _TOTALS and (cells[name] == cell).sum() == 1
+        for name, cell in cells.iloc[-1].items()
+    )
 
 
 def is_useless(column: Column, cells: pd.Series, notation: Notation) -> bool:
@@ -52,6 +67,12 @@ def warn_of_suspects(
             warn(
                 f"Column {name} looks like an id, and a model that learns from ids scores better "
                 f"than it will predict. Leave it out with --drop {name}."
+            )
+        serials = column.type == "number" and 20_000 < values.min() < values.max() < 60_000
+        if serials and _DATE_NAME.search(column.name):
+            warn(
+                f"Column {name} may hold a spreadsheet's day numbers, and is read as numbers. "
+                "To have it read as dates, format it as dates before saving."
             )
         if (share := _explained(values.iloc[rows], truth)) >= _GIVEN_AWAY:
             warn(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,7 +35,7 @@ class Target:
         if self.classes is None:
             return _amounts(cells, notation)
         labels = keys(cells).map({key(label): label for label in self.classes})
-        whole = all(label.isdecimal() and str(int(label[:18])) == label for label in self.classes)
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
         return labels.astype("int64" if whole else object)
 
 

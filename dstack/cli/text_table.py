@@ -8,6 +8,7 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -54,9 +55,10 @@ class TextTable(Table):
         try:
             if compression == "zip":
                 _check_one_member(path)
-            with fsspec.filesystem("file").open(
-                str(path.absolute()), "rt", compression=compression, encoding=encoding, newline=""
-            ) as file:
+            # fsspec seeks, which a pipe cannot.
+            unpack = partial(fsspec.filesystem("file").open, compression=compression)
+            opener = open if compression is None else unpack
+            with opener(path.absolute(), "rt", encoding=encoding, newline="") as file:
                 line = file.readline(_MAX_LINE).removeprefix("\ufeff")
                 while line:
                     if len(line) >= _MAX_LINE - 1:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dstack.cli.columns import Column, Converter, as_category, ends_in_total, infer
+from dstack.cli.columns import Column, Converter, as_category, infer
 from dstack.cli.console import Mistake, count, note, quoted, warn
 from dstack.cli.options import Request
-from dstack.cli.suspects import is_useless, warn_of_suspects
+from dstack.cli.suspects import ends_in_total, is_useless, warn_of_suspects
 from dstack.cli.table import Table, place
 from dstack.cli.target import Target, choose_target, has_target
 from dstack.cli.values import Notation, keys
@@ -86,13 +86,13 @@ def assign_roles(table: Table, request: Request) -> Roles:
 def read_training(table: Table, roles: Roles, request: Request, notation: Notation) -> Training:
     """Read a whole table into memory, and check it."""
     cells = _read(table, roles.used)
-    if ends_in_total(cells):
+    notation.settle_decimal(cells.drop(columns=[*roles.categories, roles.group], errors="ignore"))
+    if ends_in_total(cells, notation.numbers(cells[roles.target])[0]):
         warn(f"Left out {cells.index.name} {cells.index[-1]}, which looks like a row of totals.")
         cells = cells.iloc[:-1]
     labelled = has_target(cells[roles.target])
     cells, unlabelled = cells[labelled], int((~labelled).sum())
     check_size(len(cells), roles, request)
-    notation.settle_decimal(cells.drop(columns=[*roles.categories, roles.group], errors="ignore"))
     target = choose_target(
         cells[roles.target].value_counts(), cells[roles.target], request, notation
     )

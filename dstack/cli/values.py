@@ -60,7 +60,7 @@ class Notation:
         for name in frame.columns:
             if not is_text(frame[name]):
                 continue
-            text = _tidy(frame[name].iloc[:20_000].drop_duplicates()).dropna()
+            text = _tidy(_as_text(frame[name].iloc[:20_000]).drop_duplicates()).dropna()
             if not _has(text, "[.,]").any():
                 continue
             read = {mark: _numbers(text, mark).notna() for mark in ".,"}
@@ -88,6 +88,8 @@ class Notation:
 
     def numbers(self, cells: pd.Series) -> tuple[pd.Series, pd.Series]:
         """Return the cells as floats, and those cells which hold something else."""
+        if cells.dtype.kind == "m":  # files differ in the unit that they store
+            cells = cells.astype("timedelta64[us]").dt.total_seconds()
         if types.is_numeric_dtype(cells) and not types.is_bool_dtype(cells):
             values = cells.to_numpy(dtype=float, na_value=np.nan)
             return pd.Series(values, index=cells.index, name=cells.name), cells.iloc[:0]
@@ -135,13 +137,19 @@ class Notation:
 
 def is_text(cells: pd.Series) -> bool:
     """Whether cells are still to be interpreted, unlike Parquet's numbers and dates."""
-    return cells.dtype.kind not in "iufM" and not types.is_numeric_dtype(cells)
+    return cells.dtype.kind not in "iufmM" and not types.is_numeric_dtype(cells)
 
 
 def looks_like_dates(cells: pd.Series) -> bool:
     """Whether most of the filled cells are spelled like dates."""
     text = _tidy(cells).dropna()
     return len(text) > 0 and _is(text, f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED_MONTH}").mean() > 0.5
+
+
+def looks_like_measures(cells: pd.Series) -> bool:
+    """Whether the cells are many different numbers, each followed by a unit."""
+    text = _tidy(cells).dropna()
+    return text.nunique() > 20 and _is(text, r"-?[\d.,]+ ?[^\d\s]{1,6}").mean() > 0.9
 
 
 def spellings(cells: pd.Series) -> pd.Series:

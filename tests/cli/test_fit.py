@@ -80,6 +80,19 @@ def test_a_messy_file_gives_the_same_model_as_the_clean_one(fit, tmp_path):
     np.testing.assert_array_equal(load(fit.out).oof_, clean)
 
 
+@pytest.mark.parametrize(("label", "share"), [("Total", 0.5), ("", 1)])
+def test_a_row_of_totals_is_known_by_its_label_or_its_sum(fit, label, share):
+    frame = customers()
+    frame.loc[60] = [label, frame["income"].sum() * share, 1, ""]
+    result = fit(frame, target="income")
+    assert "line 62, which looks like a row of totals" in result.stderr
+    assert "from 60 rows" in result.stdout
+
+
+def test_a_spreadsheets_day_numbers_are_warned_of(fit):
+    assert "day numbers" in fit(customers().assign(order_date=np.arange(60) % 9 + 45_000)).stderr
+
+
 def test_ids_and_leaks_are_warned_of_and_honest_columns_are_not(fit):
     frame = customers(200)
     frame = frame.assign(
@@ -154,6 +167,13 @@ def test_a_mistake_is_refused_before_any_fit(fit, change, options, message):
 def test_a_table_past_a_limit_is_refused(fit, monkeypatch, limit):
     monkeypatch.setattr(training, limit, 3)
     assert "limit" in fit(customers(), status=2).stderr
+
+
+def test_a_parquet_column_of_lists_is_refused_unless_it_is_dropped(fit, tmp_path):
+    customers().assign(tags=[[1]] * 60, churn=[-1, 1] * 30).to_parquet(tmp_path / "t.parquet")
+    assert "'tags' holds list" in fit(tmp_path / "t.parquet", status=2).stderr
+    fit(tmp_path / "t.parquet", "--drop", "tags")
+    assert load(fit.out).classes_.tolist() == [-1, 1]
 
 
 def test_a_cache_spares_the_second_fit_and_the_report_says_so(fit, tmp_path):

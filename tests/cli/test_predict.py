@@ -90,6 +90,13 @@ def test_kept_parquet_integers_are_not_rounded_by_a_gap(model, tmp_path):
     assert kept.tolist() == [str(2**62 + 1), "", "3"]
 
 
+def test_an_empty_column_and_a_row_of_units_are_warned_of(model, tmp_path):
+    (tmp_path / "t.csv").write_text("city,income,visits\n,-,-\n,10,2\n")
+    said = dstack("predict", model, tmp_path / "t.csv").stderr
+    assert "can use in 'city'." in said
+    assert "nothing to predict from in 1 row, the first in line 2" in said
+
+
 def test_a_table_with_no_rows_gives_a_header_and_a_warning(model, tmp_path):
     result = dstack("predict", model, write(customers(0), tmp_path / "t.csv"))
     assert result.stdout == "prediction\n"

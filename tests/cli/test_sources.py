@@ -1,5 +1,6 @@
 import gzip
 import lzma
+import os
 import zipfile
 
 import pandas as pd
@@ -74,6 +75,14 @@ def test_compressed_files_are_read_and_a_cut_one_is_refused(tmp_path):
     (tmp_path / "cut.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:-12])
     with pytest.raises(Mistake, match="damaged"):
         read(tmp_path / "cut.csv.gz")
+
+
+def test_a_pipe_is_read():
+    source, sink = os.pipe()
+    with open(source, "rb"):
+        with open(sink, "wb") as pipe:
+            pipe.write(CLEAN.encode())
+        assert read(f"/dev/fd/{source}") == [["Köln", "01"], ["Oslo", "2"]]
 
 
 def test_parquet_parts_are_read_in_order_with_their_folders_as_columns(tmp_path):

@@ -28,7 +28,8 @@ def read(*texts, **notation):
         ("1,234.5", 1234.5), ("1.234,5", 1234.5), ("1\xa0234,5", 1234.5), ("1'234.5", 1234.5),
         ("12,34,567", 1234567), ("1.234.567", 1234567), ("0,125", 0.125), ("1.234", 1.234),
         (" +1.5E3 ", 1500), ("\u22122", -2), ("(3.5)", -3.5), ("3.5-", -3.5),
-        ("-$1,200.50", -1200.5), ("12,5 €", 12.5), ("12.5%", 0.125), ("\uff11\uff12", 12), ("007", 7),
+        ("-$1,200.50", -1200.5), ("12,5 €", 12.5), ("12.5%", 0.125), ("\uff11\uff12", 12),
+        ("007", 7),
     ],
 )  # fmt: skip
 def test_a_number_is_read_however_it_is_spelled(text, value):
@@ -103,6 +104,17 @@ def test_dates_that_could_be_either_need_the_option():
         read("01/02/2024")
     assert read("01/02/2024", dates="mdy")[1] == [pd.Timestamp("2024-01-02")]
     assert read("01/02/2024", usual_dates="dmy")[1] == [pd.Timestamp("2024-02-01")]
+
+
+def test_numbers_with_units_are_labels_and_a_warning_says_so(capsys):
+    assert read(*(f"{n}cm" for n in range(30)))[0] == "category"
+    assert "without the units" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_a_duration_is_seconds_whatever_unit_parquet_stores(unit):
+    stored = pd.Series(pd.to_timedelta(["1min", None])).astype(f"duration[{unit}][pyarrow]")
+    np.testing.assert_array_equal(Notation().numbers(stored)[0], [60, np.nan])
 
 
 def test_labels_take_their_commonest_spelling_and_none_is_a_label():
