@@ -9,14 +9,18 @@ end. So the order is that of `_Rank`, and within a rank the group with the least
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from dstack.engine.job import Done, Expired, Failed, Job, Outcome, Plan
+
+# A group can have many thousands of ready jobs; the choice is among the first few.
+_CHOICE = 32
 
 
 class _Rank(IntEnum):
@@ -35,13 +39,17 @@ class _Rank(IntEnum):
 @dataclass
 class _Group:
     size_left: float = 0.0
-    ready: deque[Job] = field(default_factory=deque)
+    ready: OrderedDict[str, Job] = field(default_factory=OrderedDict)
     running: dict[str, float] = field(default_factory=dict)
     """When each running job started."""
     seconds: float = 0.0
     size_done: float = 0.0
     feeds: set[str] = field(default_factory=set)
     """The other groups that need this one's values."""
+
+    def choice(self, count: int = _CHOICE) -> list[Job]:
+        """Return the ready jobs that are next in line."""
+        return list(itertools.islice(self.ready.values(), count))
 
     def rate(self, now: float) -> float:
         """Seconds per unit of size: measured, or guessed from how long a job has been running."""
@@ -60,7 +68,7 @@ class Agenda:
         self._deadline = deadline
         self._open = dict(self.jobs)
         self._waits = {job.key: set(job.needs) & self.jobs.keys() for job in plan.jobs}
-        self._users: dict[str, set[str]] = {job.key: set() for job in plan.jobs}
+        self._users: dict[str, dict[str, None]] = {job.key: {} for job in plan.jobs}
         self._followers: dict[str, list[Job]] = {}
         self._groups = {job.group: _Group() for job in plan.jobs}
         self._held: set[str] = set()
@@ -68,13 +76,13 @@ class Agenda:
         for job in plan.jobs:
             self._groups[job.group].size_left += job.size
             for need in self._waits[job.key]:
-                self._users[need].add(job.key)
+                self._users[need][job.key] = None
                 self._groups[self.jobs[need].group].feeds |= {job.group} - {self.jobs[need].group}
             for key in job.after:
                 self._waits[job.key].add(key)
                 self._followers.setdefault(key, []).append(job)
             if not self._waits[job.key]:
-                self._groups[job.group].ready.append(job)
+                self._groups[job.group].ready[job.key] = job
 
     @property
     def finished(self) -> bool:
@@ -99,15 +107,17 @@ class Agenda:
         groups = [g for g in self._groups.values() if g.ready]
         if len(self._held) > slots:
             # Use up the values that wait on the workers before making more of them.
-            groups = [g for g in groups if self._held.intersection(g.ready[0].needs)] or groups
+            groups = [
+                g for g in groups if not self._held.isdisjoint(g.choice(1)[0].needs)
+            ] or groups
         if not groups:
             return None
         if self._deadline is None:
             group = max(groups, key=lambda g: self._path_seconds(g, now))
         else:
             group = self._most_promising(groups, slots, self._deadline - now)
-        job = max(group.ready, key=lambda j: (j.size, not near.isdisjoint(j.needs)))
-        group.ready.remove(job)
+        job = max(group.choice(), key=lambda j: (j.size, not near.isdisjoint(j.needs)))
+        del group.ready[job.key]
         group.running[job.key] = now
         return job
 
@@ -115,7 +125,8 @@ class Agenda:
         """Make a started job ready again, as when its worker is lost."""
         group = self._groups[job.group]
         if group.running.pop(job.key, None) is not None:
-            group.ready.appendleft(job)
+            group.ready[job.key] = job
+            group.ready.move_to_end(job.key, last=False)
 
     def settle(self, outcome: Done | Failed) -> list[Outcome]:
         """Record an outcome; return it with the failures that follow from it.
@@ -133,7 +144,7 @@ class Agenda:
         group.size_done += job.size
         if not job.gather:
             self._held.add(job.key)
-        for key in sorted(self._users[job.key]):
+        for key in self._users[job.key]:
             self._stop_waiting(self.jobs[key], job.key)
         self._close(job)
         return [outcome]
@@ -154,12 +165,12 @@ class Agenda:
         if job.key in self._open and key in self._waits[job.key]:
             self._waits[job.key].remove(key)
             if not self._waits[job.key]:
-                self._groups[job.group].ready.append(job)
+                self._groups[job.group].ready[job.key] = job
 
     def _fail(self, job: Job, error: BaseException) -> list[Outcome]:
         outcomes: list[Outcome] = [Failed(job.key, error)]
         members = [job, *(other for other in self._open.values() if other.group == job.group)]
-        users = [key for member in members for key in sorted(self._users[member.key])]
+        users = [key for member in members for key in self._users[member.key]]
         for key in users:
             if key in self._open and self.jobs[key].group != job.group:
                 outcomes += self._fail(self.jobs[key], error)
@@ -175,12 +186,12 @@ class Agenda:
                 continue
             group = self._groups[job.group]
             group.size_left -= job.size
-            if group.running.pop(job.key, None) is None and job in group.ready:
-                group.ready.remove(job)
+            group.running.pop(job.key, None)
+            group.ready.pop(job.key, None)
             for follower in self._followers.get(job.key, ()):
                 self._stop_waiting(follower, job.key)
             for need in self.jobs.keys() & set(job.needs):
-                self._users[need].discard(job.key)
+                del self._users[need][job.key]
                 if self._users[need]:
                     continue
                 closing.append(self.jobs[need])
@@ -190,7 +201,7 @@ class Agenda:
 
     def _path_seconds(self, group: _Group, now: float) -> float:
         """The length of the group's longest ready job, and of what has to follow it."""
-        size = max((job.size for job in group.ready), default=1.0)
+        size = max((job.size for job in group.choice()), default=1.0)
         after = [self._path_seconds(self._groups[name], now) for name in group.feeds]
         return group.rate(now) * size + max(after, default=0.0)
 
@@ -206,7 +217,7 @@ class Agenda:
                 return _Rank.UNTRIED, 0
             rate = group.seconds / group.size_done
             work = rate * (group.size_left - sum(self.jobs[key].size for key in group.running))
-            longest = rate * max((job.size for job in group.ready), default=0.0)
+            longest = rate * max((job.size for job in group.choice()), default=0.0)
             if max(work / slots, longest) > seconds:
                 return _Rank.HOPELESS, -work
             return (_Rank.CHEAP if work <= share * seconds * slots else _Rank.FEASIBLE), -work

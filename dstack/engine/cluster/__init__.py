@@ -8,6 +8,7 @@ worker thread, in the agenda's order, and starts a job again when its worker is 
     crew        the workers that may be used, and their free threads
     inputs      the plan's inputs, sent once and in pieces
     backlog     tells the scheduler how much work is still to come
+    flight      one job on one worker
     dispatch    the loop
     tasks       what runs on the workers; `quarantine` is its way of running a job that may crash
 """

@@ -1,11 +1,8 @@
 """Keep one job in flight per worker thread, and start jobs again when their workers are lost.
 
-A job is tied to its worker, so Dask never reruns it: a job that crashed one worker would crash
-the next. Nobody knows why a worker died, so every job that was on it becomes a suspect, and runs
-again in quarantine, as do the other jobs of its group until it is cleared.
-
-A job that is not gathered is the exception, since Dask has to make its value again if that is
-lost. It is free to move, and quarantines itself wherever it was not sent.
+Nobody knows why a worker died, so every job that was on it becomes a suspect, and runs again in
+quarantine, as do the other jobs of its group until it is cleared. Where crashes are expected
+(`Settings.isolate`), a group also stays in quarantine until one of its jobs has ended.
 """
 
 from __future__ import annotations
@@ -15,7 +12,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Future, KilledWorker
@@ -24,27 +20,14 @@ from dstack.engine import parcel
 from dstack.engine.agenda import Agenda
 from dstack.engine.cluster.backlog import Backlog
 from dstack.engine.cluster.crew import Crew, Worker
+from dstack.engine.cluster.flight import Flight
 from dstack.engine.cluster.inputs import Inputs
-from dstack.engine.cluster.link import Link, call
+from dstack.engine.cluster.link import Link
 from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Outcome, Plan, Settings
 
 _TICK_SECONDS = 0.05
 # A job that has not started this long after it was sent is waiting behind someone else's task.
 _STUCK_SECONDS = 2.0
-
-
-@dataclass(eq=False)
-class _Flight:
-    """A job that has been submitted."""
-
-    job: Job
-    worker: Worker
-    threads: int
-    quarantined: bool
-    task: Future
-    report: Future
-    """The future of the outcome: the task itself, if the job is gathered."""
-    look_at: float = field(default_factory=lambda: time.monotonic() + _STUCK_SECONDS)
 
 
 class Dispatch:
@@ -57,7 +40,7 @@ class Dispatch:
         self._crew = Crew(link, plan, self._recall)
         self._inputs = Inputs(link, plan.inputs)
         self._backlog = Backlog(link)
-        self._flights: dict[str, _Flight] = {}
+        self._flights: dict[str, Flight] = {}
         self._kept: dict[str, Future] = {}
         self._untried = {job.group for job in plan.jobs} if settings.isolate else set()
         self._suspects: dict[str, str] = {}
@@ -69,6 +52,7 @@ class Dispatch:
         """Yield outcomes until the agenda is finished or the deadline comes."""
         while not self._agenda.finished:
             if time.monotonic() >= self._deadline:
+                self._land()
                 self._news += self._agenda.expire()
                 break
             if self._link.client is not None:
@@ -86,6 +70,7 @@ class Dispatch:
     def _steer(self) -> None:
         crew = self._crew
         crew.poll()
+        self._land()
         if (error := crew.deserted()) is not None:
             if self._suspects:
                 error.add_note(f"Workers were lost while running {', '.join(self._suspects)}.")
@@ -94,6 +79,8 @@ class Dispatch:
             self._inputs.send(free[0].address)
             if self._inputs.sent:
                 self._backlog.keep(self._inputs.futures.values(), workers=len(crew.workers))
+                if borrowed := list(self._inputs.borrowed.values()):
+                    self._link.ask(lambda client: client.who_has(borrowed), self._note_holders)
         if self._inputs.sent:
             self._fill()
         if self._inputs.sent or not crew.workers:
@@ -116,55 +103,46 @@ class Dispatch:
                 self._settle(Failed(job.key, error))
 
     def _start(self, job: Job, worker: Worker, threads: int) -> None:
-        for key in self._inputs.unportable.keys() & set(job.needs):
-            raise parcel.Unportable(
-                f"The input {key!r} cannot be sent. {self._inputs.unportable[key]}"
-            )
-        needs = [self._kept.get(key) or self._inputs.futures[key] for key in job.needs]
+        needs = [self._kept.get(key) or self._inputs.future(key) for key in job.needs]
         quarantined = job.group in self._untried or job.group in self._suspects.values()
-        packed = parcel.pack(job, whole=True).data
-        trusted_at = "" if quarantined else worker.address
-        place = {"workers": [worker.address], "allow_other_workers": not job.gather}
-        body = (call, "perform", packed, job.key, threads, trusted_at, *needs)
-        task = report = self._link.submit((job.group, job.key), body, **place)
-        if not job.gather:
-            report = self._link.submit(("report", job.key), (call, "report", task), **place)
-        flight = self._flights[job.key] = _Flight(job, worker, threads, quarantined, task, report)
-        worker.busy += threads
-        worker.holds |= self._kept.keys() & set(job.needs)
-        self._link.fetch(report, functools.partial(self._land, flight))
+        flight = Flight(self._link, job, needs, worker, threads, quarantined=quarantined)
+        self._flights[job.key] = flight
+        worker.holds.update(key for key in job.needs if key in self._kept)
+        self._link.fetch(flight.report, functools.partial(self._receive, flight))
 
-    def _land(self, flight: _Flight, answer: Any) -> None:
-        job = flight.job
+    def _receive(self, flight: Flight, answer: Any) -> None:
         if isinstance(answer, KilledWorker) and answer.task == flight.task.key:
             self._crew.lose(flight.worker)
-            return
-        try:
-            outcome = (
-                Failed(job.key, answer) if isinstance(answer, BaseException) else answer.value()
-            )
-        except parcel.Unportable as error:
-            outcome = Failed(job.key, error)
-        keep = isinstance(outcome, Done) and not job.gather and self._agenda.is_open(job.key)
-        if keep:
-            self._kept[job.key] = flight.task
-            self._link.untie(flight.task)
-            flight.worker.holds.add(job.key)
-        self._end(flight, keep=keep)
-        flight.worker.proven = True
-        self._untried.discard(job.group)
-        self._settle(outcome)
+        else:
+            flight.receive(answer)
 
-    def _end(self, flight: _Flight, *, keep: bool = False) -> None:
-        del self._flights[flight.job.key]
-        flight.worker.busy -= flight.threads
-        self._link.release(flight.report, *([] if keep else [flight.task]))
+    def _land(self) -> None:
+        for flight in list(self._flights.values()):
+            if (outcome := flight.advance()) is None:
+                continue
+            job = self._flights.pop(flight.job.key).job
+            if isinstance(outcome, Done) and not job.gather and self._agenda.is_open(job.key):
+                self._kept[job.key] = flight.keep()
+            else:
+                flight.end()
+            flight.worker.proven = True
+            self._untried.discard(job.group)
+            self._settle(outcome)
 
     def _settle(self, outcome: Done | Failed) -> None:
         self._suspects.pop(outcome.key, None)
         self._news += self._agenda.settle(outcome)
         for key in self._agenda.spent():
             self._link.release(self._kept.pop(key))
+            for worker in self._crew.workers.values():
+                worker.holds.discard(key)
+
+    def _note_holders(self, answer: Any) -> None:
+        """Learn where the borrowed inputs are. This only guides placement, so it may fail."""
+        if not isinstance(answer, BaseException):
+            for key, future in self._inputs.borrowed.items():
+                for address in self._crew.workers.keys() & set(answer.get(future.key, ())):
+                    self._crew.workers[address].holds.add(key)
 
     def _recall(self, worker: Worker) -> None:
         """Take back the jobs of a lost worker."""
@@ -172,7 +150,7 @@ class Dispatch:
         flights = [flight for flight in self._flights.values() if flight.worker is worker]
         for flight in flights:
             job = flight.job
-            self._end(flight)
+            self._flights.pop(job.key).end()
             self._suspects[job.key] = job.group
             # A job never pays for a neighbour that may have been the cause.
             if all(other.quarantined for other in flights if other is not flight):
@@ -190,17 +168,18 @@ class Dispatch:
         """With threads to spare, see whether the jobs in flight are really running."""
         now = time.monotonic()
         for flight in self._flights.values():
-            if now >= flight.look_at and any(w.proven and w is not flight.worker for w in free):
-                flight.look_at = math.inf
+            due = not flight.looked_at and now >= flight.sent_at + _STUCK_SECONDS
+            if due and any(w.proven and w is not flight.worker for w in free):
+                flight.looked_at = True
                 self._link.ask(
                     functools.partial(_call_stack, flight.task),
                     functools.partial(self._move_if_stuck, flight),
                 )
 
-    def _move_if_stuck(self, flight: _Flight, stacks: Any) -> None:
+    def _move_if_stuck(self, flight: Flight, stacks: Any) -> None:
         if stacks or self._flights.get(flight.job.key) is not flight or flight.task.done():
             return
-        self._end(flight)
+        self._flights.pop(flight.job.key).end()
         self._agenda.put_back(flight.job)
         if not flight.worker.check:
             self._crew.check(flight.worker)

@@ -25,11 +25,12 @@ _PIECES_IN_FLIGHT = 8
 
 
 class Inputs:
-    """The inputs of one run."""
+    """Values on their way to a cluster. A parcel stands for its value; a future is there already."""
 
     def __init__(self, link: Link, values: Mapping[str, Any]) -> None:
         self.futures: dict[str, Future] = {}
-        self.unportable: dict[str, parcel.Unportable] = {}
+        self.borrowed = {key: value for key, value in values.items() if isinstance(value, Future)}
+        self._unportable: dict[str, parcel.Unportable] = {}
         self.sent = False
         self._link, self._values = link, values
         self._address: str | None = None
@@ -52,6 +53,12 @@ class Inputs:
             # The pieces leave the worker, but the scheduler keeps them for as long as the input.
             self._link.release(*set(self._tasks) - set(self.futures.values()))
 
+    def future(self, key: str) -> Future:
+        """Return the future of an input that has been sent."""
+        if key in self._unportable:
+            raise parcel.Unportable(f"The input {key!r} cannot be sent. {self._unportable[key]}")
+        return self.borrowed.get(key) or self.futures[key]
+
     def recall(self, address: str) -> None:
         """Start again, if this lost worker was being sent the inputs."""
         if self.sent or address != self._address:
@@ -61,15 +68,21 @@ class Inputs:
                 f"{MAX_ATTEMPTS} workers were lost while they received the data, last {address}."
                 " One needs memory for twice its size. Use larger workers, or a Dask collection."
             )
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Take back all that has been sent."""
         self._link.release(*self._tasks)
         self._address, self._tasks, self._in_flight = None, [], set()
 
     def _send_all(self) -> Iterator[Future]:
         for key, value in self._values.items():
+            if key in self.borrowed:
+                continue
             try:
-                packed = parcel.pack(value)
+                packed = value if isinstance(value, parcel.Parcel) else parcel.pack(value)
             except parcel.Unportable as error:
-                self.unportable[key] = error
+                self._unportable[key] = error
                 continue
             parts = [np.frombuffer(part, np.uint8) for part in (packed.data, *packed.buffers)]
             sizes = [len(part) for part in parts]

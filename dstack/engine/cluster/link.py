@@ -152,7 +152,7 @@ class Link:
             if future.cancelled():
                 raise RuntimeError(
                     f"The tasks of this fit were cancelled on the Dask cluster at {self.address},"
-                    " as happens when it is restarted."
+                    " as happens when it is restarted, or loses data that was scattered to it."
                 )
             then(answer)
 

@@ -25,7 +25,7 @@ class Packed:
     def __init__(self, data: Any, buffers: Sequence[Any], outcome: bytes = b"") -> None:
         self.outcome = outcome
         """For the value of a job that is not gathered, the job's pickled outcome."""
-        self._parcel = parcel.Parcel(data, list(buffers))
+        self.parcel = parcel.Parcel(data, list(buffers))
         self._lock = threading.Lock()
         self._values: list[Any] = []
 
@@ -33,16 +33,16 @@ class Packed:
         """Return the value, which is rebuilt once in each process, around the same buffers."""
         with self._lock:
             if not self._values:
-                self._values.append(parcel.unpack(self._parcel))
+                self._values.append(parcel.unpack(self.parcel))
         return self._values[0]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         wrap = pickle.PickleBuffer if protocol >= 5 else bytearray
-        data, buffers = self._parcel
+        data, buffers = self.parcel
         return Packed, (wrap(data), [wrap(buffer) for buffer in buffers], self.outcome)
 
     def __sizeof__(self) -> int:
-        data, buffers = self._parcel
+        data, buffers = self.parcel
         return sum(memoryview(part).nbytes for part in (data, *buffers))
 
 
@@ -77,7 +77,7 @@ def join(sizes: Sequence[int], *pieces: np.ndarray) -> Packed:
     return Packed(parts[0], parts[1:])
 
 
-def perform(packed_job: bytes, key: str, threads: int, trusted_at: str, *needs: Packed) -> Packed:
+def perform(packed_job: bytes, key: str, threads: int, trusted_at: str, *needs: Any) -> Packed:
     """Run a job: in this process if it is the worker `trusted_at`, else in quarantine.
 
     The result is the job's outcome, unless the job is not gathered and succeeds. Then it is the
@@ -99,10 +99,10 @@ def report(result: Packed) -> Packed:
 
 
 def _attempt(
-    packed_job: bytes, key: str, threads: int, trusted_at: str, needs: Sequence[Packed]
+    packed_job: bytes, key: str, threads: int, trusted_at: str, needs: Sequence[Any]
 ) -> tuple[Done | Failed, bool]:
     job = parcel.unpack(parcel.Parcel(packed_job, []))
-    values = [need.value() for need in needs]
+    values = [need.value() if isinstance(need, Packed) else need for need in needs]
     for value in values:
         # A value was lost, and Dask's attempt to make it again failed.
         if isinstance(value, Failed):

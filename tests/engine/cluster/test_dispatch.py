@@ -128,6 +128,17 @@ def test_a_shared_value_stays_on_the_workers_until_its_last_user_ends(cluster, t
     assert len(os.listdir(tmp_path)) == 1
 
 
+def test_futures_of_another_client_are_used_and_left_alone(cluster):
+    parts = {f"part-{i}": cluster.client.submit(np.full, 3, i) for i in range(4)}
+    jobs = [Job(f"sum-{key}", total, (key, "X"), "sum") for key in parts]
+    outcomes = finish(cluster.address, jobs, {"X": X, **parts})
+    assert sorted(values(outcomes)) == [X.sum() + 3 * i for i in range(4)]
+    wait_until(lambda: set(cluster.tasks()) == {part.key for part in parts.values()})
+    assert parts["part-3"].result().sum() == 9
+    for part in parts.values():
+        part.release()
+
+
 def test_an_error_keeps_its_type_and_traceback_and_is_not_retried(cluster, tmp_path):
     def explode(x):
         raise ZeroDivisionError("no")

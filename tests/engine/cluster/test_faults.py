@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from dstack import StackingRegressor
 from dstack.engine.job import Job
 from tests.cluster_support import Cluster, wait_until
-from tests.engine.cluster.plans import start, sums, total, values
+from tests.engine.cluster.plans import logged, start, sums, total, values
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 from tests.namespaces import isolated_host
 
@@ -81,6 +81,23 @@ def test_a_large_input_and_a_shared_value_are_made_again_when_their_only_holder_
         cluster.add_worker()
         assert values(run) == [3 * total(large)] * 3
         wait_until(lambda: not cluster.tasks())
+
+
+def test_a_chain_of_durable_values_is_not_replayed_when_their_holder_dies(tmp_path):
+    def grow(x):
+        return x + np.ones(1_200_000)
+
+    step = partial(logged, tmp_path, grow)
+    jobs = [Job(f"{i + 1}", step, (f"{i}",), "chain", gather=False, durable=True) for i in range(3)]
+    jobs += sums(2, needs=("3",))
+    with Cluster(workers=1, forked=True) as cluster:
+        run = start(cluster.address, jobs, {"0": 0})
+        assert values(next(run) for _ in range(3)) == [None] * 3
+        cluster.kill_worker("worker-0")
+        cluster.add_worker()
+        assert values(run) == [3 * 1_200_000] * 2
+        wait_until(lambda: not cluster.tasks())
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_the_upload_starts_again_if_its_worker_dies():
