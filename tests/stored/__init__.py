@@ -1,0 +1,1 @@
+"""Model files that each release wrote, and the code that writes them."""

@@ -1,0 +1,98 @@
+"""The promise that a file written by any release opens in every later one."""
+
+import importlib
+import io
+import json
+import pickle
+import warnings
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+
+import dstack
+from dstack.storage import read_manifest
+from tests.stored.write import HERE, answers, command, write
+
+# Add to this list; never take from it. A class that moves must stay importable by its old name.
+NAMES_IN_PICKLES = {
+    "dstack.combine.auto.AutoClassifier",
+    "dstack.combine.auto.AutoRegressor",
+    "dstack.combine.corrected.CorrectedRegressor",
+    "dstack.combine.greedy.GreedyClassifier",
+    "dstack.combine.greedy.GreedyRegressor",
+    "dstack.combine.pool.PoolClassifier",
+    "dstack.combine.pool.PoolRegressor",
+    "dstack.plan.fit.OnlyClass",
+    "dstack.stacking.average.FoldAverage",
+    "dstack.stacking.classifier.StackingClassifier",
+    "dstack.stacking.record.Fit",
+    "dstack.stacking.regressor.StackingRegressor",
+    "dstack.wrappers.blockwise.Blockwise",
+    "dstack.wrappers.early_stopping.EarlyStopping",
+    "dstack.wrappers.incremental.Incremental",
+    "dstack.wrappers.subsample.Subsample",
+}
+# A stack's `errors_` can hold these.
+ERRORS_IN_PICKLES = {"dstack.engine.parcel.Unportable", "dstack.engine.process.ProcessLost"}
+
+FILES = sorted(HERE.glob("*/*.dstack"))
+HOLD_SCIKIT_LEARNS_MODELS = {"classifier-auto", "regressor-auto", "command"}
+
+
+def names_in(path):
+    names = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    with zipfile.ZipFile(path) as archive:
+        Recorder(io.BytesIO(archive.read("model.pkl"))).load()
+    return {name for name in names if name.startswith("dstack.")}
+
+
+def test_pickles_name_only_the_pinned_classes(tmp_path):
+    write(tmp_path)
+    assert set().union(*map(names_in, tmp_path.glob("*.dstack"))) == NAMES_IN_PICKLES
+
+
+@pytest.mark.parametrize("name", sorted(NAMES_IN_PICKLES | ERRORS_IN_PICKLES))
+def test_every_pinned_name_can_be_imported(name):
+    module, _, kind = name.rpartition(".")
+    assert isinstance(getattr(importlib.import_module(module), kind), type)
+
+
+def test_this_release_has_stored_its_files():
+    assert dstack.__version__ in {path.parent.name for path in FILES}
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_stored_file_opens_and_predicts_as_it_did(path):
+    assert "Leaderboard" in command("show", path)
+    libraries = read_manifest(path)["libraries"]
+    if int(np.__version__.split(".")[0]) < int(libraries["numpy"].split(".")[0]):
+        pytest.skip("NumPy does not read the pickles of a later major version")
+    minor = sklearn.__version__.split(".")[:2]
+    if path.stem in HOLD_SCIKIT_LEARNS_MODELS and libraries["scikit-learn"].split(".")[:2] != minor:
+        pytest.skip("scikit-learn does not promise to read another version's models")
+
+    if path.stem == "command":
+        found = command("predict", path, path.with_suffix(".csv"), "--proba")
+        expected = pd.read_csv(path.with_name("command-answers.csv"))
+        pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(found)), expected)
+        return
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        model = dstack.load(path)
+    found = answers(model)
+    for method, expected in json.loads(path.with_name("answers.json").read_text())[
+        path.stem
+    ].items():
+        assert np.ravel(found[method]).tolist() == pytest.approx(np.ravel(expected).tolist()), (
+            method
+        )
+    assert repr(model).startswith("Stacking")
+    assert model.fits_[0].model in model.get_params()
