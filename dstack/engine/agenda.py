@@ -107,9 +107,7 @@ class Agenda:
         groups = [g for g in self._groups.values() if g.ready]
         if len(self._held) > slots:
             # Use up the values that wait on the workers before making more of them.
-            groups = [
-                g for g in groups if not self._held.isdisjoint(g.choice(1)[0].needs)
-            ] or groups
+            groups = [g for g in groups if self._spares_memory(g.choice(1)[0])] or groups
         if not groups:
             return None
         if self._deadline is None:
@@ -160,6 +158,12 @@ class Agenda:
         """Return, once each, the jobs whose values nothing needs any more."""
         spent, self._spent = self._spent, []
         return spent
+
+    def _spares_memory(self, job: Job) -> bool:
+        # A job with `after` bounds its own read-ahead. Under a deadline it must not be held back,
+        # or a quick model would wait for a slow one to use up its values.
+        paced = self._deadline is not None and bool(job.after)
+        return paced or not self._held.isdisjoint(job.needs)
 
     def _stop_waiting(self, job: Job, key: str) -> None:
         if job.key in self._open and key in self._waits[job.key]:
