@@ -13,7 +13,7 @@ from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import StackingClassifier
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import get_scorer
-from sklearn.model_selection import KFold, cross_val_score
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
@@ -43,11 +43,14 @@ _REGRESSORS = [
     ("knn", KNeighborsRegressor()),
     ("tree", DecisionTreeRegressor(min_samples_leaf=5)),
 ]
+_BY_ACCURACY = _noise, [*_GUESSERS, ("tree", DecisionTreeClassifier())], "accuracy"
+# Without the base rate among the models, a stack would truly gain, by ignoring them all.
+_BY_LOG_LOSS = _noise, [*_GUESSERS, ("base rate", DummyClassifier())], "neg_log_loss"
 WORLDS = {
-    "noise, accuracy": (_noise, [*_GUESSERS, ("tree", DecisionTreeClassifier())], "accuracy"),
-    # Without the base rate among the models, a stack would truly gain, by ignoring them all.
-    "noise, log loss": (_noise, [*_GUESSERS, ("base rate", DummyClassifier())], "neg_log_loss"),
-    "signal, RMSE": (_signal, _REGRESSORS, "neg_root_mean_squared_error"),
+    "noise, accuracy": (*_BY_ACCURACY, StratifiedKFold),
+    "noise, accuracy, unstratified": (*_BY_ACCURACY, KFold),
+    "noise, log loss": (*_BY_LOG_LOSS, StratifiedKFold),
+    "signal, RMSE": (_signal, _REGRESSORS, "neg_root_mean_squared_error", KFold),
 }
 
 
@@ -57,11 +60,12 @@ def trial(world: str, seed: int) -> tuple[float, float, float, float]:
     The fresh gain is that of a stack as large as an outer fold's. Its mean over many trials is
     the truth that the interval should cover.
     """
-    make, models, scoring = WORLDS[world]
+    make, models, scoring, splitter = WORLDS[world]
     kind = dstack.StackingClassifier if make is _noise else dstack.StackingRegressor
-    stack, (X, y) = kind(models, n_jobs=1, random_state=seed), make(ROWS + FRESH_ROWS, seed)
+    stack = kind(models, cv=splitter(5), n_jobs=1, random_state=seed)
+    X, y = make(ROWS + FRESH_ROWS, seed)
     found = dstack.evaluate(stack, X[:ROWS], y[:ROWS], scoring=scoring)
-    stack.set_params(cv=4).fit(X[: ROWS * 4 // 5], y[: ROWS * 4 // 5])
+    stack.set_params(cv=splitter(4)).fit(X[: ROWS * 4 // 5], y[: ROWS * 4 // 5])
     single = stack.named_estimators_[stack.leaderboard(scoring).index[0]]
     score = partial(get_scorer(scoring), X=X[ROWS:], y_true=y[ROWS:])
     return found.gain, *found.interval, score(stack) - score(single)
@@ -82,8 +86,12 @@ def report_simulation(trials: dict[str, list[Any]]) -> list[Target]:
     return targets
 
 
-def nested(quick: bool, contender: str) -> Run:
-    """Time five outer and four inner folds: 25 fits per model for scikit-learn, 15 for us."""
+def nested(quick: bool, inner: int, contender: str) -> Run:
+    """Time five outer folds: 15 fits per model for us, 5 x (`inner` + 1) for scikit-learn.
+
+    Five inner folds is the same stack as ours. Four are the other outer folds, as in `evaluate`,
+    so the scores must be equal.
+    """
     models, X, y = workloads.load("mix", quick)
     X, y, cv = X[:1_000], y[:1_000], KFold(5)
     if contender == OURS:
@@ -92,8 +100,7 @@ def nested(quick: bool, contender: str) -> Run:
         def scores() -> Any:
             return evaluate(stack, X, y, scoring="roc_auc").scores["stack"]
     else:
-        # Unshuffled, four inner folds of the training rows are the other four outer folds.
-        stack = StackingClassifier(models, cv=KFold(4))
+        stack = StackingClassifier(models, cv=KFold(inner))
         n_jobs = -1 if contender == "sklearn-all" else 1
         scores = partial(cross_val_score, stack, X, y, cv=cv, scoring="roc_auc", n_jobs=n_jobs)
     answer: list[float] = []
@@ -137,11 +144,15 @@ def main() -> None:
             seeds = range(3 if quick else 150)
             targets += report_simulation({w: [trial(w, seed) for seed in seeds] for w in WORLDS})
     if "nested" in options.cases:
-        race = Race.of(partial(in_fresh_process, nested, quick), options.contenders, options.runs)
-        harness.print_header("seconds", *race.runs, "scores")
-        times = [f"{race.seconds(name):.2f}" for name in race.runs]
-        harness.print_row("nested cross-validation", *times, race.agreement())
-        targets.append(Target("evaluate, against the best peer", race.speedup(), least=1.8))
+        names = options.contenders
+        harness.print_header("seconds", *names, "against the best peer", "scores")
+        for inner, label in ((5, "the same stack"), (4, "the same inner folds")):
+            race = Race.of(partial(in_fresh_process, nested, quick, inner), names, options.runs)
+            times = [f"{race.seconds(name):.2f}" for name in names]
+            scores = race.agreement() if inner == 4 else "not comparable"
+            harness.print_row(label, *times, f"{race.speedup():.2f}x", scores)
+            if inner == 5:
+                targets.append(Target(f"evaluate, against {label}", race.speedup(), least=1.8))
     if "combiners" in options.cases:
         report_combiners(2_000 if quick else 1_000_000)
     harness.print_targets(targets)
