@@ -123,6 +123,8 @@ def main() -> None:
         parser.error(f"unknown tasks {sorted(unknown)}: choose from {', '.join(TASKS)}")
     names = options.tasks or (["college", "attrition"] if options.quick else TASKS)
     seeds = range(FIRST_SEED, FIRST_SEED + (1 if options.quick else options.seeds))
+    if options.quick:
+        print("A quick run: these figures say nothing about the targets.")
     report([measure(name, seed) for name in names for seed in seeds])
 
 
