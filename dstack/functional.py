@@ -126,7 +126,7 @@ def fit_stacking(
     dict
         `"level-1"` (the fitted pairs), `"level-2"` (the fitted model) and `"use-proba"`.
     """
-    where = {"random_state": random_state, "n_jobs": n_jobs, "scheduler": scheduler}
+    where: dict[str, Any] = {"random_state": random_state, "n_jobs": n_jobs, "scheduler": scheduler}
     stack = StackingClassifier(list(level1_estimators), level2_estimator, cv="in-sample", **where)
     return _fit_stack(stack, X, y, use_probabilities)
 
@@ -160,7 +160,7 @@ def fit_stacking_with_CV(
         As for `fit_stacking`.
     """
     cv = StratifiedKFold(n_folds, shuffle=True, random_state=random_state)
-    where = {"random_state": random_state, "n_jobs": n_jobs, "scheduler": scheduler}
+    where: dict[str, Any] = {"random_state": random_state, "n_jobs": n_jobs, "scheduler": scheduler}
     stack = StackingClassifier(list(level1_estimators), level2_estimator, cv=cv, **where)
     return _fit_stack(stack, X, y, use_probabilities)
 

@@ -124,7 +124,7 @@ def _home(function: FunctionType) -> str | None:
 def _resolve(path: tuple[str, ...], function: FunctionType) -> tuple[Any, ...]:
     """Follow `name.attribute...` through the user's modules. An unbound name gives ()."""
     name, *attributes = path
-    builtins = function.__builtins__  # type: ignore[attr-defined]
+    builtins = function.__builtins__
     scope = function.__globals__ if name in function.__globals__ else builtins
     if name not in scope:
         return ()

@@ -79,7 +79,8 @@ class _Walk:
             raise Unfingerprintable(f"{type(error).__name__}: {error}") from error
 
     def digest(self, value: Any) -> bytes:
-        cls, key = type(value), id(value)
+        cls: type = type(value)
+        key = id(value)
         if cls in _ATOMS:
             return xxhash.xxh3_128_digest(marshal.dumps(value, _MARSHAL))
         if cls in (list, tuple) and _ATOMS.issuperset(map(type, value)):
@@ -159,7 +160,7 @@ def _reduced(value: Any) -> Parts:
     if isinstance(recipe, str):
         yield from _singleton(value, recipe)
         return
-    build, arguments, state, items, pairs, *_ = (*recipe, None, None, None)
+    build, arguments, state, items, pairs, *_ = [*recipe, None, None, None]
     yield from (type(value), build, arguments, state, list(items or ()), list(pairs or ()))
 
 

@@ -196,7 +196,7 @@ class _Plane:
         style: dict[str, Any] = {"s": 14, "edgecolors": "0.15", "linewidths": 0.4}
         shown = np.full(len(self.y), points)
         if self.classes is None:
-            ax.scatter(*self.rows[shown].T, c=self.y[shown], **style)
+            ax.scatter(self.rows[shown, 0], self.rows[shown, 1], c=self.y[shown], **style)
         else:
             marks = []
             for i, (label, colour) in enumerate(zip(self.classes, self.colours(), strict=True)):
