@@ -22,9 +22,9 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from benchmarks.harness import Target, print_header, print_row, print_targets, timed
 from benchmarks.tasks import TUNING, Task
 
-MAX_TRAIN, MAX_TEST = 3_000, 5_000
-TUNING_SEED = 0
-"""The default models were chosen on this split, so figures are reported on another."""
+MAX_TRAIN, MAX_TEST = 2_000, 3_000
+SEED = 2
+"""Splits 0 and 1 had a part in choosing the default models, so figures are reported on another."""
 
 CONTENDERS = ("dstack", "autogluon", "lightgbm")
 _DSTACK = (sys.executable, "-m", "dstack")
@@ -114,7 +114,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default all")
     parser.add_argument("--autogluon", metavar="PYTHON", help="an interpreter that has AutoGluon")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--seed", type=int, default=TUNING_SEED + 1, help="of the test split")
+    parser.add_argument("--seed", type=int, default=SEED, help="of the test split")
     parser.add_argument("--quick", action="store_true", help="one task, little data, as a check")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(TASKS):

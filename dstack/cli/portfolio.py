@@ -35,14 +35,14 @@ def base_models(request: Request, data: Training) -> list[tuple[str, Any]]:
     ratios = {"objective": "gamma", "metric": "l2"} if maker.skewed else {}
     recipes = {
         "lightgbm": lambda: maker.booster(
-            learning_rate=0.06, num_leaves=leaves, min_child_samples=10,
+            30, learning_rate=0.06, num_leaves=leaves, min_child_samples=10, max_bin=127,
             colsample_bytree=0.7, subsample=0.8, subsample_freq=1,
         ),
         "lightgbm-extra": lambda: maker.booster(
-            learning_rate=0.1, num_leaves=leaves, min_child_samples=5, extra_trees=True
+            100, learning_rate=0.07, num_leaves=leaves, min_child_samples=10, extra_trees=True
         ),
         "lightgbm-shallow": lambda: maker.booster(
-            learning_rate=0.12, num_leaves=8, max_depth=4, min_child_samples=5,
+            100, learning_rate=0.1, num_leaves=8, max_depth=4, min_child_samples=5,
             colsample_bytree=0.5, **ratios,
         ),
         "extra-trees": lambda: maker.forest("ExtraTrees", max_features=0.5),
@@ -71,16 +71,16 @@ class _Maker:
         )
         self.labels, self.one_hots, self.numbers = widths(data.columns)
 
-    def booster(self, **settings: Any) -> Any:
+    def booster(self, patience: int, **settings: Any) -> Any:
         import lightgbm
 
         if self.labels:
             settings["categorical_column"] = list(range(self.labels))
         booster = getattr(lightgbm, f"LGBM{self.kind}")(
-            n_estimators=2000, reg_lambda=1, max_bin=127, min_data_per_group=20, cat_smooth=20,
+            n_estimators=2000, reg_lambda=1, min_data_per_group=20, cat_smooth=20,
             max_cat_to_onehot=8, force_col_wise=True, verbose=-1, **settings,
         )  # fmt: skip
-        steps = [as_codes(self.data.columns, self.seed), EarlyStopping(booster, 30)]
+        steps = [as_codes(self.data.columns, self.seed), EarlyStopping(booster, patience)]
         return self._within(_MATRIX_CELLS // (self.labels + self.numbers), *steps)
 
     def forest(self, family: str, max_features: float) -> Any:
