@@ -6,6 +6,7 @@ everything that it can reach, but not by file or line, so moving code changes no
 
 from __future__ import annotations
 
+import builtins
 import dis
 import importlib
 import re
@@ -124,8 +125,7 @@ def _home(function: FunctionType) -> str | None:
 def _resolve(path: tuple[str, ...], function: FunctionType) -> tuple[Any, ...]:
     """Follow `name.attribute...` through the user's modules. An unbound name gives ()."""
     name, *attributes = path
-    builtins = function.__builtins__
-    scope = function.__globals__ if name in function.__globals__ else builtins
+    scope = function.__globals__ if name in function.__globals__ else vars(builtins)
     if name not in scope:
         return ()
     value = used = scope[name]

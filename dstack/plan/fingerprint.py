@@ -160,7 +160,8 @@ def _reduced(value: Any) -> Parts:
     if isinstance(recipe, str):
         yield from _singleton(value, recipe)
         return
-    build, arguments, state, items, pairs, *_ = [*recipe, None, None, None]
+    padded: list[Any] = list(recipe) + [None] * 3
+    build, arguments, state, items, pairs = padded[:5]
     yield from (type(value), build, arguments, state, list(items or ()), list(pairs or ()))
 
 
