@@ -42,7 +42,7 @@ from tests.cluster_support import Cluster
 
 FEATURES = [f"x{i}" for i in range(100)]
 FILE_ROWS, FILES = 150_000, 100
-SAMPLE_ROWS, META_ROWS = 50_000, 200_000
+SAMPLE_ROWS, META_ROWS = 20_000, 200_000
 WORKERS, READS = 2, 3
 
 

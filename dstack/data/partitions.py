@@ -60,6 +60,9 @@ class Recipe:
         """Compute the pieces, in the calling thread."""
         given = {key: DataNode(key, v) for key, v in zip(self.resident, resident, strict=True)}
         values = dask.get(self.graph | given, list(self.keys.values()), callbacks=())
+        if "pyarrow" in sys.modules:
+            # Arrow's allocator keeps several times a partition's size, which Dask counts as used.
+            sys.modules["pyarrow"].default_memory_pool().release_unused()
         return dict(zip(self.keys, values, strict=True))
 
 
