@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,11 @@ import numpy as np
 from dask.base import is_dask_collection
 from dask.core import flatten, get_dependencies, istask
 from dask.task_spec import DataNode, Task, TaskRef
+from dask.typing import Key
 from scipy import sparse
 
 Graph = dict[Any, Any]
-Keys = list[dict[str, Hashable]]
+Keys = list[dict[str, Key]]
 """For each partition, the key of each collection's piece of it."""
 
 LINE_UP = (
@@ -41,12 +42,12 @@ class Recipe:
     """Makes one partition of each of several collections."""
 
     graph: Graph
-    keys: dict[str, Hashable]
-    resident: tuple[Hashable, ...] = ()
+    keys: dict[str, Key]
+    resident: tuple[Key, ...] = ()
     """The keys of values that live on a cluster. The caller has to supply those."""
 
     @classmethod
-    def of(cls, graph: Graph, keys: dict[str, Hashable]) -> Recipe:
+    def of(cls, graph: Graph, keys: dict[str, Key]) -> Recipe:
         """Keep of `graph` what these keys need."""
         needed = _upstream(graph, keys.values())
         resident = tuple(key for key in needed if _is_future(graph.get(key)) or key not in graph)
@@ -83,7 +84,7 @@ def take_apart(collections: Mapping[str, Any]) -> tuple[Graph, Keys, bool]:
     return graph, keys, False
 
 
-def futures_in(graph: Graph) -> dict[Hashable, Any]:
+def futures_in(graph: Graph) -> dict[Key, Any]:
     """Return the values of a graph that live on a cluster, as after `persist`."""
     found = {key: node for key, node in graph.items() if _is_future(node)}
     for node in graph.values():
@@ -91,7 +92,7 @@ def futures_in(graph: Graph) -> dict[Hashable, Any]:
     return found
 
 
-def spill(graph: Graph, keys: Sequence[Hashable], folder: str, threads: int) -> Graph:
+def spill(graph: Graph, keys: Sequence[Key], folder: str, threads: int) -> Graph:
     """Compute the keys into files, and return a graph that reads them."""
     paths = {key: os.path.join(folder, str(i)) for i, key in enumerate(keys)}
     writes = {path: Task(path, _write, TaskRef(key), path) for key, path in paths.items()}
@@ -153,7 +154,7 @@ def _joint(collections: Mapping[str, Any]) -> tuple[Graph, Keys]:
     return graph, [dict(zip(keys, row, strict=True)) for row in zip(*keys.values(), strict=True)]
 
 
-def _upstream(graph: Graph, keys: Iterable[Hashable]) -> dict[Hashable, None]:
+def _upstream(graph: Graph, keys: Iterable[Key]) -> dict[Key, None]:
     found = dict.fromkeys(keys)
     todo = list(found)
     while todo:
@@ -167,7 +168,7 @@ def _upstream(graph: Graph, keys: Iterable[Hashable]) -> dict[Hashable, None]:
 
 
 def _is_entangled(graph: Graph, keys: Keys) -> bool:
-    done: set[Hashable] = set()
+    done: set[Key] = set()
     for row in keys:
         work = {key for key in _upstream(graph, row.values()) if _is_work(graph.get(key))}
         if not done.isdisjoint(work):

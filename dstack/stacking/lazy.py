@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.lazy import layout_of, respond_lazily
@@ -40,7 +41,7 @@ def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
 def _travelling(stack: BaseStacking) -> BaseStacking:
     """Return a light copy, which a later fit of the stack does not change."""
     twin = copy.copy(stack)
-    vars(twin).update(dict.fromkeys(_STAYS_HOME))
+    twin.__dict__.update(dict.fromkeys(_STAYS_HOME))
     twin.n_jobs = 1  # The partitions are what runs in parallel.
     return twin
 
@@ -48,4 +49,4 @@ def _travelling(stack: BaseStacking) -> BaseStacking:
 def _layout(stack: BaseStacking, method: Callable[..., Any]) -> tuple[Any, list[str] | str]:
     if method.__name__ == "transform":
         return None if stack.passthrough else float, stack.get_feature_names_out().tolist()
-    return layout_of(method.__name__, stack._classes, stack._held_out["y"].shape[1:])
+    return layout_of(method.__name__, stack._classes, np.shape(stack._held_out["y"])[1:])

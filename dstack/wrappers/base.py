@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.base import is_classifier
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d, get_tags
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
@@ -23,17 +21,11 @@ from dstack.plan.metadata import final_route, plain_route, routing_enabled
 from dstack.plan.piecewise import Reading
 from dstack.plan.sampling import sample_rows
 from dstack.plan.spread.alone import fit_alone
+from dstack.wrappers.wrapper import Wrapper
 
 
-def _inner_has(method: str) -> Any:
-    return available_if(lambda self: hasattr(getattr(self, "estimator_", self.estimator), method))
-
-
-class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
+class PiecewiseWrapper(Wrapper):
     """Implements `plan.piecewise.Piecewise`, and fits in-memory data as a single partition."""
-
-    estimator: Any
-    estimator_: Any
 
     # These are only passed on, to an estimator that can take them.
     __metadata_request__fit = {"sample_weight": True, "groups": True, "time_ordered": True}  # noqa: RUF012
@@ -74,7 +66,9 @@ class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
             delattr(self, name)
         if is_lazy(X):
             fitted = vars(fit_alone(self, X, y, metadata))
-            vars(self).update({k: fitted[k] for k in fitted.keys() - self.get_params(deep=False)})
+            self.__dict__.update(
+                {k: fitted[k] for k in fitted.keys() - self.get_params(deep=False)}
+            )
         else:
             self._fit_in_memory(reading, indexable(X), np.asarray(y), metadata)
         return self
@@ -138,34 +132,12 @@ class PiecewiseWrapper(MetaEstimatorMixin, BaseEstimator):
         layout = layout_of(method, getattr(self, "classes_", None), self._target_shape)
         return respond_lazily(copy.copy(self), method, X, *layout)
 
-    def predict(self, X: Any) -> Any:
-        """Return the predicted labels or values; for a Dask collection, lazily."""
-        return self._respond("predict", X)
-
-    @_inner_has("predict_proba")
-    def predict_proba(self, X: Any) -> Any:
-        """Return each class's probability; for a Dask collection, lazily."""
-        return self._respond("predict_proba", X)
-
-    @_inner_has("decision_function")
-    def decision_function(self, X: Any) -> Any:
-        """Return the margins; for a Dask collection, lazily."""
-        return self._respond("decision_function", X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the accuracy of a classifier, or the R² of a regressor."""
-        metric = accuracy_score if is_classifier(self) else r2_score
-        weight = None if sample_weight is None else np.asarray(sample_weight)
-        return metric(np.asarray(y), np.asarray(self.predict(X)), sample_weight=weight)
-
     def __sklearn_tags__(self) -> Tags:
-        tags, inner = super().__sklearn_tags__(), copy.deepcopy(get_tags(self.estimator))
-        tags.estimator_type, tags.input_tags = inner.estimator_type, inner.input_tags
-        tags.classifier_tags, tags.regressor_tags = inner.classifier_tags, inner.regressor_tags
-        if tags.classifier_tags is not None:
+        tags = super().__sklearn_tags__()
+        if tags.classifier_tags is None:
+            tags.target_tags.multi_output = get_tags(self.estimator).target_tags.multi_output
+        else:
             tags.classifier_tags.multi_label = False
-        tags.target_tags.required = True
-        tags.target_tags.multi_output = inner.target_tags.multi_output and not inner.classifier_tags
         return tags
 
 

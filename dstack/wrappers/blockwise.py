@@ -66,11 +66,11 @@ class Blockwise(PiecewiseWrapper):
             relabel(member, classes[seen], codes_only=True)
             member = DummyClassifier() if len(seen) == 1 < len(classes) else member
         self.estimators_ = [self._fit_inner(member, X, y, metadata)] if weight else []
-        self._seen = [seen] * len(self.estimators_)
+        self._seen: list[Any] = [seen] * len(self.estimators_)
         self.weights_ = np.full(len(self.estimators_), weight)
 
     def _merge(self, copies: Sequence[Blockwise]) -> Self:
-        vars(self).update(vars(copies[0]))
+        self.__dict__.update(vars(copies[0]))
         self.estimators_ = [member for each in copies for member in each.estimators_]
         self._seen = [seen for each in copies for seen in each._seen]
         self.weights_ = np.concatenate([each.weights_ for each in copies])

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
-from sklearn.utils import Tags, check_consistent_length, check_random_state, get_tags
+from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, check_scalar, column_or_1d
 
 from dstack.data.labels import check_values, decode_labels, encode_labels
@@ -23,13 +20,10 @@ from dstack.plan.metadata import last_step
 from dstack.plan.relabel import relabel
 from dstack.wrappers.boosters import Part, stopper_for
 from dstack.wrappers.validation_rows import validation_mask
+from dstack.wrappers.wrapper import Wrapper
 
 
-def _inner_has(method: str) -> Any:
-    return available_if(lambda self: hasattr(getattr(self, "estimator_", self.estimator), method))
-
-
-class EarlyStopping(MetaEstimatorMixin, BaseEstimator):
+class EarlyStopping(Wrapper):
     """Stop a booster when its loss on some of its own training rows stops falling.
 
     Stopping on a stack's held-out fold would make that fold's predictions look better than they
@@ -169,28 +163,11 @@ class EarlyStopping(MetaEstimatorMixin, BaseEstimator):
             )
         return held
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict with the best round."""
+    def _respond(self, method: str, X: Any) -> Any:
         check_is_fitted(self)
-        predicted = self.estimator_.predict(X)
-        return predicted if self._classes is None else decode_labels(predicted, self._classes)
-
-    @_inner_has("predict_proba")
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return the best round's probabilities."""
-        check_is_fitted(self)
-        return self.estimator_.predict_proba(X)
-
-    @_inner_has("decision_function")
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Return the best round's margins."""
-        check_is_fitted(self)
-        return self.estimator_.decision_function(X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the accuracy of a classifier, or the R² of a regressor."""
-        metric = accuracy_score if is_classifier(self) else r2_score
-        return metric(y, self.predict(X), sample_weight=sample_weight)
+        output = getattr(self.estimator_, method)(X)
+        labelled = method == "predict" and self._classes is not None
+        return decode_labels(output, self.classes_) if labelled else output
 
     @property
     def classes_(self) -> Any:
@@ -208,13 +185,6 @@ class EarlyStopping(MetaEstimatorMixin, BaseEstimator):
     def feature_names_in_(self) -> np.ndarray:
         """The names of those columns, where the booster records them."""
         return self.estimator_.feature_names_in_
-
-    def __sklearn_tags__(self) -> Tags:
-        tags, inner = super().__sklearn_tags__(), copy.deepcopy(get_tags(self.estimator))
-        tags.estimator_type, tags.input_tags = inner.estimator_type, inner.input_tags
-        tags.classifier_tags, tags.regressor_tags = inner.classifier_tags, inner.regressor_tags
-        tags.target_tags.required = True
-        return tags
 
 
 def _codes(values: np.ndarray) -> np.ndarray:

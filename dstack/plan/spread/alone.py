@@ -12,7 +12,7 @@ from sklearn.base import is_classifier
 from dstack.data.labels import check_values, encode_labels
 from dstack.data.partitions import is_lazy
 from dstack.engine.job import Done, Failed, Settings
-from dstack.engine.notices import reissue
+from dstack.engine.notices import warn
 from dstack.engine.run import run
 from dstack.engine.site import capacity
 from dstack.plan.cloning import fresh
@@ -31,7 +31,7 @@ def fit_alone(wrapper: Any, X: Any, y: Any, metadata: Mapping[str, Any]) -> Any:
         sources = open_sources({k: v for k, v in given.items() if is_lazy(v)}, settings, cleanup)
         survey = Survey(sources, settings, classifier=classifier, keep=0, digest=False)
         constants = survey.share_out({k: v for k, v in given.items() if not is_lazy(v)})
-        # The smallest sample has a row of every class.
+        # The smallest sample has one row of every class; `repeat` spares a warning about that.
         spread, labels = by_rule(survey, n_folds=0, size=1, seed=0)
         codes, classes = (
             encode_labels(labels["y"].repeat(2))
@@ -49,6 +49,8 @@ def fit_alone(wrapper: Any, X: Any, y: Any, metadata: Mapping[str, Any]) -> Any:
                     raise outcome.error
                 assert isinstance(outcome, Done), "There is no deadline."
                 done.append(outcome)
-    for notice in dict.fromkeys(notice for outcome in done for notice in outcome.notices):
-        reissue(notice)
+    for category, message in dict.fromkeys(
+        notice for outcome in done for notice in outcome.notices
+    ):
+        warn(message, category)
     return done[-1].value["estimator"]

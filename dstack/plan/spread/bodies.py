@@ -57,7 +57,7 @@ class Course:
     """A model, and what it has to know of its splits."""
 
     model: Model
-    seen: dict[FoldId, Seen]
+    seen: Mapping[FoldId, Seen]
     classes: Classes
     config: dict[str, Any]
     coded: bool = True
@@ -180,7 +180,7 @@ def fit_apart(course: Course, folds: Sequence[FoldId], block: Block) -> Learners
     for fold in folds:
         whole = isinstance(block.trains[fold], slice) and course.seen[fold] is None
         alike.setdefault("whole" if whole else fold, []).append(fold)
-    learners = {}
+    learners: Learners = {}
     for same in alike.values():
         learner = course.begin(same[0])
         course.teach(learner, same[0], block)

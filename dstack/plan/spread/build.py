@@ -118,9 +118,9 @@ class _Builder:
             fitted |= dict.fromkeys(ready, self._add(f"{model.name}__ready", body, [], model.name))
         predicted = self._predictions(course, splits, fitted)
         for split in splits:
-            body = partial(bodies.finish, split.fold, seen[split.fold], split.keep)
+            finish = partial(bodies.finish, split.fold, seen[split.fold], split.keep)
             needs = (fitted[split.fold], *predicted[split.fold])
-            self._jobs.append(Job(job_key(model, split), body, needs, model.name))
+            self._jobs.append(Job(job_key(model, split), finish, needs, model.name))
 
     def _on_sample(self, course: Course, folds: list[FoldId], wants: Reading) -> dict[FoldId, str]:
         name, seed, shares = course.model.name, self._seed(wants), {}

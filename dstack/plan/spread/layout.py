@@ -116,6 +116,7 @@ def by_rule(survey: Survey, n_folds: int, size: int, seed: int) -> tuple[Spread,
 def _census(survey: Survey) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     """Return the classes, their counts in each partition, and where each first occurs."""
     tallies = survey.tallies()
+    # Twice over, or scikit-learn warns that labels which are all different may be a regression.
     codes, classes = encode_labels(np.concatenate([tally.classes for tally in tallies] * 2))
     assert isinstance(classes, np.ndarray)
     counts = np.zeros((len(tallies), len(classes)), dtype=np.int64)
@@ -139,7 +140,8 @@ def _pick(
 
 
 def _counts(strata: np.ndarray, trains: Sequence[np.ndarray], width: int) -> np.ndarray:
-    return np.array([np.bincount(strata[rows], minlength=width) for rows in (*trains, slice(None))])
+    sides = [*(strata[rows] for rows in trains), strata]
+    return np.array([np.bincount(side, minlength=width) for side in sides])
 
 
 def _checked(folds: list[Fold], size: int) -> list[Fold]:

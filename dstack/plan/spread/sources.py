@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import dask
+from dask.typing import Key
 
 from dstack.data.partitions import Graph, Recipe, futures_in, spill, take_apart
 from dstack.engine.job import Job, Plan, Settings
@@ -22,7 +23,7 @@ class Sources:
     """The partitions' recipes, and the values on a cluster that those start from."""
 
     recipes: list[Recipe]
-    futures: dict[Hashable, Any]
+    futures: dict[Key, Any]
 
     def plan(self, jobs: list[Job], inputs: Mapping[str, Any]) -> Plan:
         """Return a plan that has the values which its jobs read among its inputs."""
@@ -57,7 +58,7 @@ def open_sources(collections: Mapping[str, Any], settings: Settings, cleanup: Ex
     return Sources([Recipe.of(graph, row) for row in keys], futures)
 
 
-def _name(key: Hashable) -> str:
+def _name(key: Key) -> str:
     return f"__resident-{key}"
 
 
@@ -77,10 +78,10 @@ def _check_home(client: Any, settings: Settings) -> None:
     )
 
 
-def _persist(graph: Graph, keys: list[Hashable], settings: Settings, cleanup: ExitStack) -> Graph:
+def _persist(graph: Graph, keys: list[Key], settings: Settings, cleanup: ExitStack) -> Graph:
     # Only the client that owns a future may submit tasks that use it.
     owners = [future.client for future in futures_in(graph).values()]
-    client = owners[0] if owners else cleanup.enter_context(connected(settings)).client
+    client: Any = owners[0] if owners else cleanup.enter_context(connected(settings)).client
     futures = client.get(graph, keys, sync=False)
     for future in futures:
         cleanup.callback(future.release)

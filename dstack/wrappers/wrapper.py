@@ -1,0 +1,53 @@
+"""What every wrapper has: the methods, and the tags, of the estimator inside it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.metaestimators import available_if
+
+
+def _inner_has(method: str) -> Any:
+    return available_if(lambda self: hasattr(getattr(self, "estimator_", self.estimator), method))
+
+
+class Wrapper(MetaEstimatorMixin, BaseEstimator):
+    """A classifier or a regressor, whichever `estimator` is."""
+
+    estimator: Any
+    estimator_: Any
+
+    def _respond(self, method: str, X: Any) -> Any:
+        raise NotImplementedError
+
+    def predict(self, X: Any) -> Any:
+        """Return the predicted labels or values."""
+        return self._respond("predict", X)
+
+    @_inner_has("predict_proba")
+    def predict_proba(self, X: Any) -> Any:
+        """Return each class's probability."""
+        return self._respond("predict_proba", X)
+
+    @_inner_has("decision_function")
+    def decision_function(self, X: Any) -> Any:
+        """Return the margins."""
+        return self._respond("decision_function", X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy of a classifier, or the R² of a regressor."""
+        metric = accuracy_score if is_classifier(self) else r2_score
+        weight = None if sample_weight is None else np.asarray(sample_weight)
+        return metric(np.asarray(y), np.asarray(self.predict(X)), sample_weight=weight)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), copy.deepcopy(get_tags(self.estimator))
+        tags.estimator_type, tags.input_tags = inner.estimator_type, inner.input_tags
+        tags.classifier_tags, tags.regressor_tags = inner.classifier_tags, inner.regressor_tags
+        tags.target_tags.required = True
+        return tags
