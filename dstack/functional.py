@@ -222,7 +222,8 @@ def _fit_stack(stack: StackingClassifier, X: Any, y: Any, proba: bool) -> dict[s
     level1 = fit_level1(models, splits, problem.X, target, Options.of(stack, time.monotonic()))
     fitted = _fitted(level1, models, next(split for split in splits if split.keep))
     blocks, _ = oof.assemble(level1, models, splits, len(target.y))
-    level2 = seeded("final_estimator", stack._final_template()).fit(np.hstack(blocks), target.y)
+    features = np.hstack(list(blocks.values()))
+    level2 = seeded("final_estimator", stack._final_template()).fit(features, target.y)
     return {"level-1": fitted, "level-2": level2, "use-proba": bool(proba)}
 
 

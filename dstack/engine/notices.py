@@ -1,4 +1,4 @@
-"""Collect the warnings of one thread.
+"""Collect the warnings of one thread, and raise them for the user.
 
 `warnings.catch_warnings` swaps process-wide state, so jobs on several threads would take each
 other's warnings. Instead one filter and one hook serve all threads, and act only in those that
@@ -7,7 +7,9 @@ are collecting.
 
 from __future__ import annotations
 
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from typing import Any
 from dstack.engine.job import Notice
 
 _thread = threading.local()
+_NOT_THE_USER = ("dstack", "contextlib")
 
 
 class _MatchesWhileCollecting(type):
@@ -53,11 +56,16 @@ def collecting() -> Iterator[dict[Notice, None]]:
         _thread.notices = outer
 
 
-def reissue(notice: Notice) -> None:
-    """Raise a job's warning again, in the caller, whose filters decide what becomes of it."""
-    category, message = notice
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called dstack, however deep inside it the cause was found."""
     try:
         warning = category(message)
     except TypeError:  # Some categories' constructors want more than a message.
         warning = UserWarning(message)
-    warnings.warn(warning, stacklevel=4)
+    callers = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    ]
+    outside = (
+        i for i, module in enumerate(callers) if module.partition(".")[0] not in _NOT_THE_USER
+    )
+    warnings.warn(warning, stacklevel=1 + next(outside, 0))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
+from dstack.engine.notices import warn
 from dstack.plan.seeds import seed_splitter
 
 NO_FOLDS = ("prefit", "in-sample")
@@ -134,9 +134,17 @@ def _warn_of_split_groups(cv: Any, folds: list[Fold], groups: np.ndarray, *, ign
     """Index pairs and users' own splitters do not say whether they mind groups, so look."""
     if ignored or any(np.isin(groups[test], groups[train]).any() for train, test in folds):
         name = type(cv).__name__
-        warnings.warn(
+        warn(
             f"groups is ignored by cv ({name}), so rows of one group can be on both sides of a "
-            "fold. Pass a number as cv, or a splitter such as GroupKFold.",
-            UserWarning,
-            stacklevel=2,
+            "fold. Pass a number as cv, or a splitter such as GroupKFold."
         )
+
+
+def within(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
+    """Return the folds as positions among `rows`."""
+    if len(rows) == n:
+        return folds
+    position = np.full(n, -1)
+    position[rows] = np.arange(len(rows))
+    moved = [(position[train], position[test]) for train, test in folds]
+    return [(train[train >= 0], test[test >= 0]) for train, test in moved]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from dstack.engine.notices import warn
 from dstack.plan.build import Pair
 from dstack.plan.fingerprint import Unfingerprintable, fingerprint
 from dstack.plan.fit import Model, Target
@@ -44,7 +44,7 @@ def cache_keys(pairs: Sequence[Pair], X: Any, target: Target) -> dict[Pair, str]
             draw = None if is_seeded(model.estimator) else model.name
             return fingerprint(of_data(), model.estimator, metadata, draw)
         except Unfingerprintable as error:
-            warnings.warn(f"The fits of {model.name!r} are not cached: {error}", stacklevel=2)
+            warn(f"The fits of {model.name!r} are not cached: {error}")
             return None
 
     return {

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,25 +15,26 @@ from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.labels import Classes
-from dstack.data.rows import column_names, is_frame, n_columns, prepend_columns, take
+from dstack.data.rows import column_names, is_frame, n_columns, take
 from dstack.data.sklearn_private import wants_frames
 from dstack.plan.columns import align
-from dstack.plan.fit import Model
-from dstack.plan.folds import splits_of
+from dstack.plan.folds import Split, splits_of
 from dstack.plan.metadata import routing_enabled
 from dstack.plan.spread.layout import Spread
 from dstack.stacking import oof
 from dstack.stacking.checks import CONSTRAINTS
 from dstack.stacking.composition import Composition
+from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
 from dstack.stacking.fitted import fitted_models
 from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.level1 import Level1, Options, fit_level1
 from dstack.stacking.level2 import fit_level2
-from dstack.stacking.names import check_input_features, meta_names
 from dstack.stacking.partitioned import posed
 from dstack.stacking.predict import Predictor
 from dstack.stacking.prefit import score_prefit
 from dstack.stacking.problem import Problem
+
+_OPTIONAL_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "oof_indices_", "weights_")
 
 
 def final_has(method: str) -> Callable[[BaseStacking], bool]:
@@ -91,43 +93,38 @@ class BaseStacking(TransformerMixin, Composition):
             splits = splits_of(problem.folds, refit=self.refit)
             fit_models = score_prefit if self.cv == "prefit" else fit_level1
             level1 = fit_models(problem.models, splits, problem.X, problem.target, options)
-        models = level1.survivors(problem.models)
-
-        blocks, rows = oof.assemble(level1, models, splits, len(problem.target.y))
-        names = meta_names(self, [m.name for m in models], [block.shape[1] for block in blocks])
-        matrix = np.hstack(blocks)
-        features = matrix[rows]
-        if self.passthrough:
-            features = prepend_columns(take(problem.X, rows), features, names)
-        combiner = self.final_estimator if isinstance(self.final_estimator, str) else None
-        final, seen = fit_level2(problem, combiner, features, rows, len(models))
+        problem = replace(problem, models=level1.survivors(problem.models))
+        blocks, rows = oof.assemble(level1, problem.models, splits, len(problem.target.y))
+        held_out = {name: block[rows] for name, block in blocks.items()}
+        final, seen = fit_level2(problem, join(self, held_out, problem.X, rows), rows)
 
         # Nothing is stored until here, so a fit that fails leaves the earlier one whole.
-        self._forget()
-        self.oof_, self.final_estimator_, self._final_seen = matrix, final, seen
-        self._n_feature_outs = [block.shape[1] for block in blocks]
-        self._store(
-            problem, level1, models, fitted_models(level1, models, splits, problem.target.classes)
-        )
-        if combiner is not None and hasattr(final, "weights_"):
-            self.weights_ = {m.name: float(w) for m, w in zip(models, final.weights_, strict=True)}
+        for name in _OPTIONAL_ATTRIBUTES:
+            self.__dict__.pop(name, None)
+        self._store_data(problem)
+        self._store_level1(problem, level1, splits, blocks)
+        self.final_estimator_, self._final_seen = final, seen
+        if problem.combiner is not None and hasattr(final, "weights_"):
+            self.weights_ = dict(zip(blocks, map(float, final.weights_), strict=True))
         return self
 
-    def _forget(self) -> None:
-        for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
-            delattr(self, name)
-
-    def _store(
-        self, problem: Problem, level1: Level1, models: Sequence[Model], fitted: list[Any]
+    def _store_level1(
+        self, problem: Problem, level1: Level1, splits: list[Split], blocks: dict[str, np.ndarray]
     ) -> None:
-        by_name = {model.name: each for model, each in zip(models, fitted, strict=True)}
+        models = problem.models
+        fitted = fitted_models(level1, models, splits, problem.target.classes)
+        by_name = dict(zip(blocks, fitted, strict=True))
         self.estimators_ = fitted
         self.named_estimators_ = Bunch(**{n: by_name.get(n, "drop") for n, _ in self.estimators})
         self.stack_method_ = [model.method for model in models]
         self.errors_ = level1.errors
         self.fits_ = level1.records(models)
-        self._model_names = list(by_name)
+        self.oof_ = np.hstack(list(blocks.values()))
+        self._model_names = list(blocks)
+        self._n_feature_outs = [block.shape[1] for block in blocks.values()]
         self._prefit = self.cv == "prefit"
+
+    def _store_data(self, problem: Problem) -> None:
         # The leaderboard scores `oof_` against these, fold by fold.
         self._held_out = {
             "y": problem.target.y.copy(),
@@ -158,17 +155,19 @@ class BaseStacking(TransformerMixin, Composition):
             [self.stack_method_[i] for i in used],
             self._classes,
         )
+        if (ordered := in_fitted_order(self, X)) is not X:
+            # Most models refuse reordered columns, and should; LightGBM would misread them.
+            predictor.columns(take(X, slice(1)), n_jobs=1)
+            X = ordered
         found = predictor.as_given(X) if self._prefit else predictor.columns(X, self.n_jobs)
-        blocks = dict(zip(used, found, strict=True))
-        matrix = np.hstack(
-            [
-                blocks[i] if i in blocks else np.zeros((len(found[0]), width))
-                for i, width in enumerate(self._n_feature_outs)
-            ]
-        )
-        if not self.passthrough:
-            return matrix
-        return prepend_columns(X, matrix, meta_names(self, self._model_names, self._n_feature_outs))
+        by_place = dict(zip(used, found, strict=True))
+        blocks = {
+            name: by_place[i] if i in by_place else np.zeros((len(found[0]), width))
+            for i, (name, width) in enumerate(
+                zip(self._model_names, self._n_feature_outs, strict=True)
+            )
+        }
+        return join(self, blocks, X)
 
     def _respond(self, method: str, X: Any, **params: Any) -> Any:
         """Return what level 2 makes of the rows, in terms of all the class codes."""

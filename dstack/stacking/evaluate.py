@@ -13,16 +13,16 @@ import numpy as np
 import pandas as pd
 from dask.base import is_dask_collection
 
-from dstack.data.rows import prepend_columns, take, take_metadata
+from dstack.data.rows import take_metadata
 from dstack.plan.columns import Kind
 from dstack.plan.fit import Model
 from dstack.plan.folds import Split
 from dstack.stacking import answers, oof
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.evaluation import Evaluation
+from dstack.stacking.features import join
 from dstack.stacking.level1 import Level1, Options, fit_level1
 from dstack.stacking.level2 import fit_level2
-from dstack.stacking.names import meta_names
 from dstack.stacking.nesting import Nest, nest
 from dstack.stacking.problem import Problem, pose
 from dstack.stacking.scoring import Judge, mean_and_std
@@ -186,27 +186,17 @@ def _score_stack(
     given: list[np.ndarray],
 ) -> float:
     """Fit level 2 on the inner `blocks`, and score what it makes of the test rows' columns."""
-    target, models = problem.target, problem.models
-    names = meta_names(stack, [m.name for m in models], [block.shape[1] for block in blocks])
-
-    def features(matrix: np.ndarray, rows: np.ndarray) -> Any:
-        return (
-            prepend_columns(take(problem.X, rows), matrix, names) if stack.passthrough else matrix
-        )
-
+    target, names = problem.target, [model.name for model in problem.models]
     metadata = take_metadata(target.metadata, each.train, len(target.y))
     own = replace(target, y=target.y[each.train], metadata=metadata)
     held = oof.held_out([test for _, test in each.inner], len(each.train))
+    inner = {name: block[held] for name, block in zip(names, blocks, strict=True)}
+    features = join(stack, inner, problem.X, each.train[held])
     try:
-        final, seen = fit_level2(
-            replace(problem, target=own, folds=each.inner),
-            stack.final_estimator if isinstance(stack.final_estimator, str) else None,
-            features(np.hstack(blocks)[held], each.train[held]),
-            held,
-            len(models),
-        )
+        final, seen = fit_level2(replace(problem, target=own, folds=each.inner), features, held)
     except Exception as error:
         error.add_note(f"Raised by level 2 in outer fold {each.fold}, on {len(held)} rows.")
         raise
     stand_in = answers.for_level2(final, seen, target.classes)
-    return judge.score("the stack", stand_in, features(np.hstack(given), each.test), each.test)
+    features = join(stack, dict(zip(names, given, strict=True)), problem.X, each.test)
+    return judge.score("the stack", stand_in, features, each.test)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dstack.engine import parcel
 from dstack.engine.job import Done, Expired, Failed, Notice, Plan, Settings
-from dstack.engine.notices import reissue
+from dstack.engine.notices import warn
 from dstack.engine.run import run
 from dstack.plan.build import Pair, build_plan, job_key
 from dstack.plan.cache import Cache, open_cache
@@ -75,13 +74,12 @@ class Level1:
     def survivors(self, models: Sequence[Model]) -> list[Model]:
         """Pass the models' warnings on, and return the models that neither failed nor ran late."""
         for name, (category, message) in self.notices:
-            reissue((category, f"{message} [base model {name!r}]"))
+            warn(f"{message} [base model {name!r}]", category)
         kept = [model for model in models if model.name not in self.errors]
         if not kept:
             raise self._nothing_left()
         for name, error in self.errors.items():
-            message = f"The base model {name!r} is left out of the stack: {error!r}"
-            warnings.warn(message, UserWarning, stacklevel=3)
+            warn(f"The base model {name!r} is left out of the stack: {error!r}")
         return kept
 
     def records(self, models: Sequence[Model]) -> list[Fit]:
@@ -114,9 +112,8 @@ def fit_level1(
     plan = (plan_spread if isinstance(X, Spread) else build_plan)(list(missing.values()), X, target)
     for pair, done in finished_fits(plan, missing, level1, options):
         if cache is not None and pair in keys:
-            cache.put(
-                keys[pair], {k: v for k, v in vars(done).items() if k != "key"}, pair[0].estimator
-            )
+            entry = {name: value for name, value in vars(done).items() if name != "key"}
+            cache.put(keys[pair], entry, pair[0].estimator)
         level1.add(pair, done, cached=False)
     return level1
 
@@ -163,9 +160,8 @@ def _recall(cache: Cache, key: str, pair: Pair) -> Done | None:
     entry: Any = cache.get(key, model.estimator)
     if entry is None or (split.keep and entry["value"]["estimator"] is None):
         return None
-    return (
-        Done(job_key(*pair), **entry) if is_acceptable(model, entry["value"]["columns"]) else None
-    )
+    usable = is_acceptable(model, entry["value"]["columns"])
+    return Done(job_key(*pair), **entry) if usable else None
 
 
 def _storable(error: BaseException) -> BaseException:

@@ -11,22 +11,20 @@ from dstack.engine import budget
 from dstack.engine.run import worker_threads
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import Seen, seen_in
-from dstack.plan.folds import Fold
+from dstack.plan.folds import within
 from dstack.plan.relabel import relabel
 from dstack.stacking.problem import Problem
 
 
-def fit_level2(
-    problem: Problem, combiner: str | None, features: Any, rows: np.ndarray, n_models: int
-) -> tuple[Any, Seen]:
+def fit_level2(problem: Problem, features: Any, rows: np.ndarray) -> tuple[Any, Seen]:
     """Fit level 2 on the `features` of `rows`; return it, with the classes that it has seen."""
     target, final = problem.target, fresh(problem.final)
     y, seen = target.y[rows], None
-    if combiner is not None:
+    if problem.combiner is not None:
         final = make_combiner(
-            combiner,
+            problem.combiner,
             classifier=target.classes is not None,
-            n_models=n_models,
+            n_models=len(problem.models),
             default=final,
             splits=within(problem.folds, rows, len(target.y)) or None,
             random_state=problem.random_state,
@@ -38,13 +36,3 @@ def fit_level2(
     with budget.limit(worker_threads(), blas=False), budget.capped(final):
         final.fit(features, y, **target.routed(problem.final_route, rows))
     return final, seen
-
-
-def within(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
-    """Return the folds as positions among `rows`."""
-    if len(rows) == n:
-        return folds
-    position = np.full(n, -1)
-    position[rows] = np.arange(len(rows))
-    moved = [(position[train], position[test]) for train, test in folds]
-    return [(train[train >= 0], test[test >= 0]) for train, test in moved]

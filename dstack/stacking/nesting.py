@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import numbers
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,8 @@ import numpy as np
 from sklearn.model_selection import PredefinedSplit
 
 from dstack.data.rows import take
-from dstack.plan.folds import Fold, Split, draw_folds
-from dstack.stacking.level2 import within
+from dstack.engine.notices import warn
+from dstack.plan.folds import Fold, Split, draw_folds, within
 from dstack.stacking.problem import Problem
 
 
@@ -51,7 +50,7 @@ def nest(problem: Problem, cv: Any, *, refit: bool) -> list[Nest]:
         )
         if not nests:
             raise ValueError(message)
-        warnings.warn(f"{message} Those folds are left out.", UserWarning, stacklevel=3)
+        warn(f"{message} Those folds are left out.")
     return nests
 
 

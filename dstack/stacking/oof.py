@@ -15,13 +15,13 @@ from dstack.stacking.level1 import Level1
 
 def assemble(
     level1: Level1, models: Sequence[Model], splits: Sequence[Split], n: int
-) -> tuple[list[np.ndarray], np.ndarray]:
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Return each model's columns of the matrix, and the rows that have been held out."""
     tests = {split: split.test for split in splits if split.test is not None}
-    blocks = []
+    blocks = {}
     for model in models:
         parts: list[Any] = [level1.results[model, split]["columns"] for split in tests]
-        blocks.append(gather(list(tests.values()), parts, model.kind, n))
+        blocks[model.name] = gather(list(tests.values()), parts, model.kind, n)
     return blocks, held_out(list(tests.values()), n)
 
 

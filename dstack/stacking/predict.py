@@ -21,7 +21,7 @@ from dstack.data.labels import Classes
 from dstack.data.rows import indexable, n_columns, n_rows, take
 from dstack.engine.budget import lean
 from dstack.engine.job import Done, Failed, Job, Notice, Plan, Settings
-from dstack.engine.notices import reissue
+from dstack.engine.notices import warn
 from dstack.engine.run import count_cores, run, worker_threads
 from dstack.plan.columns import to_columns
 from dstack.plan.fit import apply_step
@@ -131,6 +131,6 @@ def _values(plan: Plan, settings: Settings) -> list[Any]:
             assert isinstance(outcome, Done), "There is no deadline."
             values[outcome.key] = outcome.value
             notices.update(dict.fromkeys(outcome.notices))
-    for notice in notices:
-        reissue(notice)
+    for category, message in notices:
+        warn(message, category)
     return [values[job.key] for job in plan.jobs]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.labels import Classes, check_values, encode_labels
 from dstack.data.rows import indexable
+from dstack.engine.notices import warn
 from dstack.engine.parts import parts
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import seen_in
@@ -42,6 +42,7 @@ class Problem:
     models: list[Model]
     final: Any
     """The unfitted estimator for level 2; where a combiner is named, the default one."""
+    combiner: str | None
     final_route: Route
     random_state: int | None
 
@@ -88,7 +89,9 @@ def pose(
     checks.check_combination(stack, models, X, y)
     route = final_route(final, list(metadata))
     _warn_of_missing_classes(y, classes, folds)
-    return Problem(X, Target(y, classes, metadata), folds, models, final, route, random_state)
+    combiner = stack.final_estimator if isinstance(stack.final_estimator, str) else None
+    target = Target(y, classes, metadata)
+    return Problem(X, target, folds, models, final, combiner, route, random_state)
 
 
 def _check_metadata(
@@ -187,10 +190,9 @@ def _warn_of_missing_classes(y: np.ndarray, classes: Classes, folds: list[Fold])
     if isinstance(classes, np.ndarray):
         rare = [np.setdiff1d(np.arange(len(classes)), y[folds[i][0]]) for i in lacking]
         which = f"the classes {classes[np.unique(np.concatenate(rare))].tolist()} are missing"
-    warnings.warn(
+    warn(
         f"Number of classes in training fold does not match total number of classes: in the "
         f"training rows of folds {lacking}, {which}. Those folds' models rule them out. "
         "Stratified folds, or merging the rarest classes, avoids this.",
         RuntimeWarning,
-        stacklevel=4,
     )

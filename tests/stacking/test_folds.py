@@ -95,7 +95,7 @@ def test_groups_that_the_splitter_ignores_are_a_warning(cv, routing):
         pytest.warns(UserWarning, match="groups is ignored by cv") as caught,
     ):
         StackingRegressor(MODELS, cv=cv, n_jobs=1).fit(X, y, groups=GROUPS)
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.filterwarnings("error")

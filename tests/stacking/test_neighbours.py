@@ -52,6 +52,15 @@ def test_the_boosters_classify_a_frame_with_categories_and_gaps(where):
     assert [stack.estimators_[i].n_jobs for i in (0, 1)] == [None, None]
 
 
+def test_reordered_columns_are_refused_or_read_by_name_but_never_misread():
+    frame = pd.DataFrame(X).add_prefix("x")
+    reordered = frame[frame.columns[::-1]]
+    stack = StackingClassifier([("light", LGBMClassifier(n_estimators=4, verbose=-1))], n_jobs=1)
+    assert_allclose(stack.fit(frame, CODES).transform(reordered), stack.transform(frame))
+    with pytest.raises(ValueError, match="feature names should match"):
+        StackingClassifier(SIMPLE, n_jobs=1).fit(frame, CODES).predict(reordered)
+
+
 def test_the_boosters_regress():
     models = boosters(LGBMRegressor, XGBRegressor, CatBoostRegressor)
     _, features, final = by_hand.stack(models, Ridge(), FRAME, X[:, 1], FOLDS, FRAME)

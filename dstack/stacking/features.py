@@ -1,11 +1,34 @@
-"""Name the meta-features, as scikit-learn's stacks do."""
+"""Join the models' columns into what level 2 sees, and name them as scikit-learn does."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
+
+from dstack.data.rows import Rows, column_names, indexable, prepend_columns, take
+
+
+def join(stack: Any, blocks: Mapping[str, np.ndarray], X: Any, rows: Rows = None) -> Any:
+    """Return each named model's columns, and with `passthrough` those `rows` of X beside them."""
+    matrix = np.hstack(list(blocks.values()))
+    if not stack.passthrough:
+        return matrix
+    names = meta_names(stack, list(blocks), [block.shape[1] for block in blocks.values()])
+    return prepend_columns(X if rows is None else take(indexable(X), rows), matrix, names)
+
+
+def in_fitted_order(stack: Any, X: Any) -> Any:
+    """Return a frame with the columns that the stack was fitted on in their order, if it has them.
+
+    Any other X is returned itself.
+    """
+    known, given = getattr(stack, "feature_names_in_", None), column_names(X)
+    if known is None or given is None or np.array_equal(known, given):
+        return X
+    return nw.from_native(X).select(*known).to_native() if sorted(known) == sorted(given) else X
 
 
 def meta_names(stack: Any, models: Sequence[str], widths: Sequence[int]) -> list[str]:
