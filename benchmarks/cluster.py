@@ -18,7 +18,7 @@ import joblib
 import numpy as np
 import sklearn.ensemble
 from distributed import Client
-from sklearn.dummy import DummyRegressor
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -29,6 +29,21 @@ from tests.faulty_models import Faulty, X, y
 
 OURS, PEER = "dstack", "scikit-learn on joblib's Dask backend"
 MB = 1e6
+
+
+class Sleeper(RegressorMixin, BaseEstimator):
+    """Sleeps, and learns just enough that its predictions depend on its rows and its length."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds = seconds
+
+    def fit(self, X: Any, y: Any) -> Sleeper:
+        time.sleep(self.seconds)
+        self.mean_ = y.mean()
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self.mean_ + np.sin(self.seconds * X[:, 0])
 
 
 @contextmanager
@@ -51,14 +66,14 @@ def race(options: Any, n_models: int, cv: int, workers: int, threads: int) -> li
     """Time models whose fits take from 0.25 to 6 s, listed in a random order."""
     lengths = np.geomspace(0.25, 6, n_models) * (0.05 if options.quick else 1)
     np.random.default_rng(0).shuffle(lengths)
-    models = [(f"m{i}", Faulty(i + 1.0, seconds=each)) for i, each in enumerate(lengths)]
+    models = [(f"m{i}", Sleeper(each)) for i, each in enumerate(lengths)]
     ideal = max((cv + 1) * lengths.sum() / (workers * threads), lengths.max())
     case = f"{n_models * (cv + 1)} fits on {workers} workers x {threads} threads"
     print_header(case, "seconds", f"over the ideal {ideal:.1f} s")
     ratios, answers = {}, []
     for contender in options.contenders:
         with warm_cluster(workers, threads):
-            fit(contender, [("m", Faulty())], (X, y))
+            fit(contender, [("m", Sleeper())], (X, y))
             began = time.perf_counter()
             stack = fit(contender, models, (X, y), cv)
             seconds = time.perf_counter() - began
@@ -99,18 +114,6 @@ def traffic(options: Any) -> list[Target]:
         each = ", ".join(f"{count / MB:.0f}" for count in received)
         print_row(contender, each, f"{worst[contender]:.2f}x")
     return [Target("bytes sent to a worker, over X", worst.get(OURS, np.nan), most=1.05)]
-
-
-class Sleeper(DummyRegressor):
-    """Predicts the mean, after a sleep."""
-
-    def __init__(self, seconds: float = 0.0) -> None:
-        super().__init__()
-        self.seconds = seconds
-
-    def fit(self, X: Any, y: Any) -> Sleeper:
-        time.sleep(self.seconds)
-        return super().fit(X, y)
 
 
 def large(options: Any) -> list[Target]:

@@ -12,14 +12,6 @@ from tests.cluster_support import wait_until
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 
 
-@pytest.fixture(params=["caller", "default", "threads", "cluster"])
-def where(request):
-    if request.param == "cluster":
-        return {"scheduler": request.getfixturevalue("cluster_address")}
-    options = {"caller": {"n_jobs": 1}, "threads": {"scheduler": "threads"}}
-    return {"n_jobs": 2} | options.get(request.param, {})
-
-
 def test_models_that_raise_or_predict_nan_are_dropped_and_not_retried(where, tmp_path):
     models = [
         ("raises", Faulty(fault="raise", folder=tmp_path)),

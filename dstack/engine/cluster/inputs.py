@@ -25,7 +25,7 @@ _PIECES_IN_FLIGHT = 8
 
 
 class Inputs:
-    """Values on their way to a cluster. A parcel stands for its value; a future is there already."""
+    """Values on their way to a cluster. A parcel stands for its value; a future is there."""
 
     def __init__(self, link: Link, values: Mapping[str, Any]) -> None:
         self.futures: dict[str, Future] = {}

@@ -117,6 +117,9 @@ class Link:
                 deliver()
                 deliver = self._answers.get_nowait()
         self._check()
+        # A restart cancels every future, perhaps while none is being watched.
+        if (oldest := next(iter(self._futures.values()), None)) is not None:
+            self._check_wanted(oldest)
 
     def lost(self, why: str) -> ConnectionError:
         """Return the error for a scheduler that is gone."""
@@ -147,16 +150,18 @@ class Link:
         self, future: Future, question: Callable[[Client], Any], then: Callable[[Any], None]
     ) -> None:
         def deliver(answer: Any) -> None:
-            if future.key not in self._futures:
-                return
-            if future.cancelled():
-                raise RuntimeError(
-                    f"The tasks of this fit were cancelled on the Dask cluster at {self.address},"
-                    " as happens when it is restarted, or loses data that was scattered to it."
-                )
-            then(answer)
+            if future.key in self._futures:
+                self._check_wanted(future)
+                then(answer)
 
         self.ask(question, deliver)
+
+    def _check_wanted(self, future: Future) -> None:
+        if future.cancelled():
+            raise RuntimeError(
+                f"The tasks of this fit were cancelled on the Dask cluster at {self.address},"
+                " as happens when it is restarted, or loses data that was scattered to it."
+            )
 
     def _check(self) -> None:
         if self.client is not None and self.client.status != "running":
@@ -228,8 +233,9 @@ def _dialled(address: str) -> Iterator[Link]:
 
 
 def _unreachable(address: str, seconds: float, cause: Exception) -> ConnectionError:
+    why = str(cause) or f"no answer in {seconds:g} s"
     error = ConnectionError(
-        f"Cannot reach a Dask scheduler at {address}: {str(cause) or f'no answer in {seconds:g} s'}."
+        f"Cannot reach a Dask scheduler at {address}: {why}."
         " Check the address, and that `dask scheduler` runs there."
         + (_TLS_ADVICE if address.startswith("tls://") else "")
     )

@@ -34,7 +34,7 @@ def test_an_unreachable_scheduler_is_named(accepts):
 
 
 def test_a_malformed_address_is_named():
-    with pytest.raises(ConnectionError, match="tcp://127.0.0.1:port"):
+    with pytest.raises(ConnectionError, match=r"tcp://127\.0\.0\.1:port"):
         stack_of("tcp://127.0.0.1:port").fit(X, y)
 
 
@@ -165,7 +165,7 @@ def test_tasks_cancelled_from_outside_end_the_fit(tmp_path):
         fitted = fit_in_background(stack_of(cluster.address, tmp_path))
         wait_until(lambda: begun(tmp_path))
         cluster.client.restart(wait_for_workers=False)
-        with pytest.raises(RuntimeError, match="cancelled .* restarted"):
+        with pytest.raises(RuntimeError, match=r"cancelled .* restarted"):
             fitted.result()
 
 
