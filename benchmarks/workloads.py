@@ -63,9 +63,9 @@ def textbook() -> Workload:
 
 def mix() -> Workload:
     models = [
-        ("forest", RandomForestClassifier(40, random_state=0)),
-        ("extra", ExtraTreesClassifier(40, random_state=0)),
-        ("booster", HistGradientBoostingClassifier(max_iter=80, random_state=0)),
+        ("forest", RandomForestClassifier(70, random_state=0)),
+        ("extra", ExtraTreesClassifier(70, random_state=0)),
+        ("booster", HistGradientBoostingClassifier(random_state=0)),
         ("logistic", make_pipeline(StandardScaler(), LogisticRegression())),
         ("ridge", RidgeClassifier()),
     ]
@@ -76,7 +76,7 @@ def slow() -> Workload:
     models = [
         ("logistic", make_pipeline(StandardScaler(), LogisticRegression())),
         ("bayes", GaussianNB()),
-        ("booster", GradientBoostingClassifier(n_estimators=100, random_state=0)),
+        ("booster", GradientBoostingClassifier(n_estimators=130, random_state=0)),
         ("tree", DecisionTreeClassifier(max_depth=6, random_state=0)),
         ("ridge", RidgeClassifier()),
     ]
@@ -86,7 +86,7 @@ def slow() -> Workload:
 def gil() -> Workload:
     X, y = load_digits(return_X_y=True)
     models = [
-        (f"mlp{width}", MLPClassifier(width, batch_size=16, max_iter=8, random_state=0))
+        (f"mlp{width}", MLPClassifier(width, batch_size=16, max_iter=12, random_state=0))
         for width in (16, 32, 48)
     ]
     return Workload(models, X / 16, y)
@@ -103,7 +103,7 @@ def wide(rows: int = 12_500) -> Workload:
 
 
 def tfidf() -> Workload:
-    reviews = _rdataset("modeldata", "training_data")[:1_000]
+    reviews = _rdataset("modeldata", "training_data")[:2_000]
     models = {
         "logistic": LogisticRegression(solver="liblinear", random_state=0),
         "svm": LinearSVC(random_state=0),

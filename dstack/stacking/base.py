@@ -145,9 +145,13 @@ class BaseStacking(TransformerMixin, Composition):
     def _classes(self) -> Classes:
         return getattr(self, "classes_", None)
 
+    def _check_fitted(self) -> None:
+        """scikit-learn's check reads every model's tags, which is felt when predicting one row."""
+        if not hasattr(self, "final_estimator_"):
+            check_is_fitted(self)
+
     def _features(self, X: Any, *, for_level2: bool) -> Any:
         """Return the meta-features. Level 2 has no use for those of a model with no weight."""
-        check_is_fitted(self)
         weights = getattr(self, "weights_", {}) if for_level2 else {}
         used = [i for i, name in enumerate(self._model_names) if weights.get(name) != 0] or [0]
         predictor = Predictor(
@@ -171,7 +175,7 @@ class BaseStacking(TransformerMixin, Composition):
 
     def _respond(self, method: str, X: Any, **params: Any) -> Any:
         """Return what level 2 makes of the rows, in terms of all the class codes."""
-        check_is_fitted(self)
+        self._check_fitted()
         if params and routing_enabled():
             params = process_routing(self, method, **params)["final_estimator_"][method]
         output = getattr(self.final_estimator_, method)(
@@ -181,6 +185,7 @@ class BaseStacking(TransformerMixin, Composition):
 
     def transform(self, X: Any) -> Any:
         """Return the base models' predictions, followed by X if `passthrough` is set."""
+        self._check_fitted()
         features = self._features(X, for_level2=False)
         return np.asarray(features) if is_frame(features) and not wants_frames(self) else features
 
