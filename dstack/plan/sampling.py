@@ -13,7 +13,7 @@ def shares(counts: np.ndarray, size: int, least: int = 1) -> np.ndarray:
     """
     if counts.sum() <= size:
         return counts.copy()
-    floor = np.minimum(counts, max(1, min(least, size // np.count_nonzero(counts))))
+    floor = np.minimum(counts, max(1, min(least, size // int(np.count_nonzero(counts)))))
     return floor + _evenly(counts - floor, max(0, size - int(floor.sum())), 0.5)
 
 

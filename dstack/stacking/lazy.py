@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.lazy import layout_of, respond_lazily
@@ -49,4 +48,5 @@ def _travelling(stack: BaseStacking) -> BaseStacking:
 def _layout(stack: BaseStacking, method: Callable[..., Any]) -> tuple[Any, list[str] | str]:
     if method.__name__ == "transform":
         return None if stack.passthrough else float, stack.get_feature_names_out().tolist()
-    return layout_of(method.__name__, stack._classes, np.shape(stack._held_out["y"])[1:])
+    y: Any = stack._held_out["y"]
+    return layout_of(method.__name__, stack._classes, y.shape[1:])

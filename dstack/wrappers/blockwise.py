@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from sklearn.dummy import DummyClassifier
 from dstack.data.labels import codes_of
 from dstack.data.rows import indexable, n_rows, take
 from dstack.engine.budget import lean
+from dstack.engine.notices import warn
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import align
 from dstack.plan.piecewise import Reading
@@ -75,11 +75,10 @@ class Blockwise(PiecewiseWrapper):
         self._seen = [seen for each in copies for seen in each._seen]
         self.weights_ = np.concatenate([each.weights_ for each in copies])
         if is_classifier(self) and any(len(seen) == 1 for seen in self._seen):
-            warnings.warn(
+            warn(
                 "Some partitions have only one class, so Blockwise learns nothing from them but "
                 "that class's share. Shuffle the rows across the partitions, or use Subsample.",
                 UserWarning,
-                stacklevel=2,
             )
         return self
 
