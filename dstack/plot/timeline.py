@@ -70,9 +70,9 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     if any(fit.fold is None for fit in fits):
         entries.append(("refit", Patch(facecolor="gray", edgecolor="white", hatch="//")))
     handles = [patch for _, patch in entries]
-    place_outside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+    outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
     # Names are set afterwards, as matplotlib would read "$" and a leading "_" in them.
-    legend = ax.legend(handles, ["."] * len(entries), ncols=1 + len(entries) // 9, **place_outside)
+    legend = ax.legend(handles, ["."] * len(entries), ncols=1 + len(entries) // 9, **outside)
     for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
         text.set(text=name, parse_math=False)
     return ax

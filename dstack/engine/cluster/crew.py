@@ -135,6 +135,7 @@ class Crew:
         if isinstance(answer, KilledWorker):
             self.lose(worker)
             return
+        assert worker.check is not None
         self._link.release(worker.check)
         worker.check = None
         worker.problem = _problem(worker.address, answer)

@@ -62,7 +62,7 @@ class Link:
 
     def attach(self, client: Client) -> None:
         """Start to use a connected client."""
-        self.loop = client.loop.asyncio_loop
+        self.loop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self.client = client
 
     def submit(self, name: tuple[str, str], task: Sequence[Any], **options: Any) -> Future:
@@ -80,6 +80,7 @@ class Link:
         # The coroutine is never cancelled, as Dask shares one request among several futures.
         # Releasing a future is what ends the wait for it.
         client, answers = self.client, self._answers
+        assert client is not None
 
         async def answer() -> None:
             try:
