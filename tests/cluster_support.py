@@ -124,6 +124,13 @@ class Cluster:
             self.client.close(timeout=1)
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def kill(process):
     """Kill a process and its children, as a power cut would."""
     with contextlib.suppress(psutil.NoSuchProcess):

@@ -4,8 +4,9 @@ Dask's scheduler keeps no order across workers, piles tasks up where their data 
 crash blames whatever was nearby. So the client decides: `dispatch` keeps one task in flight per
 worker thread, in the agenda's order, and starts a job again when its worker is lost.
 
-    link        the connection; nothing asked through it can block the caller
+    link        the connection, which `dial` opens; nothing asked through it can block the caller
     crew        the workers that may be used, and their free threads
+    packages    the check that a worker must pass first
     inputs      the plan's inputs, sent once and in pieces
     backlog     tells the scheduler how much work is still to come
     flight      one job on one worker

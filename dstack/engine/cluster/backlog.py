@@ -46,4 +46,4 @@ class Backlog:
         del self._stand_ins[wanted:]
 
     def _stand_in(self) -> Future:
-        return self._link.submit(("backlog", "job"), (len, self._inputs), workers=[_NOWHERE])
+        return self._link.submit(("backlog", "job"), (len, self._inputs), _NOWHERE)

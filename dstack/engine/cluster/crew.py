@@ -6,29 +6,24 @@ task needs a thread like any other, so a worker that is busy for someone else is
 
 from __future__ import annotations
 
-import asyncio
 import functools
-import importlib.metadata
-import sys
+import math
 import time
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import sklearn
 from distributed import Future, KilledWorker
 
-from dstack.engine import parcel
-from dstack.engine.cluster.link import Link, call, timeout
-from dstack.engine.job import Plan
+from dstack.engine.cluster import packages
+from dstack.engine.cluster.link import Link, timeout
+from dstack.engine.job import MAX_ATTEMPTS, Plan
+from dstack.engine.notices import warn
 
-_POLL_SECONDS = 0.1
+# The scheduler's answer grows with the cluster, so a large one is asked less often.
+_POLL_SECONDS, _POLL_SECONDS_PER_WORKER = 0.1, 0.01
 # How long the first jobs wait for the checks of the other workers, once one has passed.
 _GRACE_SECONDS = 2.0
-# Pickles of these are valid only in the release that made them.
-_SAME_VERSION = ("dstack", sklearn.__name__)
 
 
 @dataclass(eq=False)
@@ -42,15 +37,25 @@ class Worker:
     check: Future | None = None
     """The check that it has yet to answer."""
     problem: str | None = None
+    """What is wrong with its packages."""
+    stalled_since: float | None = None
+    """Since when Dask has had it paused, with no task running whose end could free its memory."""
     proven: bool = False
     """Whether it has ended a job of this run, and so has the inputs."""
     holds: set[str] = field(default_factory=set)
     """The jobs whose values it has."""
 
     @property
+    def excuse(self) -> str | None:
+        """Why the worker is of no use, if it is not."""
+        if self.stalled_since is None:
+            return self.problem
+        return f"The worker at {self.address} is paused, as happens when its memory is nearly full."
+
+    @property
     def free(self) -> int:
         """The threads that can take a job now."""
-        return 0 if self.check or self.problem else self.threads - self.busy
+        return 0 if self.check or self.excuse else self.threads - self.busy
 
 
 class Crew:
@@ -59,19 +64,18 @@ class Crew:
     def __init__(self, link: Link, plan: Plan, on_loss: Callable[[Worker], None]) -> None:
         self.workers: dict[str, Worker] = {}
         self._link, self._on_loss = link, on_loss
-        self._samples = []
-        for job in {job.group: job for job in plan.jobs}.values():
-            with suppress(parcel.Unportable):
-                self._samples.append(parcel.pack(job, whole=True).data)
+        self._survey = (packages.survey, packages.versions(), packages.samples(plan))
         self._opens_at: float | None = None
+        """When jobs may start at the latest; None until a worker has passed its check."""
         self._open = False
         self._next_poll = 0.0
         self._deserted_since = time.monotonic()
+        self._most_workers = self._losses = 0
 
     @property
     def threads(self) -> int:
         """The number of jobs that can run at once."""
-        return sum(worker.threads for worker in self.workers.values() if not worker.problem)
+        return sum(worker.threads for worker in self.workers.values() if not worker.excuse)
 
     def free(self) -> list[Worker]:
         """Return the workers that can take a job now."""
@@ -83,14 +87,14 @@ class Crew:
     def poll(self) -> None:
         """Ask who is there, if that is due. The answer is also the scheduler's sign of life."""
         if time.monotonic() >= self._next_poll:
-            self._next_poll = float("inf")
-            seconds = timeout("scheduler-timeout")
-            self._link.ask(lambda client: asyncio.wait_for(client.nthreads(), seconds), self._count)
+            self._next_poll = math.inf
+            self._link.describe(self._count)
 
     def deserted(self) -> TimeoutError | None:
         """Return an error if there has been no usable worker for too long."""
         if self.threads:
             self._deserted_since = time.monotonic()
+            return None
         seconds = timeout("worker-timeout")
         if time.monotonic() - self._deserted_since <= seconds:
             return None
@@ -100,36 +104,46 @@ class Crew:
             " with dask.config.set({'dstack.worker-timeout': '1h'})."
         )
         for worker in self.workers.values():
-            error.add_note(str(worker.problem))
+            error.add_note(str(worker.excuse))
         return error
 
     def check(self, worker: Worker) -> None:
         """Give the worker no more jobs until it has run the check."""
-        task = (call, "survey", _SAME_VERSION, self._samples)
-        worker.check = self._link.submit(("check", "packages"), task, workers=[worker.address])
+        worker.check = self._link.submit(("check", "packages"), self._survey, worker.address)
         self._link.fetch(worker.check, functools.partial(self._judge, worker))
 
     def lose(self, worker: Worker) -> None:
         """Forget a worker. If its address is still in use, that is by a new one."""
-        if self.workers.get(worker.address) is worker:
-            del self.workers[worker.address]
-            if worker.check:
-                self._link.release(worker.check)
-            self._on_loss(worker)
+        if self.workers.get(worker.address) is not worker:
+            return
+        del self.workers[worker.address]
+        if worker.check:
+            self._link.release(worker.check)
+        self._on_loss(worker)
+        self._losses += 1
+        # Nannies would restart for ever the workers that the check itself kills.
+        if self._opens_at is None and self._losses >= MAX_ATTEMPTS * self._most_workers:
+            raise RuntimeError(
+                f"{self._losses} workers were lost, last {worker.address}, and none has got as far"
+                " as importing the models. The workers' logs tell why; often they have too little"
+                " memory."
+            )
 
-    def _count(self, answer: dict[str, int] | BaseException) -> None:
-        if isinstance(answer, TimeoutError):
-            seconds = timeout("scheduler-timeout")
-            raise self._link.lost(f"it has not answered for {seconds:g} s")
-        if isinstance(answer, BaseException):
-            raise self._link.lost("the connection was closed") from answer
-        self._next_poll = time.monotonic() + _POLL_SECONDS
-        for address in self.workers.keys() - answer.keys():
-            self.lose(self.workers[address])
-        for address, threads in answer.items():
+    def _count(self, identity: dict[str, Any]) -> None:
+        now, present = time.monotonic(), identity["workers"]
+        self._next_poll = now + max(_POLL_SECONDS, _POLL_SECONDS_PER_WORKER * len(present))
+        self._most_workers = max(self._most_workers, len(present))
+        # Whatever waits on a worker that stays paused has to go to the others.
+        long_ago = now - timeout("worker-timeout") if self.threads else -math.inf
+        for worker in list(self.workers.values()):
+            if worker.address not in present or (worker.stalled_since or now) < long_ago:
+                self.lose(worker)
+        for address, facts in present.items():
             if address not in self.workers:
-                self.workers[address] = Worker(address, threads)
+                self.workers[address] = Worker(address, facts["nthreads"])
                 self.check(self.workers[address])
+            worker = self.workers[address]
+            worker.stalled_since = (worker.stalled_since or now) if _is_stalled(facts) else None
 
     def _judge(self, worker: Worker, answer: Any) -> None:
         if isinstance(answer, KilledWorker):
@@ -138,34 +152,17 @@ class Crew:
         assert worker.check is not None
         self._link.release(worker.check)
         worker.check = None
-        worker.problem = _problem(worker.address, answer)
+        worker.problem = packages.problem(worker.address, answer)
         if worker.problem is None:
             self._opens_at = self._opens_at or time.monotonic() + _GRACE_SECONDS
         elif self._open:
             # Hours of work are not thrown away for a latecomer.
-            warnings.warn(f"{worker.problem} It gets no fits.", RuntimeWarning, stacklevel=2)
+            warn(f"{worker.problem} It gets no fits.", RuntimeWarning)
         else:
             raise ImportError(worker.problem)
 
 
-def _problem(address: str, answer: dict[str, str | None] | BaseException) -> str | None:
-    remedy = "Install the same packages on the client and on every worker."
-    if isinstance(answer, ModuleNotFoundError) and answer.name:
-        answer = {answer.name.partition(".")[0]: None}
-    if isinstance(answer, BaseException):
-        return f"The worker at {address} cannot import dstack: {answer!r}. {remedy}"
-    for module, theirs in answer.items():
-        ours = getattr(sys.modules.get(module.partition(".")[0]), "__version__", "it")
-        if theirs != ours:
-            name = _distribution(module)
-            state = f"lacks {name}" if theirs is None else f"has {name} {theirs}"
-            return f"The worker at {address} {state}; this client has {ours}. {remedy}"
-    return None
-
-
-def _distribution(module: str) -> str:
-    """Return the name under which a module is installed."""
-    if module == "dstack":
-        # An editable install does not list its modules, and "dstack" is another project's name.
-        return "dask-stacking"
-    return importlib.metadata.packages_distributions().get(module, [module])[0]
+def _is_stalled(facts: dict[str, Any]) -> bool:
+    tasks = facts["metrics"].get("task_counts", {})
+    # A cancelled task has a state of its own, though it still runs.
+    return facts["status"] != "running" and not (tasks.get("executing") or tasks.get("cancelled"))

@@ -111,8 +111,12 @@ class Dispatch:
         self._link.fetch(flight.report, functools.partial(self._receive, flight))
 
     def _receive(self, flight: Flight, answer: Any) -> None:
-        if isinstance(answer, KilledWorker) and answer.task == flight.task.key:
+        if isinstance(answer, KilledWorker) and answer.task in (flight.task.key, flight.report.key):
             self._crew.lose(flight.worker)
+        elif isinstance(answer, BaseException):
+            # A job's own failure comes as a value. No job may be blamed for this one.
+            answer.add_note(f"Raised on the Dask cluster, by {flight.job.key} or a task before it.")
+            raise answer
         else:
             flight.receive(answer)
 

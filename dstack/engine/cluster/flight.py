@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from distributed import Future
 
 from dstack.engine import parcel
+from dstack.engine.cluster import tasks
 from dstack.engine.cluster.crew import Worker
 from dstack.engine.cluster.inputs import Inputs
-from dstack.engine.cluster.link import Link, call
+from dstack.engine.cluster.link import Link
 from dstack.engine.job import Done, Failed, Job
 
 
@@ -41,20 +42,18 @@ class Flight:
         self._outcome: Done | Failed | None = None
         self._upload: Inputs | None = None
         stays = not (job.gather or job.durable)
-        place = {"workers": [worker.address], "allow_other_workers": stays}
+        submit = functools.partial(link.submit, worker=worker.address, tied=not stays)
         packed = parcel.pack(job, whole=True).data
-        body = (call, "perform", packed, job.key, threads, "" if quarantined else worker.address)
-        self.task = self.report = link.submit((job.group, job.key), (*body, *needs), **place)
+        call = (tasks.perform, packed, job.key, threads, "" if quarantined else worker.address)
+        self.task = self.report = submit((job.group, job.key), (*call, *needs))
         if stays:
-            self.report = link.submit(("report", job.key), (call, "report", self.task), **place)
+            self.report = submit(("report", job.key), (tasks.report, self.task))
         worker.busy += threads
 
-    def receive(self, answer: Any) -> None:
-        """Take in the value of `report`, or the exception in its place."""
+    def receive(self, answer: tasks.Packed) -> None:
+        """Take in the value of `report`."""
         try:
-            if isinstance(answer, BaseException):
-                self._outcome = Failed(self.job.key, answer)
-            elif answer.outcome:
+            if answer.outcome:
                 # A durable value goes back as an input, which Dask can restore without any job.
                 self._outcome = parcel.unpack(parcel.Parcel(answer.outcome, []))
                 self._upload = Inputs(self._link, {self.job.key: answer.parcel})
@@ -83,7 +82,4 @@ class Flight:
         self.worker.busy -= self.threads
         self.worker.holds.add(self.job.key)
         self._link.release(self.report)
-        if self._upload is not None:
-            return self._upload.future(self.job.key)
-        self._link.untie(self.task)
-        return self.task
+        return self.task if self._upload is None else self._upload.future(self.job.key)

@@ -16,7 +16,8 @@ import numpy as np
 from distributed import Future
 
 from dstack.engine import parcel
-from dstack.engine.cluster.link import Link, call
+from dstack.engine.cluster import tasks
+from dstack.engine.cluster.link import Link
 from dstack.engine.job import MAX_ATTEMPTS
 
 # Just under the size at which Dask warns of a large graph.
@@ -49,7 +50,6 @@ class Inputs:
                 break
         if not self._in_flight:
             self.sent = True
-            self._link.untie(*self._tasks)
             # The pieces leave the worker, but the scheduler keeps them for as long as the input.
             self._link.release(*set(self._tasks) - set(self.futures.values()))
 
@@ -93,13 +93,14 @@ class Inputs:
                     for start in range(0, len(part), _PIECE_BYTES):
                         # Each piece needs the last, so after a loss all go to one worker again.
                         data = part[start:][:_PIECE_BYTES]
-                        pieces.append(self._submit(key, "piece", data, *pieces[-1:]))
+                        pieces.append(self._submit(key, tasks.piece, data, *pieces[-1:]))
                         yield pieces[-1]
-            self.futures[key] = self._submit(key, "join", sizes, *pieces)
+            self.futures[key] = self._submit(key, tasks.join, sizes, *pieces)
             yield self.futures[key]
 
-    def _submit(self, key: str, *task: Any) -> Future:
-        future = self._link.submit(("input", key), (call, *task), workers=[self._address])
+    def _submit(self, key: str, *call: Any) -> Future:
+        assert self._address is not None
+        future = self._link.submit(("input", key), call, self._address, tied=False)
         self._tasks.append(future)
         self._in_flight.add(future.key)
         self._link.await_end(future, functools.partial(self._arrived, future))

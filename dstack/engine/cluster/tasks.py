@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
-import os
 import pickle
 import threading
 from collections.abc import Sequence
@@ -17,6 +15,7 @@ from dstack.engine import parcel
 from dstack.engine.attempt import attempt, portable
 from dstack.engine.cluster import quarantine
 from dstack.engine.job import Done, Failed
+from dstack.engine.run import worker_threads
 
 
 class Packed:
@@ -44,19 +43,6 @@ class Packed:
     def __sizeof__(self) -> int:
         data, buffers = self.parcel
         return sum(memoryview(part).nbytes for part in (data, *buffers))
-
-
-def survey(modules: Sequence[str], jobs: Sequence[bytes]) -> dict[str, str | None]:
-    """Return the versions of these modules, and None for each module that the jobs miss."""
-    found = {name: importlib.import_module(name).__version__ for name in modules}
-    for job in jobs:
-        try:
-            parcel.unpack(parcel.Parcel(job, []))
-        except parcel.Unportable as error:
-            # Any other fault is the job's own, and `perform` reports it.
-            if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name:
-                found[cause.name] = None
-    return found
 
 
 def piece(data: np.ndarray, *_: np.ndarray) -> np.ndarray:
@@ -108,10 +94,8 @@ def _attempt(
         if isinstance(value, Failed):
             return Failed(key, value.error), job.gather
     worker = get_worker()
-    # Whoever starts a worker says through this variable how many cores each thread stands for.
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    alone = worker.state.nthreads == 1
-    threads *= int(share) if share.isdigit() and alone else 1
+    if alone := worker.state.nthreads == 1:
+        threads *= worker_threads() or 1
     if worker.address == trusted_at:
         return attempt(job, values, str(worker.name), threads, blas=alone), job.gather
     outcome = quarantine.attempt(job, values, threads, worker.memory_manager.memory_limit)

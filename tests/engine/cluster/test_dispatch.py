@@ -89,6 +89,16 @@ def test_inputs_arrive_unchanged_on_every_worker(cluster, value):
             np.testing.assert_array_equal(echoed, value, strict=True)
 
 
+def test_an_input_reaches_each_worker_once(cluster):
+    def fetches(dask_worker):
+        log = [key for transfer in dask_worker.transfer_incoming_log for key in transfer["keys"]]
+        return sum(key[:2] == ("input", "counted") for key in log)
+
+    outcomes = finish(cluster.address, sums(10, 0.1, needs=("counted",)), {"counted": X})
+    assert {outcome.worker for outcome in outcomes.values()} == set(cluster.workers)
+    assert sorted(cluster.client.run(fetches).values()) == [0, 1]
+
+
 def test_an_idle_worker_keeps_its_copy_of_an_input(cluster):
     """While one job makes a shared value, the memory manager finds the other worker idle."""
     jobs = [

@@ -3,10 +3,13 @@
 import _thread
 import asyncio
 import importlib
+import os
+import platform
 import re
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import pytest
@@ -14,7 +17,9 @@ import sklearn
 from distributed import Client
 
 from dstack import StackingRegressor
-from tests.cluster_support import ROOT, Cluster, free_port, kill, wait_until
+from dstack.engine.job import Job
+from tests.cluster_support import ROOT, Cluster, free_port, is_alive, kill, wait_until
+from tests.engine.cluster.plans import finish, sums
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 
 
@@ -87,16 +92,50 @@ def test_no_workers_for_too_long_is_an_error_that_leaves_nothing():
         wait_until(lambda: not cluster.tasks())
 
 
-def add_worker_with_another_sklearn(cluster):
-    pretend = "import sklearn; sklearn.__version__ = '0.99.1'"
+def test_workers_that_stay_paused_count_as_none():
+    with Cluster(workers=1, forked=True, options=["--memory-limit", "1MB"]) as cluster:
+        wait_until(lambda: "paused" in str(cluster.client.scheduler_info()["workers"]))
+        with (
+            dask.config.set({"dstack.worker-timeout": "500ms"}),
+            pytest.raises(TimeoutError, match=r"(?s)no usable worker.*is paused"),
+        ):
+            stack_of(cluster.address).fit(X, y)
+
+
+def test_workers_that_keep_dying_of_the_imports_end_the_fit():
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (1,)
+
+    with ThreadPoolExecutor() as pool, Cluster(workers=0, forked=True) as cluster:
+        ended = pool.submit(finish, cluster.address, [Job("a", Fatal(), (), "a")], {})
+        for _ in range(4):
+            worker = cluster.workers[cluster.add_worker()]
+            wait_until(lambda: not is_alive(worker))  # noqa: B023
+        with pytest.raises(RuntimeError, match=r"4 workers were lost.*importing the models"):
+            ended.result(timeout=60)
+
+
+OTHER_SKLEARN = "import sklearn; sklearn.__version__ = '0.99.1'"
+OTHER_PYTHON = "import platform; platform.python_version_tuple = lambda: ('3', '99', '0')"
+
+
+def add_odd_worker(cluster, pretend):
     (cluster.folder / "pretend.py").write_text(pretend)
     return cluster.add_worker("--preload", str(cluster.folder / "pretend.py"))
 
 
-def test_another_scikit_learn_on_one_worker_is_named_before_any_fit(tmp_path):
-    versions = f"scikit-learn 0.99.1; this client has {sklearn.__version__}"
+@pytest.mark.parametrize(
+    ("pretend", "versions"),
+    [
+        (OTHER_SKLEARN, f"scikit-learn 0.99.1; this client has {sklearn.__version__}."),
+        (OTHER_PYTHON, f"Python 3.99; this client has 3.{platform.python_version_tuple()[1]}."),
+    ],
+    ids=["scikit-learn", "Python"],
+)
+def test_another_version_on_one_worker_is_named_before_any_fit(pretend, versions, tmp_path):
     with Cluster(workers=1, forked=True) as cluster:
-        add_worker_with_another_sklearn(cluster)
+        add_odd_worker(cluster, pretend)
         cluster.wait_for_workers(2)
         with pytest.raises(ImportError, match=re.escape(versions)):
             stack_of(cluster.address, tmp_path, on_error="drop").fit(X, y)
@@ -108,8 +147,9 @@ def test_a_latecomer_with_another_scikit_learn_is_left_out_with_a_warning(tmp_pa
     with Cluster(workers=1, forked=True) as cluster:
         fitted = fit_in_background(stack_of(cluster.address, tmp_path))
         wait_until(lambda: begun(tmp_path))
-        add_worker_with_another_sklearn(cluster)
-        wait_until(lambda: any("scikit-learn 0.99.1" in str(each.message) for each in recwarn))
+        add_odd_worker(cluster, OTHER_SKLEARN)
+        (warning,) = wait_until(lambda: [w for w in recwarn if "learn 0.99.1" in str(w.message)])
+        assert warning.filename.endswith("faulty_models.py")
         gate.unlink()
         assert {fit.worker for fit in fitted.result().fits_} == {"worker-0"}
 
@@ -118,9 +158,12 @@ def test_a_package_missing_on_the_workers_is_named_before_any_fit(cluster, tmp_p
     source = "from tests.faulty_models import Faulty\n__version__ = '4.2'\nclass Model(Faulty): ..."
     (tmp_path / "only_here.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    models = [("a", Faulty(folder=tmp_path)), ("b", importlib.import_module("only_here").Model())]
+    model = importlib.import_module("only_here").Model()
+    models = [("a", Faulty(folder=tmp_path)), ("b", model)]
     with pytest.raises(ImportError, match=r"lacks only_here; this client has 4\.2"):
         StackingRegressor(models, scheduler=cluster.address).fit(X, y)
+    with pytest.raises(ImportError, match="lacks only_here"):
+        finish(cluster.address, sums(1), {"X": model})
     del sys.modules["only_here"]
     assert not begun(tmp_path)
 
@@ -141,6 +184,26 @@ def test_a_model_that_cannot_be_pickled_is_named(cluster):
     stack = StackingRegressor([("a", Faulty()), ("locked", Locked())], scheduler=cluster.address)
     with pytest.raises(Exception, match=r"(?s)cannot be pickled.*base model 'locked'"):
         stack.fit(X, y)
+
+
+def test_no_job_is_blamed_for_data_that_failed_on_the_cluster(cluster):
+    broken = cluster.client.submit(divmod, 1, 0)
+    with pytest.raises(ZeroDivisionError, match="or a task before it"):
+        finish(cluster.address, sums(1), {"X": broken})
+    broken.release()
+    wait_until(lambda: not cluster.tasks())
+
+
+def test_an_exception_that_is_no_error_still_ends_the_fit(cluster):
+    class Panic(BaseException):
+        """As Rust extensions raise."""
+
+    def panic():
+        raise Panic
+
+    with pytest.raises(Panic):
+        for outcome in finish(cluster.address, [Job("a", panic, (), "a")], {}).values():
+            raise outcome.error
 
 
 def test_ctrl_c_leaves_nothing_on_the_cluster(cluster, tmp_path):

@@ -5,9 +5,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import dask
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Status
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -29,6 +30,14 @@ def holders(cluster, wanted):
     names = cluster.client.run(lambda dask_worker: dask_worker.name)
     held = [found for key, found in cluster.client.who_has().items() if wanted in key[:2]]
     return {names[address] for found in held for address in found}
+
+
+def is_untied(cluster, group):
+    def ties(dask_scheduler):
+        tasks = dask_scheduler.tasks
+        return [tasks[key].worker_restrictions for key in tasks if key[0] == group]
+
+    return cluster.client.run_on_scheduler(ties) == [None]
 
 
 def test_a_job_survives_losing_all_workers_and_the_only_copy_of_x_three_times(tmp_path):
@@ -71,16 +80,31 @@ def test_a_large_input_and_a_shared_value_are_made_again_when_their_only_holder_
     with Cluster(workers=1, forked=True) as cluster:
         run = start(cluster.address, jobs, {"X": large})
         assert next(run).key == "double"
-
-        def ties(dask_scheduler):
-            tasks = dask_scheduler.tasks
-            return [tasks[key].worker_restrictions for key in tasks if key[0] == "double"]
-
-        wait_until(lambda: cluster.client.run_on_scheduler(ties) == [None])
+        wait_until(lambda: is_untied(cluster, "double"))
         cluster.kill_worker("worker-0")
         cluster.add_worker()
         assert values(run) == [3 * total(large)] * 3
         wait_until(lambda: not cluster.tasks())
+
+
+def test_a_value_made_and_lost_while_the_caller_is_busy_is_made_again(tmp_path):
+    gate = hold(tmp_path)
+    model = Faulty(folder=tmp_path)
+    jobs = [
+        Job("shared", lambda: model.fit(X, y).coef_, (), "shared", gather=False),
+        *sums(1, needs=(), group="first"),
+        *sums(1, needs=("shared",)),
+    ]
+    with Cluster(workers=1, threads=2, forked=True) as cluster:
+        run = start(cluster.address, jobs, {})
+        assert next(run).key == "first-fold-0"
+        gate.unlink()
+        wait_until(lambda: is_untied(cluster, "shared") and holders(cluster, "report"))
+        cluster.kill_worker("worker-0")
+        cluster.wait_for_workers(0)
+        cluster.add_worker()
+        cluster.wait_for_workers(1)
+        assert values(run)[-1] == pytest.approx(total(Faulty().fit(X, y).coef_))
 
 
 def test_a_chain_of_durable_values_is_not_replayed_when_their_holder_dies(tmp_path):
@@ -127,6 +151,23 @@ def test_a_fit_works_around_a_worker_that_an_abandoned_fit_still_holds(tmp_path)
         wait_until(lambda: begun(tmp_path))
         run.close()
         assert_undisturbed(fit_in_background(stack_of(cluster.address)).result(timeout=60))
+
+
+def test_a_job_that_waits_on_a_paused_worker_goes_to_a_new_one(tmp_path):
+    gate = hold(tmp_path)
+    body = partial(Faulty(folder=tmp_path).fit, X, y)
+    with Cluster(workers=1, forked=True) as cluster:
+        run = start(cluster.address, [Job(key, body, (), "m") for key in "ab"], {})
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(next, run)
+            wait_until(lambda: begun(tmp_path))
+            cluster.client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+            gate.unlink()
+        assert first.result().worker == "worker-0"
+        late = cluster.add_worker()
+        cluster.wait_for_workers(2)
+        with dask.config.set({"dstack.worker-timeout": "1s"}):
+            assert [outcome.worker for outcome in run] == [late]
 
 
 def test_a_worker_that_joins_late_gets_work(tmp_path):
@@ -187,21 +228,21 @@ assert {fit.worker for fit in stack.fits_} == {"near"}
 
 
 def test_a_worker_cut_off_by_the_network_changes_nothing(tmp_path):
-    dask = [sys.executable, "-m", "dask"]
+    command = [sys.executable, "-m", "dask"]
     # Dask gives up on a silent connection after this long, the least that it allows.
     impatient = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "11s"}
     gate = hold(tmp_path)
     with isolated_host() as hub:
         hub.run("ip", "link", "add", "switch", "type", "bridge")
         hub.run("sh", "-c", "ip address add 10.9.0.1/24 dev switch && ip link set switch up")
-        hub.start(*dask, "scheduler", "--host", "10.9.0.1", "--no-dashboard", env=impatient)
+        hub.start(*command, "scheduler", "--host", "10.9.0.1", "--no-dashboard", env=impatient)
         for number, name in enumerate(["near", "far"], start=2):
             host, address = hub.neighbour(), f"10.9.0.{number}"
             hub.run("ip", "link", "add", name, "type", "veth", "peer", "eth0", "netns", host.pid)
             hub.run("ip", "link", "set", name, "master", "switch", "up")
             host.run("sh", "-c", f"ip address add {address}/24 dev eth0 && ip link set eth0 up")
             options = ["--host", address, "--name", name, "--nthreads", 1, "--no-nanny"]
-            host.start(*dask, "worker", "tcp://10.9.0.1:8786", *options, env=impatient)
+            host.start(*command, "worker", "tcp://10.9.0.1:8786", *options, env=impatient)
         client = hub.start(sys.executable, "-c", CUT_OFF, tmp_path)
         wait_until(lambda: len(begun(tmp_path)) == 2 or client.poll() is not None)
         hub.run("ip", "link", "set", "far", "down")
