@@ -2,6 +2,6 @@
 
     file -> table -> columns -> training rows -> stack -> model file -> predictions, report
 
-A table is read as text, and `values` alone decides what a cell means, for `fit` and `predict`
+A table is read as text, and `columns` turns it into values in one way for `fit` and `predict`
 alike. The stack is made of other libraries' parts, so no model file names this package.
 """

@@ -12,15 +12,10 @@ import numpy as np
 import pandas as pd
 
 from dstack.cli.console import Mistake, count, quoted, some, warn
-from dstack.cli.table import key, place
-from dstack.cli.values import (
-    Notation,
-    is_text,
-    keys,
-    looks_like_dates,
-    looks_like_measures,
-    spellings,
-)
+from dstack.cli.dates import share_of_dates
+from dstack.cli.notation import Notation
+from dstack.cli.table import place
+from dstack.cli.text import DASHES, as_text, is_text, key, keys, spellings
 
 MAX_CATEGORIES = 10_000
 _LARGEST = float(np.finfo(np.float32).max)  # the forests work in single precision
@@ -36,10 +31,12 @@ class Column:
     """"number", "date", "category" or "text"; None for a model that was saved from Python."""
     categories: list[str] = field(default_factory=list)
     """Each in its most common spelling, which is the one that the model knows; commonest first."""
+    range: list[Any] | None = None
+    """The least and the greatest value in training, once it has been fitted."""
 
     @classmethod
     def from_manifest(cls, entry: dict[str, Any]) -> Column:
-        return cls(entry["name"], entry["type"], entry.get("categories", []))
+        return cls(entry["name"], entry["type"], entry.get("categories", []), entry.get("range"))
 
     def to_manifest(self) -> dict[str, Any]:
         labels = {"categories": self.categories} if self.categories else {}
@@ -63,13 +60,10 @@ def infer(cells: pd.Series, notation: Notation) -> Column:
     mismarked = Notation(decimal="." if notation.decimal == "," else ",").numbers(others)[0].count()
     share = (numbers.count() + mismarked) / max(1, numbers.count() + len(others))
     if share > 0.9 or (share > 0.5 and others.nunique() - mismarked <= 10):
-        return Column(name, "number")
-    if is_text(cells) and looks_like_dates(sample):
+        compact = numbers.min() > 19_000_000 and share_of_dates(cells) == 1
+        return Column(name, "date" if compact else "number")
+    if is_text(cells) and share_of_dates(sample) > 0.5:
         return Column(name, "date")
-    if share > 0.1 and numbers.nunique() > 10:
-        warn(f"{place(others)}, among numbers. The whole column is read as labels.")
-    elif looks_like_measures(sample):
-        warn(f"{place(others)}. It is read as labels; without the units it would be numbers.")
     column = as_category(cells)
     labels = column.categories
     wordy = labels and np.mean([label.count(" ") for label in labels[:_LOOK_AT]]) >= 1
@@ -98,6 +92,7 @@ class Converter:
     def __init__(self, columns: Sequence[Column], notation: Notation, remedy: str = "") -> None:
         self.columns, self.notation, self._remedy = columns, notation, remedy
         self._infinite: Counter[str] = Counter()
+        self._dashes: Counter[str] = Counter()
         self._unseen: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = defaultdict(list)
 
@@ -112,6 +107,9 @@ class Converter:
             self._refuse(others, f"numbers, with the decimal mark {self.notation.decimal or '.'!r}")
             infinite = values.abs() > _LARGEST
             self._infinite[column.name] += int(infinite.sum())
+            if is_text(cells):
+                gaps = as_text(cells[values.isna()])
+                self._dashes[column.name] += int(gaps.str.strip().isin(DASHES).sum())
             return values.mask(infinite)
         if column.type == "date":
             values, others = self.notation.moments(cells)
@@ -143,6 +141,11 @@ class Converter:
         """Tell of the values that were treated as missing."""
         for name, n in (+self._infinite).items():
             warn(f"Column {quoted(name)} is infinite in {count(n, 'row')}; treated as missing.")
+        for name, n in (+self._dashes).items():
+            warn(
+                f"Column {quoted(name)} has a dash in {count(n, 'row')}; treated as missing. "
+                "If it stands for zero, as in a spreadsheet's accounting format, write 0."
+            )
         for name, n in (+self._unseen).items():
             warn(
                 f"Column {quoted(name)} has a category that the model does not know in "

@@ -44,8 +44,8 @@ def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
                      help="Such as cp1252 or utf-16, from Windows."),
         click.option("--skip", metavar="N", type=click.IntRange(0), default=0,
                      help="Lines above the header, such as a title."),
-        click.option("--dates", type=click.Choice(["dmy", "mdy"]),
-                     help="Whether 01/02/2024 has the day or the month first."),
+        click.option("--dates", type=click.Choice(["dmy", "mdy", "ymd"]),
+                     help="The order of day, month and year in 01/02/24."),
     ]  # fmt: skip
     for option in reversed(options):
         command = option(command)
@@ -149,7 +149,7 @@ def main() -> None:
 )
 @click.option("--report", metavar="FILE.html", type=_PATH, help="Write a report, as one page.")
 @_dialect_options
-def fit(**given: Any) -> None:  # fmt: skip
+def fit(**given: Any) -> None:
     """Fit a stack that predicts one column of TABLE from the others, and save it.
 
     TABLE is a CSV or TSV file with a header (also .gz, .bz2, .xz or .zip), a Parquet file, or a
@@ -181,7 +181,7 @@ def fit(**given: Any) -> None:  # fmt: skip
 @_dialect_options
 def predict(
     model: Path, table: str, out: Path | None, proba: bool, keep: tuple[str, ...], **dialect: Any
-) -> None:  # fmt: skip
+) -> None:
     """Write a column `prediction` for the rows of TABLE, in their order.
 
     TABLE needs the columns that MODEL was fitted on, in any order. Loading MODEL runs code from

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from sklearn import model_selection
+from sklearn.model_selection import TimeSeriesSplit
 
 import dstack
 from dstack import storage
 from dstack.cli import training
 from dstack.cli.columns import Column
 from dstack.cli.console import Mistake, note, say, warn
+from dstack.cli.folds import choose_folds
+from dstack.cli.notation import Notation
 from dstack.cli.options import Dialect, Request
 from dstack.cli.output import check_outputs
 from dstack.cli.parquet_table import ParquetTable
@@ -25,7 +27,7 @@ from dstack.cli.portfolio import HARMLESS, base_models
 from dstack.cli.show import describe_columns, describe_results, describe_task
 from dstack.cli.sources import open_table
 from dstack.cli.training import Training
-from dstack.cli.values import Notation
+from dstack.engine import budget
 from dstack.storage import Manifest
 
 
@@ -34,17 +36,20 @@ def run(request: Request, dialect: Dialect) -> None:
     _check(request)
     warnings.filterwarnings("ignore", HARMLESS)
     data = _read(request, dialect)
-    cv, folds = _folds(request, data)
+    cv, folds = choose_folds(request, data)
     facts = _facts(request, data) | {"folds": folds}
     say(f"{describe_columns(facts)}\n\n{describe_task(facts)}\n")
 
-    with _cache(request) as memory:
+    # To the library, n_jobs=1 is one fit at a time, on as many threads as each model likes.
+    with _cache(request) as memory, budget.limit(1 if request.jobs == 1 else None, blas=True):
         stack = _stack(request, data, cv, memory)
         note(f"Fitting {', '.join(name for name, _ in stack.estimators)}.")
         with _failures(request):
             stack.fit(data.X, data.y, **data.metadata)
-        # Neither means anything where the model is used.
+        # These mean nothing where the model is used, and its file must not name this package.
         stack.set_params(memory=None, scheduler=None, verbose=0)
+        if request.time is not None:
+            stack.set_params(cv=TimeSeriesSplit(request.folds))
         manifest = storage.describe(stack) | facts
         storage.write(stack, request.out, manifest)
         note(f"Saved {request.out}.")
@@ -83,21 +88,6 @@ def _read(request: Request, dialect: Dialect) -> Training:
 
         return read_lazily(table, roles, request, notation)
     return training.read_training(table, roles, request, notation)
-
-
-def _folds(request: Request, data: Training) -> tuple[Any, str]:
-    """Return the stack's `cv`, and words for it."""
-    k, classify = request.folds, data.target.classes is not None
-    if request.time is not None:
-        return model_selection.TimeSeriesSplit(k), f"{k} folds in the order of {request.time!r}"
-    words = f"{k} folds" + (f" that keep each {request.group!r} whole" if request.group else "")
-    if not isinstance(data.X, pd.DataFrame):
-        return k, words
-    if request.group is not None:
-        splitter = model_selection.StratifiedGroupKFold if classify else model_selection.GroupKFold
-    else:
-        splitter = model_selection.StratifiedKFold if classify else model_selection.KFold
-    return splitter(k, shuffle=True, random_state=request.seed), words
 
 
 def _stack(request: Request, data: Training, cv: Any, memory: str | None) -> Any:

@@ -12,12 +12,12 @@ import pandas as pd
 
 from dstack.cli.columns import Column, Converter
 from dstack.cli.console import Mistake, count, note
+from dstack.cli.notation import Notation
 from dstack.cli.options import Request
 from dstack.cli.parquet_table import ParquetTable, read_piece
 from dstack.cli.suspects import warn_of_suspects
 from dstack.cli.target import MAX_CLASSES, Target, choose_target, has_target
 from dstack.cli.training import REMEDY, Roles, Training, check_size, choose_columns, metadata_of
-from dstack.cli.values import Notation
 
 _SAMPLE_CELLS = 4_000_000
 _SAMPLE_PIECES = 32
@@ -40,7 +40,7 @@ def read_lazily(
     counts, rows = _count_targets(table, roles.target)
     check_size(rows, roles, request)
     cells = _sample(table, pieces, roles, request.seed)
-    notation.settle_decimal(cells.drop(columns=[*roles.categories, roles.group], errors="ignore"))
+    notation.settle_decimal(roles.amounts(cells))
     # Every worker must read numbers alike, whatever its own rows suggest.
     notation.decimal = notation.decimal or "."
     target = choose_target(counts, cells[roles.target], request, notation)

@@ -62,9 +62,8 @@ class _Maker:
         data, self.seed = self.data, self.request.seed
         self.classes = len(data.target.classes or ())
         self.kind = "Classifier" if self.classes else "Regressor"
-        self.in_memory = isinstance(data.X, pd.DataFrame)
         self.skewed = (
-            self.in_memory
+            data.in_memory
             and not self.classes
             and data.y.min() > 0
             and pd.Series(data.y).skew() > 1
@@ -124,5 +123,5 @@ class _Maker:
         """Return a pipeline that learns from a sample, where all the rows would be too many."""
         *middle, last = steps
         pipeline = Pipeline([("encode", encoder), *(("map", s) for s in middle), ("model", last)])
-        fits = self.in_memory and self.data.rows <= most_rows
+        fits = self.data.in_memory and self.data.rows <= most_rows
         return pipeline if fits else Subsample(pipeline, most_rows)

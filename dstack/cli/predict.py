@@ -11,14 +11,15 @@ import pandas as pd
 
 from dstack import storage
 from dstack.cli.columns import Column, Converter, infer
-from dstack.cli.console import Mistake, count, note, some, warn
+from dstack.cli.console import Mistake, count, note, some
+from dstack.cli.doubts import Doubts
+from dstack.cli.notation import Notation
 from dstack.cli.options import Dialect
 from dstack.cli.output import check_outputs, write_table
 from dstack.cli.show import understanding
 from dstack.cli.sources import open_table
-from dstack.cli.suspects import ends_in_total
-from dstack.cli.table import Table, key
-from dstack.cli.values import Notation
+from dstack.cli.table import Table
+from dstack.cli.text import key
 
 
 def run(
@@ -69,30 +70,16 @@ def _batches(
     table: Table, needed: list[str], kept: list[str], converter: Converter
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Yield the model's input, and the kept cells of the same rows."""
-    cells, names = None, [column.name for column in converter.columns]
-    empty, blank_rows, first_blank = set(names), 0, None
-    for cells in table.batches([name for name in table.names if name in {*needed, *kept}]):
+    doubts = Doubts(table.source, converter.columns)
+    names = [column.name for column in converter.columns]
+    for cells in table.batches(list(dict.fromkeys([*needed, *kept]))):
         inputs = cells[needed].set_axis(names, axis=1)
         if converter.columns[0].type is None:
             converter.columns = _guess_types(inputs, converter.notation)
         X = converter(inputs)
-        filled = X.notna() & X.ne("")
-        empty -= set(X.columns[filled.any()])
-        blank = X.index[~filled.any(axis=1)]
-        blank_rows, first_blank = blank_rows + len(blank), first_blank or next(iter(blank), None)
+        doubts.look_at(cells, X)
         yield X, cells[kept]
-    if cells is None:
-        warn(f"{table.source} has a header and no rows.")
-        return
-    if empty:
-        warn(f"No row has a value that the model can use in {some(sorted(empty))}.")
-    if blank_rows:
-        warn(
-            f"There is nothing to predict from in {count(blank_rows, 'row')}, the first in "
-            f"{cells.index.name} {first_blank}. Such rows all get the same prediction."
-        )
-    if len(cells) > 2 and ends_in_total(cells):
-        warn(f"The last prediction is for {cells.index.name} {cells.index[-1]}: a row of totals?")
+    doubts.warn()
 
 
 def _guess_types(cells: pd.DataFrame, notation: Notation) -> list[Column]:

@@ -1,4 +1,4 @@
-"""What should not be learnt from: totals, constants, ids, and the target in disguise."""
+"""What should not be learnt from: totals, constants, ids, misread amounts, and leaks."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from sklearn.tree import DecisionTreeRegressor
 
 from dstack.cli.columns import MAX_CATEGORIES, Column
 from dstack.cli.console import note, quoted, warn
-from dstack.cli.table import key
+from dstack.cli.notation import Notation
+from dstack.cli.table import place
 from dstack.cli.target import Target
-from dstack.cli.values import Notation, spellings
+from dstack.cli.text import as_text, is_text, key, matches, spellings, tidy
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|rownames)$)|[a-z]I[dD]$")
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|day|when|since|at|on)($|[\W_]))|[a-z]Date")
-_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale")
+_TOTAL = r"((grand|sub)[- ]?)?(total[se]?|totaal|sum|summe|gesamt|gesamtergebnis):?"
+_SUMMARY = rf"{_TOTAL}|.+ total|zwischensumme|(average|avg|mean):?"
+_PLAINLY = "If it holds amounts or dates, write them like 1234.5 or 2024-01-31."
 _SAMPLE = 3_000
 _GIVEN_AWAY = 0.97
 
@@ -29,9 +32,37 @@ def ends_in_total(cells: pd.DataFrame, amounts: pd.Series | None = None) -> bool
         if abs(rest) > amounts.iloc[:-1].abs().max() and np.isclose(rest, amounts.iloc[-1]):
             return True
     return any(
-        key(str(cell)).rstrip(":") in _TOTALS and (cells[name] == cell).sum() == 1
+        re.fullmatch(_TOTAL, key(str(cell))) and (cells[name] == cell).sum() == 1
         for name, cell in cells.iloc[-1].items()
     )
+
+
+def warn_of_summaries(cells: pd.DataFrame) -> None:
+    """Warn of rows that are labelled as totals or averages, and are emptier than most or alone."""
+    texts = [column for _, column in cells.items() if is_text(column)]
+    for column in texts:
+        distinct = as_text(column).drop_duplicates()
+        labelled = as_text(column).isin(distinct[matches(tidy(distinct), _SUMMARY)])
+        if not 0 < labelled.sum() <= len(cells) / 3:
+            continue
+        gaps = pd.concat([as_text(each).fillna("") == "" for each in texts], axis=1).sum(axis=1)
+        if labelled.sum() == 1 or gaps[labelled].min() > gaps.median():
+            warn(f"{place(column[labelled])}. Delete such rows if they sum up others.")
+            return
+
+
+def warn_if_misread(cells: pd.Series, notation: Notation) -> None:
+    """Warn of labels that may be numbers, or dates in a spelling that is not known."""
+    sample = cells.iloc[:: max(1, len(cells) // _SAMPLE)]
+    numbers, others = notation.numbers(sample)
+    labels = set(as_text(others))
+    patterns = {re.sub(r"\d+", "0", label) for label in labels}
+    mixed = numbers.count() > len(others) / 9 and numbers.nunique() > 10
+    if len(others) and (mixed or len(labels) > max(10, 2 * len(patterns))):
+        warn(
+            f"{place(others)}, and is read as labels. {_PLAINLY} If not, --category "
+            f"{quoted(cells.name)} ends this warning."
+        )
 
 
 def is_useless(column: Column, cells: pd.Series, notation: Notation) -> bool:
@@ -44,7 +75,10 @@ def is_useless(column: Column, cells: pd.Series, notation: Notation) -> bool:
         constant = len(column.categories) + labels.isna().any() == 1
         many = len(column.categories) >= min(MAX_CATEGORIES, 0.95 * len(cells))
         if many and labels.nunique() > 0.95 * len(cells):
-            warn(f"Left out {quoted(column.name)}, which looks like an id: each row has its own.")
+            warn(
+                f"Left out {quoted(column.name)}, which looks like an id: each row has its own, "
+                f"such as {quoted(column.categories[0])}. {_PLAINLY}"
+            )
             return True
     else:
         constant = cells.nunique(dropna=False) == 1

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from dstack.cli.console import Mistake, quoted, some
+from dstack.cli.text import key
 
 BATCH_CELLS = 500_000
 
@@ -17,11 +17,6 @@ BATCH_CELLS = 500_000
 def batch_rows(width: int) -> int:
     """Return the rows of a batch. A model can widen even a narrow table to hundreds of columns."""
     return max(1, BATCH_CELLS // max(width, 20))
-
-
-def key(text: str) -> str:
-    """Return a name or a category without its letter case, stray spaces or Unicode spelling."""
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\0", "").casefold().split())
 
 
 class Table(ABC):

@@ -10,9 +10,10 @@ import pandas as pd
 
 from dstack.cli.columns import Column, Converter, infer, labels_of
 from dstack.cli.console import Mistake, count, quoted, some
+from dstack.cli.notation import Notation
 from dstack.cli.options import Request
-from dstack.cli.table import key, place
-from dstack.cli.values import Notation, is_text, keys, spellings
+from dstack.cli.table import place
+from dstack.cli.text import is_text, key, keys, spellings
 
 MAX_CLASSES = 100
 _FEW = 10

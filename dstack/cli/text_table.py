@@ -18,12 +18,12 @@ from fsspec.utils import infer_compression
 
 from dstack.cli.console import Mistake, count, note, quoted
 from dstack.cli.options import Dialect
-from dstack.cli.table import Table, batch_rows, key
+from dstack.cli.table import Table, batch_rows
+from dstack.cli.text import TEXT, key
 
 _SEPARATORS = ",;\t|"
 _HEAD_LINES = 50
 _MAX_LINE = 1 << 22
-_TEXT = pd.StringDtype("pyarrow")
 
 
 class TextTable(Table):
@@ -68,7 +68,8 @@ class TextTable(Table):
         except UnicodeError as error:
             raise Mistake(
                 f"{path} is not {encoding} text. Give its encoding with --encoding: files from "
-                "Windows are often cp1252, or utf-16. Save a spreadsheet as CSV first."
+                "Windows are often cp1252, or utf-16. If it is compressed or Parquet, its name "
+                "must end in .gz, .bz2, .xz, .zip or .parquet."
             ) from error
         except LookupError as error:
             raise Mistake(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from error
@@ -96,7 +97,7 @@ class TextTable(Table):
             lines, records = zip(*batch, strict=True)
             columns = dict(zip(self._header, zip(*records, strict=True), strict=True))
             frame = pa.table({name: pa.array(columns[name], pa.string()) for name in names})
-            yield frame.to_pandas(types_mapper=lambda _: _TEXT).set_axis(
+            yield frame.to_pandas(types_mapper=lambda _: TEXT).set_axis(
                 pd.Index(lines, name="line")
             )
 
@@ -133,9 +134,10 @@ class TextTable(Table):
         )
 
     def header_hint(self, missing: Sequence[str]) -> str:
-        for i, line in enumerate(self._head):
-            cells = {key(cell) for sep in _SEPARATORS for cell in _split(line, sep)}
-            if i != self._start and any(key(name) in cells for name in missing):
+        for (i, line), sep in itertools.product(enumerate(self._head), _SEPARATORS):
+            if {*map(key, missing)} & {*map(key, _split(line, sep))}:
+                if i == self._start:
+                    return f" If {sep!r} separates the fields, pass --sep {sep!r}."
                 return f" If the header is line {i + 1}, pass --skip {i}."
         if len(self._header) == 1:
             return " Give the separator with --sep, or skip lines above the header with --skip."

@@ -11,11 +11,18 @@ import pandas as pd
 
 from dstack.cli.columns import Column, Converter, as_category, infer
 from dstack.cli.console import Mistake, count, note, quoted, warn
+from dstack.cli.notation import Notation
 from dstack.cli.options import Request
-from dstack.cli.suspects import ends_in_total, is_useless, warn_of_suspects
+from dstack.cli.suspects import (
+    ends_in_total,
+    is_useless,
+    warn_if_misread,
+    warn_of_summaries,
+    warn_of_suspects,
+)
 from dstack.cli.table import Table, place
 from dstack.cli.target import Target, choose_target, has_target
-from dstack.cli.values import Notation, keys
+from dstack.cli.text import keys
 
 MAX_CELLS = 50_000_000
 """The most that are held in memory. Parquet past this is left on disk; text is refused."""
@@ -40,6 +47,10 @@ class Roles(NamedTuple):
     def used(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self[:4], *self.features])))
 
+    def amounts(self, cells: pd.DataFrame) -> pd.DataFrame:
+        """Return the columns that may hold numbers."""
+        return cells.drop(columns=[*self.categories, self.group], errors="ignore")
+
 
 @dataclass
 class Training:
@@ -55,6 +66,10 @@ class Training:
     unlabelled: int
     sample: pd.DataFrame
     """X, or some of its rows."""
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.X, pd.DataFrame)
 
 
 def assign_roles(table: Table, request: Request) -> Roles:
@@ -86,18 +101,20 @@ def assign_roles(table: Table, request: Request) -> Roles:
 def read_training(table: Table, roles: Roles, request: Request, notation: Notation) -> Training:
     """Read a whole table into memory, and check it."""
     cells = _read(table, roles.used)
-    notation.settle_decimal(cells.drop(columns=[*roles.categories, roles.group], errors="ignore"))
+    notation.settle_decimal(roles.amounts(cells))
     if ends_in_total(cells, notation.numbers(cells[roles.target])[0]):
         warn(f"Left out {cells.index.name} {cells.index[-1]}, which looks like a row of totals.")
         cells = cells.iloc[:-1]
     labelled = has_target(cells[roles.target])
     cells, unlabelled = cells[labelled], int((~labelled).sum())
     check_size(len(cells), roles, request)
+    warn_of_summaries(cells)
     target = choose_target(
         cells[roles.target].value_counts(), cells[roles.target], request, notation
     )
     if roles.time is not None:
-        cells = cells.iloc[_time_order(cells[roles.time], notation)]
+        times = _times(cells[roles.time], notation).sort_values(kind="stable")
+        cells = cells.loc[times.index]
     columns = choose_columns(cells, roles, notation)
     converter = Converter(columns, notation, REMEDY)
     X, y = converter(cells), target.convert(cells[roles.target], notation)
@@ -105,6 +122,8 @@ def read_training(table: Table, roles: Roles, request: Request, notation: Notati
         name: values.to_numpy() for name, values in metadata_of(cells, roles, notation).items()
     }
     _check_metadata(metadata, request)
+    if roles.time is not None:
+        metadata["groups"] = pd.factorize(times)[0]
     converter.warn()
     X = X.reset_index(drop=True)
     warn_of_suspects(X, y, [c for c in columns if c.name != roles.time], target)
@@ -129,6 +148,9 @@ def choose_columns(cells: pd.DataFrame, roles: Roles, notation: Notation) -> lis
     columns = [c for c in columns if not is_useless(c, cells[c.name], notation)]
     if not columns:
         raise Mistake(f"No column is left to predict {quoted(roles.target)} from. Add some.")
+    for column in columns:
+        if column.type in ("category", "text") and column.name not in roles.categories:
+            warn_if_misread(cells[column.name], notation)
     return columns
 
 
@@ -161,11 +183,11 @@ def _check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
         metadata["sample_weight"] = metadata["sample_weight"] / metadata["sample_weight"].mean()
 
 
-def _time_order(cells: pd.Series, notation: Notation) -> np.ndarray:
+def _times(cells: pd.Series, notation: Notation) -> pd.Series:
     read = notation.numbers if infer(cells, notation).type == "number" else notation.moments
     times, _ = read(cells)
     _require(times.notna(), cells, "--time needs a date or a number")
-    return np.argsort(times.to_numpy(), kind="stable")
+    return times
 
 
 def _require(valid: pd.Series, cells: pd.Series, rule: str) -> None:

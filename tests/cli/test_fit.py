@@ -1,9 +1,13 @@
+import functools
+import pickle
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from dstack import Subsample, load
 from dstack.cli import training
@@ -89,6 +93,37 @@ def test_a_row_of_totals_is_known_by_its_label_or_its_sum(fit, label, share):
     assert "from 60 rows" in result.stdout
 
 
+@pytest.mark.parametrize(
+    ("label", "rows", "warned"),
+    [("Total", 1, True), ("Köln Total", 3, True), ("Average", 9, False)],
+)
+def test_rows_that_sum_up_others_are_warned_of_and_a_common_label_is_not(fit, label, rows, warned):
+    frame = customers()
+    frame.loc[20 : 19 + rows, ["city", "churn"]] = [label, "" if warned else "no"]
+    assert (f"{label!r} in line 22" in fit(frame, target="income").stderr) == warned
+
+
+@pytest.mark.parametrize("pattern", ["{}cm", "USD {}.50", "{}. Mär 2024"])
+def test_amounts_and_dates_that_are_read_as_labels_are_warned_of(fit, pattern):
+    frame = customers().assign(x=[pattern.format(n % 20) for n in range(60)])
+    assert f"{pattern.format(0)!r} in line 2, and is read as labels" in fit(frame).stderr
+    assert "Warning" not in fit(frame, "--category", "x").stderr
+
+
+def test_one_job_is_one_thread(fit, monkeypatch):
+    pools, solve = [], LogisticRegression.fit
+
+    @functools.wraps(solve)
+    def watched(*arguments, **keywords):
+        pools.extend(threadpool_info())
+        return solve(*arguments, **keywords)
+
+    monkeypatch.setattr(LogisticRegression, "fit", watched)
+    with threadpool_limits(2):
+        fit(customers())
+    assert {pool["num_threads"] for pool in pools} == {1}
+
+
 def test_a_spreadsheets_day_numbers_are_warned_of(fit):
     assert "day numbers" in fit(customers().assign(order_date=np.arange(60) % 9 + 45_000)).stderr
 
@@ -120,6 +155,14 @@ def test_with_time_the_folds_follow_the_dates_and_not_the_file(fit):
     assert [held["y"][rows].min() for rows in held["tests"]] == [20.5, 40.5]
 
 
+def test_with_time_the_rows_of_one_time_stay_on_one_side_of_a_fold(fit):
+    months = np.repeat([1, 2, 3, 4], [14, 16, 4, 26])
+    result = fit(customers().assign(month=months), "--time", "month", "--folds", "4", "--evaluate")
+    assert "on 2 folds in the order" in result.stdout
+    assert [set(months[rows]) for rows in load(fit.out)._held_out["tests"]] == [{2, 3}, {4}]
+    assert b"dstack.cli" not in pickle.dumps(load(fit.out))
+
+
 @pytest.mark.parametrize(
     ("values", "options", "task"),
     [
@@ -141,6 +184,7 @@ def test_the_task_follows_the_target(fit, values, options, task):
         (lambda f: f.assign(churn="yes"), [], "single class"),
         (lambda f: f.iloc[:0], [], "no rows"),
         (lambda f: f.iloc[:5], [], "at least 10"),
+        (lambda f: f.assign(churn=["no", "?"] * 30), [], "single class"),
         (lambda f: f.assign(churn=""), [], "has 0 rows"),
         (lambda f: f[["churn"]], [], "no column left"),
         (lambda f: f.assign(churn=["yse", *f["churn"][1:]]), [], "'yse' in line 2"),
@@ -150,6 +194,7 @@ def test_the_task_follows_the_target(fit, values, options, task):
         (lambda f: f, ["--weight", "income"], "0 or more"),
         (lambda f: f, ["--group", "city"], "3 groups"),
         (lambda f: f, ["--time", "city"], "a date or a number"),
+        (lambda f: f.assign(t=1), ["--time", "t"], "one value in nearly every row"),
         (lambda f: f, ["--group", "churn"], "both name"),
         (lambda f: f, ["--models", "magic"], "Choose from"),
         (lambda f: f, ["--report", "nowhere/r.html"], "no folder"),

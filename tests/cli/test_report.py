@@ -5,7 +5,12 @@ import subprocess
 from urllib.parse import unquote
 
 import pytest
+from sklearn.base import clone
 
+from dstack import load
+from dstack.cli.portfolio import HARMLESS
+from dstack.cli.report import write_report
+from dstack.storage import read_manifest
 from tests.cli.conftest import customers
 
 MARKUP = "<b id=x>&amp;</b>"
@@ -17,6 +22,7 @@ PROBE = """<iframe src="report.html" width="400" height="600" onload="
     cells: [...page.querySelectorAll('td')].map(cell => cell.textContent),
     pictures: [...page.images].map(image => image.naturalWidth),
     sources: [...page.querySelectorAll('[src], [href]')].map(e => (e.src || e.href).slice(0, 5)),
+    weights: [...page.querySelectorAll('meter')].map(meter => meter.value),
     injected: page.querySelectorAll('#x').length,
     verdict: page.querySelector('pre').textContent,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
@@ -44,8 +50,22 @@ def test_a_browser_shows_the_whole_report_and_the_users_text_as_text(fit, tmp_pa
         "Data",
     ]  # fmt: skip
     assert {MARKUP, "linear", "kernel"} <= set(page["cells"])
+    assert len(page["weights"]) == 2
     assert page["injected"] == 0
     assert page["sources"] == ["data:"] * 3
     assert min(page["pictures"]) > 0
     assert "95% interval" in page["verdict"]
     assert page["overflow"] == 0
+
+
+@pytest.mark.filterwarnings(f"ignore:{HARMLESS}")
+def test_a_level_2_with_no_weights_is_reported_with_those_of_a_plain_blend(fit, tmp_path):
+    frame = customers().assign(t=range(60))
+    fit(frame, "--models", "extra-trees,kernel", "--time", "t", "--drop", "t")
+    stack = load(fit.out)
+    pool = clone(stack).set_params(final_estimator="pool")
+    pool.fit(frame[stack.feature_names_in_], frame["churn"])
+    write_report(stack, read_manifest(fit.out) | {"weights": None}, tmp_path / "r.html")
+    shown = re.findall(r'<meter max="[^"]*" value="([^"]*)"', (tmp_path / "r.html").read_text())
+    expected = [pool.weights_[name] for name in stack.leaderboard().index]
+    assert list(map(float, shown)) == pytest.approx(expected)

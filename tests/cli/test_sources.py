@@ -51,6 +51,8 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, content, di
         (b"c\0i\0t\0y\0", "--encoding"),
         (b"Sales\n\ncity,n\nOslo,2\n", "--skip 2"),
         (b"sep=;\ncity;n\nOslo;2\n", "--skip 1"),
+        (b"a,b,c,d;city;n\nx;Oslo;2\n", "--sep ';'"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "must end in .gz"),
         (b"city n\nOslo 2\n", "--sep"),
         (b"city,n,City \n", "two columns called 'City'"),
         (b"city,n\nOslo,2\nRome\n", "Line 3 .* 1 field"),

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dstack.cli.columns import Converter, infer
+from dstack.cli.columns import Column, Converter, infer
 from dstack.cli.console import Mistake
-from dstack.cli.values import Notation
+from dstack.cli.notation import Notation
 
 
 def cells(*texts):
@@ -29,7 +29,7 @@ def read(*texts, **notation):
         ("12,34,567", 1234567), ("1.234.567", 1234567), ("0,125", 0.125), ("1.234", 1.234),
         (" +1.5E3 ", 1500), ("\u22122", -2), ("(3.5)", -3.5), ("3.5-", -3.5),
         ("-$1,200.50", -1200.5), ("12,5 €", 12.5), ("12.5%", 0.125), ("\uff11\uff12", 12),
-        ("007", 7),
+        ("007", 7), ("34.4%", 0.344), ("\u20132", -2), ("\u200e12", 12), ("$   3.00", 3),
     ],
 )  # fmt: skip
 def test_a_number_is_read_however_it_is_spelled(text, value):
@@ -85,7 +85,10 @@ def test_a_stray_word_among_numbers_is_refused_with_its_line():
     [
         "2024-01-31", "2024/1/31", "31/01/2024", "1/31/2024", "31.01.2024", "31.01.24", "1/31/24",
         "31 Jan 2024", "31-JAN-24", "January 31, 2024", "2024-01-31T01:00:00+01:00",
-        "1/31/2024 12:00 AM", "31.01.2024 00:00:00",
+        "1/31/2024 12:00 AM", "31.01.2024 00:00:00", "1/31/2024  12:00:00 AM", "20240131",
+        "31Jan2024", "31. January 2024", "31. 01. 2024", "Jan-31-2024",
+        "2024-Jan-31", "Jan 31 2024",
+        "Wednesday, January 31st, 2024", "31/Jan/2024", "Wed Jan 31 00:00:00 2024",
     ],
 )  # fmt: skip
 def test_a_date_is_read_however_it_is_spelled(text):
@@ -106,9 +109,27 @@ def test_dates_that_could_be_either_need_the_option():
     assert read("01/02/2024", usual_dates="dmy")[1] == [pd.Timestamp("2024-02-01")]
 
 
-def test_numbers_with_units_are_labels_and_a_warning_says_so(capsys):
-    assert read(*(f"{n}cm" for n in range(30)))[0] == "category"
-    assert "without the units" in capsys.readouterr().err
+def test_a_year_that_could_come_first_needs_the_option():
+    days = ["24-03-23", "24-03-05", "23-11-17"]
+    with pytest.raises(Mistake, match="--dates ymd"):
+        read(*days)
+    expected = list(pd.to_datetime(["2024-03-23", "2024-03-05", "2023-11-17"]))
+    assert read(*days, dates="ymd")[1] == read(*days, usual_dates="ymd")[1] == expected
+
+
+def test_a_two_digit_year_has_one_century_in_every_spelling():
+    assert read("31-Jan-70", "31/01/70")[1] == [pd.Timestamp("1970-01-31")] * 2
+
+
+def test_eight_digits_are_a_date_only_if_all_of_them_are():
+    assert read("20240131", "20241399") == ("number", [20240131, 20241399])
+
+
+def test_a_dash_among_numbers_is_warned_of_since_it_may_be_zero(capsys):
+    converter = Converter([Column("x", "number")], Notation())
+    converter(cells("1", " - ", "", "-2").to_frame())
+    converter.warn()
+    assert "has a dash in 1 row" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("unit", ["s", "ms", "ns"])
@@ -118,6 +139,6 @@ def test_a_duration_is_seconds_whatever_unit_parquet_stores(unit):
 
 
 def test_labels_take_their_commonest_spelling_and_none_is_a_label():
-    kind, values = read("Köln", " KÖLN ", "Ko\u0308ln", "Köln", "None", "N/A")
-    assert (kind, values[:5]) == ("category", ["Köln"] * 4 + ["None"])
-    assert np.isnan(values[5])
+    kind, values = read("Köln", "Köln", " KÖLN ", "Ko\u0308ln", "Köln\u200b", "None", "N/A")
+    assert (kind, values[:6]) == ("category", ["Köln"] * 5 + ["None"])
+    assert np.isnan(values[6])
