@@ -1,4 +1,13 @@
+import os
+import signal
+
 import pytest
+
+# Tests run side by side, and native threads that spin while they wait would starve the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# A shell starts background jobs with Ctrl-C ignored, which their children inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
