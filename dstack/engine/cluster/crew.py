@@ -47,10 +47,13 @@ class Worker:
 
     @property
     def excuse(self) -> str | None:
-        """Why the worker is of no use, if it is not."""
-        if self.stalled_since is None:
-            return self.problem
-        return f"The worker at {self.address} is paused, as happens when its memory is nearly full."
+        """Why the worker is of no use just now; None if it is of use."""
+        worker = f"The worker at {self.address}"
+        if self.stalled_since is not None:
+            return f"{worker} is paused, as happens when its memory is nearly full."
+        if self.check and not self.busy:
+            return f"{worker} is busy with other tasks, or with fits that were abandoned."
+        return self.problem
 
     @property
     def free(self) -> int:

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import dask
 import pytest
@@ -96,10 +97,24 @@ def test_workers_that_stay_paused_count_as_none():
     with Cluster(workers=1, forked=True, options=["--memory-limit", "1MB"]) as cluster:
         wait_until(lambda: "paused" in str(cluster.client.scheduler_info()["workers"]))
         with (
+            Client(cluster.address),
             dask.config.set({"dstack.worker-timeout": "500ms"}),
             pytest.raises(TimeoutError, match=r"(?s)no usable worker.*is paused"),
         ):
-            stack_of(cluster.address).fit(X, y)
+            stack_of(None).fit(X, y)
+
+
+def test_workers_that_stay_busy_for_others_count_as_none(tmp_path):
+    hold(tmp_path)
+    with Cluster(workers=1, forked=True) as cluster, Client(cluster.address):
+        theirs = cluster.client.submit(Faulty(folder=tmp_path).fit, X, y)
+        wait_until(lambda: begun(tmp_path))
+        with (
+            dask.config.set({"dstack.worker-timeout": "500ms"}),
+            pytest.raises(TimeoutError, match=r"(?s)no usable worker.*busy with other tasks"),
+        ):
+            stack_of(None).fit(X, y)
+        wait_until(lambda: cluster.tasks() == [theirs.key])
 
 
 def test_workers_that_keep_dying_of_the_imports_end_the_fit():
@@ -213,12 +228,13 @@ def test_ctrl_c_leaves_nothing_on_the_cluster(cluster, tmp_path):
         wait_until(lambda: begun(tmp_path))
         _thread.interrupt_main()
 
-    with Client(cluster.address):
+    with ExitStack() as cleanup, Client(cluster.address):
+        # Whatever happens, the shared workers must come free.
+        cleanup.callback(gate.unlink)
         threading.Thread(target=interrupt, daemon=True).start()
         with pytest.raises(KeyboardInterrupt):
             stack_of(None, tmp_path).fit(X, y)
         wait_until(lambda: not cluster.tasks())
-    gate.unlink()
     assert len(begun(tmp_path)) <= 2
 
 

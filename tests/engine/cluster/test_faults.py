@@ -156,18 +156,23 @@ def test_a_fit_works_around_a_worker_that_an_abandoned_fit_still_holds(tmp_path)
 def test_a_job_that_waits_on_a_paused_worker_goes_to_a_new_one(tmp_path):
     gate = hold(tmp_path)
     body = partial(Faulty(folder=tmp_path).fit, X, y)
-    with Cluster(workers=1, forked=True) as cluster:
+
+    def both_are_checked():
+        counts = cluster.client.run(lambda dask_worker: dask_worker.state.executed_count)
+        return sum(map(bool, counts.values())) == 2 and "check" not in str(cluster.tasks())
+
+    with ThreadPoolExecutor() as pool, Cluster(workers=1, forked=True) as cluster:
         run = start(cluster.address, [Job(key, body, (), "m") for key in "ab"], {})
-        with ThreadPoolExecutor() as pool:
-            first = pool.submit(next, run)
-            wait_until(lambda: begun(tmp_path))
-            cluster.client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
-            gate.unlink()
+        first = pool.submit(next, run)
+        wait_until(lambda: begun(tmp_path))
+        cluster.client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+        gate.unlink()
         assert first.result().worker == "worker-0"
+        second = pool.submit(list, run)
         late = cluster.add_worker()
-        cluster.wait_for_workers(2)
-        with dask.config.set({"dstack.worker-timeout": "1s"}):
-            assert [outcome.worker for outcome in run] == [late]
+        wait_until(both_are_checked)
+        with dask.config.set({"dstack.worker-timeout": "100ms"}):
+            assert [outcome.worker for outcome in second.result(timeout=60)] == [late]
 
 
 def test_a_worker_that_joins_late_gets_work(tmp_path):
