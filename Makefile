@@ -28,8 +28,8 @@ lint: $(VENV)/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-install: $(VENV)/has-dev
-	bash .ci/check-install $(BIN)/python
+check-install:
+	bash .ci/check-install $(PYTHON)
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed

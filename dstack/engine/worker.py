@@ -73,7 +73,9 @@ class _Worker:
 
     def forget(self) -> None:
         """Let go of a finished run's data."""
-        self._inputs.clear()
+        # Freeing a large file takes a while, which the caller need not wait for.
+        threading.Thread(target=self._inputs.clear, daemon=True).start()
+        self._inputs = {}
         self._note_sources()
 
     def _note_sources(self) -> None:
