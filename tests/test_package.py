@@ -14,7 +14,6 @@ EXTRAS = {
     "dask.array",
     "dask.dataframe",
     "matplotlib",
-    "duckdb",
     "lightgbm",
     "skrub",
 }
