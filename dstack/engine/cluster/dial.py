@@ -7,6 +7,7 @@ client is an asynchronous one, on an event loop of its own.
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from contextlib import contextmanager, suppress
 from distributed import Client
 
 _CLOSE_SECONDS = 1.0
+_LOG = logging.getLogger("distributed.client")
 _TLS_ADVICE = (
     " For TLS, set ca-file, client.cert and client.key under distributed.comm.tls in Dask's"
     " configuration, with a certificate that the scheduler's authority signed."
@@ -49,10 +51,18 @@ def dial(
         holding.cancel()
         await asyncio.wait([holding])
 
+    def is_news(record: logging.LogRecord) -> bool:
+        # A client that is closed while it seeks a dead scheduler logs pages of tracebacks.
+        return not (over.is_set() and record.thread == thread.ident)
+
     def serve() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            asyncio.set_event_loop(loop)
-            runner.run(main())
+        _LOG.addFilter(is_news)
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                asyncio.set_event_loop(loop)
+                runner.run(main())
+        finally:
+            _LOG.removeFilter(is_news)
 
     thread = threading.Thread(target=serve, name="dstack-link", daemon=True)
     thread.start()

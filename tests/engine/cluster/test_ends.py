@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import importlib
+import logging
 import os
 import platform
 import re
@@ -62,6 +63,19 @@ def test_a_scheduler_that_freezes_is_named(tmp_path):
                 fitted.result()
         cluster.scheduler.resume()
         wait_until(lambda: not cluster.tasks())
+
+
+def test_a_scheduler_that_dies_is_named_and_no_traceback_is_logged(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("distributed.client"), "handlers", [caplog.handler])
+    hold(tmp_path)
+    with Cluster(workers=1, forked=True) as cluster:
+        fitted = fit_in_background(stack_of(cluster.address, tmp_path))
+        wait_until(lambda: begun(tmp_path))
+        kill(cluster.scheduler)
+        with pytest.raises(ConnectionError, match=f"Lost the Dask scheduler at {cluster.address}"):
+            fitted.result()
+        wait_until(lambda: "dstack-link" not in [each.name for each in threading.enumerate()])
+    assert not [r for r in caplog.records if r.threadName == "dstack-link" and r.exc_info]
 
 
 def test_a_fit_that_lost_its_scheduler_resumes_on_a_new_one(tmp_path):
