@@ -24,12 +24,12 @@ def job_key(model: Model, split: Split) -> str:
 
 def build_plan(pairs: Sequence[Pair], X: Any, target: Target) -> Plan:
     """Return a plan with one gathered job per pair, and no barrier between any of them."""
-    ids = prefix_ids(list(dict.fromkeys(model for model, _ in pairs)))
     inputs = {ROWS: X, _TARGET: target}
     jobs: dict[str, Job] = {}
     by_split: dict[Split, list[Model]] = {}
     for model, split in pairs:
         by_split.setdefault(split, []).append(model)
+    ids = prefix_ids(list(dict.fromkeys(model for model, _ in pairs)), by_split, target)
     for split, models in by_split.items():
         rows = f"__{split.name}"
         inputs[rows] = split

@@ -14,7 +14,6 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 from sklearn import config_context, get_config
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
@@ -24,7 +23,7 @@ from dstack.engine.budget import capped
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import Kind, Seen, align, kind_of, seen_in, to_columns
 from dstack.plan.folds import Split
-from dstack.plan.metadata import Route, consumed, last_step, routing_enabled
+from dstack.plan.metadata import Route, consumed, is_frozen, routing_enabled
 from dstack.plan.relabel import relabel, relabel_metadata
 
 
@@ -43,6 +42,11 @@ class Model:
     def kind(self) -> Kind:
         """What the model's columns hold."""
         return kind_of(self.estimator, self.method)
+
+    @property
+    def learns_classes(self) -> bool:
+        """Whether the model will know only those classes that its training rows have."""
+        return self.kind != "value" and not is_frozen(self.estimator)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,10 +114,11 @@ def fit_steps(
     with config_context(**target.config):
         own = fresh(model.estimator.steps[start:stop])
         part = Pipeline([*own, (model.estimator.steps[-1][0], "passthrough")])
-        keywords = target.routed(route_of(part, model.route), split.train)
+        y, keywords, seen = _lesson(model, part, route_of(part, model.route), target, split)
+        if _is_one_class(seen):
+            part, keywords = part[-1:], {}  # `OnlyClass` will stand in for all the steps.
         with capped(part):
-            train = _rows(model, source, split, "train")
-            train = part.fit_transform(train, take(target.y, split.train), **keywords)
+            train = part.fit_transform(_rows(model, source, split, "train"), y, **keywords)
             fitted = [step for _, step in part.steps[:-1]]
             test = None
             if split.test is not None:
@@ -133,15 +138,9 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
     with config_context(**target.config):
         estimator = fresh(model.estimator[len(shared) :] if shared else model.estimator)
         route = route_of(estimator, model.route) if shared else model.route
-        keywords = target.routed(route, split.train)
-        y = take(target.y, split.train)
-        seen = _seen_by(model, y, target.classes)
-        if isinstance(seen, np.ndarray):
-            # Some models demand the codes 0, 1, ... with no gap.
-            y, keywords = np.searchsorted(seen, y), relabel_metadata(keywords, seen)
-            relabel(estimator, seen, codes_only=True)
-            if len(seen) == 1:
-                estimator, shared = OnlyClass(), []
+        y, keywords, seen = _lesson(model, estimator, route, target, split)
+        if _is_one_class(seen):
+            estimator = OnlyClass()
         columns = None
         with capped(estimator):
             estimator.fit(_rows(model, source, split, "train"), y, **keywords)
@@ -181,11 +180,21 @@ def route_of(part: Pipeline, route: Route) -> Route:
     return {key: name for key, name in route.items() if key.partition("__")[0] in steps}
 
 
-def _seen_by(model: Model, y: np.ndarray, classes: Classes) -> Seen:
-    learns_classes = model.kind != "value" and not isinstance(
-        last_step(model.estimator), FrozenEstimator
-    )
-    return seen_in(y, classes) if learns_classes else None
+def _lesson(
+    model: Model, estimator: Any, route: Route, target: Target, split: Split
+) -> tuple[np.ndarray, dict[str, Any], Seen]:
+    """Return the y and keywords of a fit, and the classes that it sees; relabel `estimator`."""
+    y, keywords = take(target.y, split.train), target.routed(route, split.train)
+    seen = seen_in(y, target.classes) if model.learns_classes else None
+    if isinstance(seen, np.ndarray):
+        # Some models demand the codes 0, 1, ... with no gap.
+        y, keywords = np.searchsorted(seen, y), relabel_metadata(keywords, seen)
+        relabel(estimator, seen, codes_only=True)
+    return y, keywords, seen
+
+
+def _is_one_class(seen: Seen) -> bool:
+    return isinstance(seen, np.ndarray) and len(seen) == 1
 
 
 def _steps_of(source: Any) -> list[tuple[str, Any]]:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from sklearn import get_config
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
@@ -71,6 +72,11 @@ def final_route(estimator: Any, names: Collection[str]) -> Route:
 def last_step(estimator: Any) -> Any:
     """Return the estimator that makes the predictions, inside any pipelines."""
     return last_step(estimator.steps[-1][1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def is_frozen(estimator: Any) -> bool:
+    """Whether the predictions come from a model that was fitted outside the stack."""
+    return isinstance(last_step(estimator), FrozenEstimator)
 
 
 def _keywords(estimator: Any, name: str) -> Iterator[str]:

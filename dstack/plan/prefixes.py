@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sklearn.pipeline import Pipeline
 
+from dstack.plan.columns import seen_in
 from dstack.plan.fingerprint import Unfingerprintable, fingerprint
-from dstack.plan.fit import Model, route_of
+from dstack.plan.fit import Model, Target, route_of
+from dstack.plan.folds import Split
 from dstack.plan.seeds import is_seeded
 
 
@@ -21,15 +23,21 @@ def is_plain_pipeline(estimator: Any) -> bool:
     return type(estimator) is Pipeline and estimator.transform_input is None
 
 
-def prefix_ids(models: Sequence[Model]) -> dict[str, list[str]]:
-    """Name each prefix that a model could share: equal names mean equal steps and metadata."""
+def prefix_ids(
+    models: Sequence[Model], splits: Iterable[Split], target: Target
+) -> dict[str, list[str]]:
+    """Name each prefix that a model could share: equal names mean equal steps, y and metadata."""
     pipelines = [model for model in models if is_plain_pipeline(model.estimator)]
     if len(pipelines) < 2:
         return {}
-    return {model.name: _ids(model) for model in pipelines}
+    # Where a split lacks a class, classifiers are given other codes than regressors are.
+    apart = len({model.learns_classes for model in pipelines}) > 1 and any(
+        seen_in(target.y[split.train], target.classes) is not None for split in splits
+    )
+    return {model.name: _ids(model, apart and model.learns_classes) for model in pipelines}
 
 
-def _ids(model: Model) -> list[str]:
+def _ids(model: Model, recoded: bool) -> list[str]:
     ids: list[str] = []
     *steps, (end, _) = model.estimator.steps
     for name, step in steps:
@@ -37,7 +45,7 @@ def _ids(model: Model) -> list[str]:
             break
         route = route_of(Pipeline([(name, step), (end, "passthrough")]), model.route)
         try:
-            ids.append(fingerprint(ids[-1:], step, route))
+            ids.append(fingerprint(ids[-1:], step, route, recoded))
         except Unfingerprintable:
             break
     return ids

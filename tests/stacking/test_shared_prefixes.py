@@ -11,9 +11,9 @@ from sklearn import config_context, ensemble
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.feature_selection import SelectKBest
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import KFold
+from sklearn.feature_selection import SelectFromModel, SelectKBest
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import KFold, TimeSeriesSplit
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
@@ -160,3 +160,32 @@ def test_transformed_rows_are_released_as_the_fit_goes():
     assert len(Tracked.outputs) == 11
     assert Tracked.most_alive <= 3
     assert not any(output() is not None for output in Tracked.outputs)
+
+
+class ScaledByTarget(TransformerMixin, BaseEstimator):
+    def fit(self, X, y):
+        self.scale_ = 1 + np.mean(y)
+        return self
+
+    def transform(self, X):
+        return X * self.scale_
+
+
+@pytest.mark.filterwarnings("ignore:Number of classes in training fold")
+@pytest.mark.parametrize("refit", [True, False])
+def test_sharing_changes_nothing_where_folds_lack_classes(refit):
+    labels = np.r_[[0] * 30, [0, 2] * 15, [0, 1, 2] * 10]
+
+    def fitted(*models):
+        pairs = [(f"m{i}", model) for i, model in enumerate(models)]
+        stack = StackingClassifier(pairs, cv=TimeSeriesSplit(2), refit=refit, n_jobs=1)
+        stack.fit(X, labels)
+        return np.vstack([stack.oof_, stack.transform(X)])
+
+    select = SelectFromModel(LogisticRegression(random_state=0))
+    models = [
+        make_pipeline(ScaledByTarget(), Ridge()),
+        make_pipeline(ScaledByTarget(), select, LogisticRegression()),
+        make_pipeline(ScaledByTarget(), select, GaussianNB()),
+    ]
+    assert_allclose(fitted(*models), np.hstack([fitted(model) for model in models]))
