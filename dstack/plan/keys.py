@@ -33,7 +33,10 @@ def cache_keys(pairs: Sequence[Pair], X: Any, target: Target) -> dict[Pair, str]
 
     @functools.cache
     def of_split(split: Split) -> str:
-        sides = [split.train, split.test]
+        sides: list[Any] = [split.train, split.test]
+        if isinstance(X, Spread):
+            # These are positions in a sample, within which two folds may not differ.
+            sides.append(split.fold)
         return fingerprint(["all" if isinstance(side, slice) else side for side in sides])
 
     @functools.cache
