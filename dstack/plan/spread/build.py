@@ -128,15 +128,14 @@ class _Builder:
             counts = self._training(fold)
             size = wants.sample_size(int(counts.sum()))
             shares[fold] = quotas(counts, size, np.random.default_rng(seed))
-        source, draws = self._any_order(name), []
+        # Drawing is quick. In the model's own group, it would make a slow model look cheap.
+        source, draws, group = self._any_order(name), [], f"{name}__sample"
         for i, step in enumerate(self._steps(source)):
             own = {fold: shares[fold][i] for fold in folds}
             if any(quota.any() for quota in own.values()):
                 body = partial(bodies.draw, own, (seed, i))
-                draws.append(source.feed(step, f"{name}__draw-{i}", body, name))
-        sample = self._add(
-            f"{name}__sample", partial(bodies.join_samples, self._per_row), draws, name
-        )
+                draws.append(source.feed(step, f"{name}__draw-{i}", body, group))
+        sample = self._add(group, partial(bodies.join_samples, self._per_row), draws, group)
         return {
             f: self._add(
                 f"{name}__on-sample-{f}", partial(bodies.fit_sample, course, f), [sample], name
@@ -222,8 +221,8 @@ class _Builder:
     def _pass(self, owner: str, purpose: str, read: Any, order: Any) -> Pass:
         name = f"read-{purpose}" if self._share else f"read-{owner}__{purpose}"
         if name not in self._passes:
-            slots, group = self._X.slots, f"__read-{purpose}" if self._share else owner
-            self._passes[name] = Pass(name, group, read, order, slots * (2 if self._share else 1))
+            window = self._X.slots * (2 if self._share else 1)
+            self._passes[name] = Pass(name, read, order, window)
         return self._passes[name]
 
     def _steps(self, source: Pass) -> list[int]:

@@ -14,12 +14,12 @@ Read = Callable[..., list[Job]]
 class Pass:
     """Partitions in some order, of which at most `window` are in memory at a time."""
 
-    def __init__(self, name: str, group: str, read: Read, order: Iterable[int], window: int):
+    def __init__(self, name: str, read: Read, order: Iterable[int], window: int):
         self.order = list(order)
         self.after: list[str] = []
         """The jobs without which no partition could be used."""
         self.window = window
-        self._name, self._group, self._read = name, group, read
+        self._name, self._read = name, read
         self._users: dict[int, list[Job]] = {}
 
     def key(self, step: int) -> str:
@@ -43,7 +43,7 @@ class Pass:
                 spent = steps[i - self.window]
                 after = [self.key(spent), *(job.key for job in self._users[spent])]
             read = self._read(
-                self.key(step), self.order[step], group=self._group, after=tuple(after)
+                self.key(step), self.order[step], group=f"__{self._name}", after=tuple(after)
             )
             jobs += [*read, *self._users[step]]
         return jobs
