@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from sklearn.base import ClassifierMixin
 from sklearn.dummy import DummyClassifier
 
 from dstack.data.labels import codes_of
 from dstack.engine.parts import parts
 
 _WEIGHTS = ("class_weight", "class_weights")
+_LABELS = ("pos_label", "outlier_label")
 _SEARCH_SPACES = ("param_grid", "param_distributions")
 
 
@@ -24,18 +26,25 @@ def relabel(estimator: Any, classes: np.ndarray, *, codes_only: bool = False) ->
     position = {label: code for code, label in enumerate(classes.tolist())}
 
     def translate(name: str, value: Any) -> Any:
-        if name.rpartition("__")[2] in _WEIGHTS and isinstance(value, Mapping):
-            return _weights(value, position, codes_only)
-        if name in _SEARCH_SPACES and isinstance(value, Mapping):
-            return {key: translate(key, options) for key, options in value.items()}
-        if name.endswith(_WEIGHTS + _SEARCH_SPACES) and isinstance(value, list):
+        name = name.rpartition("__")[2]
+        if isinstance(value, list) and name in (*_WEIGHTS, *_LABELS, *_SEARCH_SPACES):
             return [translate(name, item) for item in value]
-        return value
+        if isinstance(value, Mapping) and name in _SEARCH_SPACES:
+            return {key: translate(key, options) for key, options in value.items()}
+        if isinstance(value, Mapping) and name in _WEIGHTS:
+            return _weights(value, position, codes_only)
+        return position.get(value, value) if name in _LABELS and np.isscalar(value) else value
 
     for _, owner, parameters in list(parts(estimator)):
-        for name in parameters.keys() & {*_WEIGHTS, *_SEARCH_SPACES}:
-            if isinstance(parameters[name], Mapping | list):
-                owner.set_params(**{name: translate(name, parameters[name])})
+        # A transformer's `pos_label` is what it writes, and no class.
+        names = {
+            *_WEIGHTS,
+            *_SEARCH_SPACES,
+            *(_LABELS if isinstance(owner, ClassifierMixin) else ()),
+        }
+        for name in parameters.keys() & names:
+            if (translated := translate(name, parameters[name])) is not parameters[name]:
+                owner.set_params(**{name: translated})
         if isinstance(owner, DummyClassifier) and np.ndim(owner.constant) == 0:
             owner.set_params(constant=position.get(owner.constant, owner.constant))
 
