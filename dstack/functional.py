@@ -24,6 +24,7 @@ from dstack.plan.seeds import seed
 from dstack.stacking import checks, oof
 from dstack.stacking.classifier import StackingClassifier
 from dstack.stacking.composition import is_dropped
+from dstack.stacking.input_checks import check_lengths
 from dstack.stacking.level1 import Level1, Options, fit_level1
 from dstack.stacking.problem import pose
 
@@ -58,7 +59,7 @@ def fit(estimators: Pairs, X: Any, y: Any) -> Pairs:
     stack = StackingClassifier(list(estimators))
     checks.check_parameters(stack)
     X, y = indexable(X), np.asarray(y)
-    checks.check_lengths(X, y=y)
+    check_lengths(X, y=y)
     models = [_Unencoded(name, fresh(model), "predict") for name, model in _active(estimators)]
     whole = Split(None, slice(None), None, keep=True)
     level1 = fit_level1(models, [whole], X, Target(y, None), Options.of(stack, time.monotonic()))

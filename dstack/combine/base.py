@@ -38,6 +38,15 @@ def weight_params(sample_weight: np.ndarray | None) -> dict[str, np.ndarray]:
     return {} if sample_weight is None else {"sample_weight": sample_weight}
 
 
+def check_combiner_weights(sample_weight: np.ndarray) -> None:
+    """Check that the weights of the held-out rows can be taken as shares."""
+    if sample_weight.min() < 0 or not sample_weight.any():
+        raise ValueError(
+            "A named combiner needs sample weights that are not negative, and not all zero among "
+            f"the held-out rows; they run from {sample_weight.min():g} to {sample_weight.max():g}."
+        )
+
+
 class Combiner(BaseEstimator):
     n_models: int
 
@@ -56,12 +65,7 @@ class Combiner(BaseEstimator):
                 raise ValueError(
                     f"sample_weight has shape {sample_weight.shape}, but there are {len(y)} rows."
                 )
-            if sample_weight.min() < 0 or not sample_weight.any():
-                raise ValueError(
-                    "A named combiner needs sample weights that are not negative, and not all "
-                    f"zero among the held-out rows; they run from {sample_weight.min():g} to "
-                    f"{sample_weight.max():g}."
-                )
+            check_combiner_weights(sample_weight)
         return Z, self._check_target(y), sample_weight
 
     def _check_target(self, y: np.ndarray) -> np.ndarray:

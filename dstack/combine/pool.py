@@ -7,7 +7,6 @@ log loss takes a few, as Newton's method. A weight at its bound is exactly zero.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from dstack.combine.base import ClassCombiner, ValueCombiner, chunks, shares
+from dstack.engine.notices import warn
 
 FLOOR = 1e-4
 """The least probability that a model is taken to mean."""
@@ -151,11 +151,7 @@ def _newton(loss: Callable[[np.ndarray], Quadratic], x: np.ndarray, n_bounded: i
             return x  # what is left to gain is less than rounding
         x = x + step
         value, gradient, hessian = trial
-    warnings.warn(
-        f'The "pool" weights had not settled after {_MAX_STEPS} steps.',
-        ConvergenceWarning,
-        stacklevel=3,
-    )
+    warn(f'The "pool" weights had not settled after {_MAX_STEPS} steps.', ConvergenceWarning)
     return x
 
 

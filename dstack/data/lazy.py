@@ -8,6 +8,7 @@ from typing import Any
 
 import dask
 import numpy as np
+from sklearn import config_context, get_config
 
 from dstack.data.labels import Classes
 from dstack.data.partitions import by_rows, header
@@ -42,24 +43,30 @@ def respond_lazily(
     shape = () if isinstance(columns, str) else (len(columns),)
     if not hasattr(X, "chunks"):
         empty = _empty_frame(header(X), dtype, columns)
-        return X.map_partitions(_on_frame, shared, method, _Like(empty), meta=empty)
+        return X.map_partitions(_on_frame, shared, _Call(method, empty), meta=empty)
     import dask.array as da
 
     empty = np.empty((0, *shape), dtype or np.result_type(X.dtype, float))
     return da.blockwise(
         *(_on_array, "iZ"[: empty.ndim], X, "iabcdefg"[: X.ndim], shared, None),
-        *(method, None, _Like(empty), None),
+        *(_Call(method, empty), None),
         new_axes=dict(zip("Z", shape, strict=False)),
         concatenate=True,
         meta=empty,
     )
 
 
-class _Like:
-    """An output with no rows, hidden from Dask, which would take it for data."""
+class _Call:
+    """What to do with each partition, in a form that Dask does not take for data."""
 
-    def __init__(self, empty: Any) -> None:
-        self.empty = empty
+    def __init__(self, method: str, empty: Any) -> None:
+        self.method, self.empty = method, empty
+        # scikit-learn's configuration is per thread, so the caller's has to travel.
+        self.config = get_config()
+
+    def output(self, model: Any, X: Any) -> Any:
+        with config_context(**self.config):
+            return getattr(model, self.method)(X)
 
 
 def _empty_frame(X: Any, dtype: Any, columns: Sequence[str] | str) -> Any:
@@ -74,21 +81,21 @@ def _empty_frame(X: Any, dtype: Any, columns: Sequence[str] | str) -> Any:
     return pd.DataFrame({name: pd.Series(index=X.index, dtype=types[name]) for name in columns})
 
 
-def _on_array(X: Any, model: Any, method: str, like: _Like) -> np.ndarray:
+def _on_array(X: Any, model: Any, call: _Call) -> np.ndarray:
     if not n_rows(X):
-        return like.empty
-    output = getattr(model, method)(X)
+        return call.empty
+    output = call.output(model, X)
     output = np.asarray(output.toarray() if hasattr(output, "toarray") else output)
-    return output.astype(like.empty.dtype, copy=False).reshape(n_rows(X), *like.empty.shape[1:])
+    return output.astype(call.empty.dtype, copy=False).reshape(n_rows(X), *call.empty.shape[1:])
 
 
-def _on_frame(X: Any, model: Any, method: str, like: _Like) -> Any:
+def _on_frame(X: Any, model: Any, call: _Call) -> Any:
     import pandas as pd
 
-    empty = like.empty
+    empty = call.empty
     if not len(X):
         return empty
-    output = getattr(model, method)(X)
+    output = call.output(model, X)
     if empty.ndim == 1:
         return pd.Series(np.ravel(output), index=X.index, name=empty.name).astype(empty.dtype)
     frame = pd.DataFrame(output).set_axis(empty.columns, axis=1).set_axis(X.index)

@@ -8,7 +8,13 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import is_into_dataframe, is_into_series, is_pandas_like_dataframe
+from narwhals.dependencies import (
+    is_dask_dataframe,
+    is_into_dataframe,
+    is_into_series,
+    is_pandas_like_dataframe,
+)
+from numpy.dtypes import ObjectDType
 from scipy import sparse
 
 Rows = np.ndarray | slice | None
@@ -35,6 +41,11 @@ def indexable(X: Any) -> Any:
         return X if X.format in ("csr", "csc") else X.tocsr()
     if (isinstance(X, np.ndarray) and X.ndim) or isinstance(X, list | tuple):
         return X
+    if is_dask_dataframe(X):
+        raise TypeError(
+            "This takes rows that are in memory, got a Dask DataFrame. Compute it first, or give "
+            "it to StackingClassifier or StackingRegressor."
+        )
     if is_frame(X) or is_into_series(X) or hasattr(X, "iloc"):
         return X
     if not (hasattr(X, "__array__") or hasattr(X, "__getitem__")) or not np.ndim(np.asarray(X)):
@@ -55,7 +66,7 @@ def take(X: Any, rows: Rows = None) -> Any:
     if sparse.issparse(X):
         return X[rows].copy() if run else X[rows]
     if hasattr(X, "iloc"):
-        return X.iloc[rows].copy() if isinstance(rows, slice) else X.take(rows)
+        return _unshared_table(X.iloc[rows].copy() if run else X.take(rows))
     if isinstance(X, list | tuple):
         items = X[rows] if isinstance(rows, slice) else [X[i] for i in rows.tolist()]
         return [item if isinstance(item, str) else copy.deepcopy(item) for item in items]
@@ -65,8 +76,24 @@ def take(X: Any, rows: Rows = None) -> Any:
 
 def _unshared(cells: np.ndarray) -> np.ndarray:
     """Copy the records in a ragged array, such as lists of tokens."""
-    ragged = cells.size and isinstance(cells.flat[0], list | dict | np.ndarray)
-    return copy.deepcopy(cells) if ragged else cells
+    return copy.deepcopy(cells) if _holds_records(cells) else cells
+
+
+def _unshared_table(table: Any) -> Any:
+    """Likewise for a pandas object, whose own copies share what their cells hold."""
+    if table.ndim == 1:
+        records = table.dtype == object and _holds_records(table.to_numpy())
+        return table.map(copy.deepcopy) if records else table
+    for i, dtype in enumerate(table.dtypes):
+        if isinstance(dtype, ObjectDType) and _holds_records(
+            (column := table.iloc[:, i]).to_numpy()
+        ):
+            table.isetitem(i, _unshared_table(column))
+    return table
+
+
+def _holds_records(cells: np.ndarray) -> bool:
+    return bool(cells.size) and isinstance(cells.flat[0], list | dict | np.ndarray)
 
 
 def take_metadata(metadata: Mapping[str, Any], rows: Rows, n: int) -> dict[str, Any]:
@@ -97,7 +124,8 @@ def column_names(X: Any) -> np.ndarray | None:
 def n_columns(X: Any) -> int | None:
     """Return the number of columns, or None for what has none, such as a list of texts."""
     if isinstance(X, list | tuple):
-        return len(X[0]) if X and isinstance(X[0], list | tuple | np.ndarray) else None
+        widths = {len(row) if isinstance(row, list | tuple | np.ndarray) else None for row in X}
+        return widths.pop() if len(widths) == 1 else None
     shape: tuple[int, ...] = getattr(X, "shape", ())
     return int(shape[1]) if len(shape) > 1 else None
 
@@ -107,11 +135,6 @@ def prepend_columns(X: Any, values: np.ndarray, names: list[str]) -> Any:
     if sparse.issparse(X):
         return sparse.hstack([values, X], format=X.format)
     if column_names(X) is None:
-        if np.ndim(X) != 2:
-            raise ValueError(
-                "passthrough=True needs a two-dimensional X. Put texts in a data frame's column "
-                "and give the final estimator a step that encodes it."
-            )
         cells = np.asarray(X)
         # NumPy would turn the predictions into text beside a column of text.
         return np.hstack([values, cells.astype(object) if cells.dtype.kind in "US" else cells])

@@ -18,7 +18,6 @@ import platform
 import tempfile
 import time
 import uuid
-import warnings
 from collections import Counter
 from contextlib import suppress
 from errno import EDQUOT, ENOSPC
@@ -35,6 +34,7 @@ import sklearn
 import xxhash
 
 import dstack
+from dstack.engine.notices import warn
 from dstack.plan.definitions import name_of
 from dstack.plan.fingerprint import fingerprint, own_definitions
 
@@ -126,10 +126,9 @@ class Cache:
     def _warn(self, cause: type, reason: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            warnings.warn(
+            warn(
                 f"A fit could not be stored in {self.folder.parent} ({reason}). The stack is "
-                "not affected, but fits that are not stored will be repeated next time.",
-                stacklevel=3,
+                "not affected, but fits that are not stored will be repeated next time."
             )
 
 

@@ -81,3 +81,15 @@ def to_columns(output: Any, method: str, classes: Classes) -> np.ndarray:
         return output.reshape(-1, 1)
     binary = isinstance(classes, np.ndarray) and len(classes) == 2
     return output[:, 1:] if binary and method == "predict_proba" else output
+
+
+def per_label(output: Any, classes: list[np.ndarray]) -> np.ndarray:
+    """Return, from a multilabel `predict_proba`, the probability that each label is present."""
+    present = np.column_stack([p[:, -1] for p in output]) if isinstance(output, list) else output
+    varies = np.array([len(labels) > 1 for labels in classes])
+    if varies.all():
+        return present
+    # A label that never varied in training has the code 0, whichever its value was.
+    full = np.tile([float(labels[-1] > 0) for labels in classes], (len(present), 1))
+    full[:, varies] = present[:, varies] if present.shape[1] == len(classes) else present
+    return full

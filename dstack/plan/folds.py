@@ -148,3 +148,11 @@ def within(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
     position[rows] = np.arange(len(rows))
     moved = [(position[train], position[test]) for train, test in folds]
     return [(train[train >= 0], test[test >= 0]) for train, test in moved]
+
+
+def held_out(tests: Sequence[np.ndarray | slice], n: int) -> np.ndarray:
+    """Return the positions of the rows that are predicted: with no folds, all of them."""
+    held = np.full(n, not tests)
+    for test in tests:
+        held[test] = True
+    return np.flatnonzero(held)

@@ -10,11 +10,19 @@ from typing import Any
 from sklearn.base import is_classifier
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.preprocessing import TargetEncoder
+from sklearn.utils import check_random_state
 
 from dstack.engine.parts import declared, parts
 
 # The boosters accept these for `random_state`, and refuse or ignore one if both are set.
 _OTHER_NAMES = ("seed", "random_seed")
+
+
+def as_seed(random_state: Any) -> int | None:
+    """Return a `random_state` as an integer, or None if it is unset."""
+    if random_state is None or isinstance(random_state, numbers.Integral):
+        return None if random_state is None else int(random_state)
+    return int(check_random_state(random_state).randint(2**31))
 
 
 def derive(random_state: int, path: str) -> int:

@@ -4,57 +4,36 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import TransformerMixin
 from sklearn.utils import Bunch
-from sklearn.utils.metadata_routing import process_routing
-from sklearn.utils.validation import check_is_fitted
 
-from dstack.data.labels import Classes
-from dstack.data.rows import column_names, is_frame, n_columns, take
-from dstack.data.sklearn_private import wants_frames
-from dstack.plan.columns import align
+from dstack.data.rows import column_names, n_columns
 from dstack.plan.folds import Split, splits_of
-from dstack.plan.metadata import routing_enabled
 from dstack.plan.spread.layout import Spread
 from dstack.stacking import oof
 from dstack.stacking.checks import CONSTRAINTS
-from dstack.stacking.composition import Composition
-from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
+from dstack.stacking.features import join
 from dstack.stacking.fitted import fitted_models
 from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.level1 import Level1, Options, fit_level1
 from dstack.stacking.level2 import fit_level2
 from dstack.stacking.partitioned import posed
-from dstack.stacking.predict import Predictor
 from dstack.stacking.prefit import score_prefit
 from dstack.stacking.problem import Problem
+from dstack.stacking.responses import Responses
 
 _OPTIONAL_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "oof_indices_", "weights_")
 
 
-def final_has(method: str) -> Callable[[BaseStacking], bool]:
-    """Return a check, for `available_if`, that level 2 has a method."""
-
-    def check(stack: BaseStacking) -> bool:
-        if isinstance(stack.final_estimator, str) and not hasattr(stack, "final_estimator_"):
-            return method != "decision_function"
-        return bool(getattr(stack._final_template(), method))
-
-    return check
-
-
-class BaseStacking(TransformerMixin, Composition):
+# `set_output` would compute a lazy answer, so it wraps only the `transform` of `Responses`.
+class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A stack. See `StackingClassifier` for the parameters."""
 
     _parameter_constraints = CONSTRAINTS
 
-    n_jobs: int | None
-    passthrough: bool
     verbose: int
     scheduler: str | None
     refit: bool
@@ -141,60 +120,14 @@ class BaseStacking(TransformerMixin, Composition):
         if (columns := column_names(X)) is not None:
             self.feature_names_in_ = columns
 
-    @property
-    def _classes(self) -> Classes:
-        return getattr(self, "classes_", None)
-
-    def _check_fitted(self) -> None:
-        """scikit-learn's check reads every model's tags, which is felt when predicting one row."""
-        if not hasattr(self, "final_estimator_"):
-            check_is_fitted(self)
-
-    def _features(self, X: Any, *, for_level2: bool) -> Any:
-        """Return the meta-features. Level 2 has no use for those of a model with no weight."""
-        weights = getattr(self, "weights_", {}) if for_level2 else {}
-        used = [i for i, name in enumerate(self._model_names) if weights.get(name) != 0] or [0]
-        predictor = Predictor(
-            [self.estimators_[i] for i in used],
-            [self.stack_method_[i] for i in used],
-            self._classes,
-        )
-        if (ordered := in_fitted_order(self, X)) is not X:
-            # Most models refuse reordered columns, and should; LightGBM would misread them.
-            predictor.columns(take(X, slice(1)), n_jobs=1)
-            X = ordered
-        found = predictor.as_given(X) if self._prefit else predictor.columns(X, self.n_jobs)
-        by_place = dict(zip(used, found, strict=True))
-        blocks = {
-            name: by_place[i] if i in by_place else np.zeros((len(found[0]), width))
-            for i, (name, width) in enumerate(
-                zip(self._model_names, self._n_feature_outs, strict=True)
-            )
-        }
-        return join(self, blocks, X)
-
-    def _respond(self, method: str, X: Any, **params: Any) -> Any:
-        """Return what level 2 makes of the rows, in terms of all the class codes."""
-        self._check_fitted()
-        if params and routing_enabled():
-            params = process_routing(self, method, **params)["final_estimator_"][method]
-        output = getattr(self.final_estimator_, method)(
-            self._features(X, for_level2=True), **params
-        )
-        return align(output, method, self._final_seen, self._classes)
-
+    @lazy_on_dask
     def transform(self, X: Any) -> Any:
         """Return the base models' predictions, followed by X if `passthrough` is set."""
-        self._check_fitted()
-        features = self._features(X, for_level2=False)
-        return np.asarray(features) if is_frame(features) and not wants_frames(self) else features
+        return super().transform(X)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """Return the names of the columns of `transform`."""
-        check_is_fitted(self)
-        inputs = check_input_features(self, input_features)
-        names = meta_names(self, self._model_names, self._n_feature_outs)
-        return np.asarray([*names, *inputs] if self.passthrough else names, dtype=object)
+    def fit_transform(self, X: Any, y: Any = None, **metadata: Any) -> Any:
+        """Fit, then transform the same rows. The features that do not leak y are `oof_`."""
+        return self.fit(X, y, **metadata).transform(X)
 
     def leaderboard(self, scoring: Any = None) -> Any:
         """Score each base model on its out-of-fold predictions, with no new fit.
@@ -213,7 +146,3 @@ class BaseStacking(TransformerMixin, Composition):
         from dstack.stacking.leaderboard import leaderboard
 
         return leaderboard(self, scoring)
-
-
-# Outside the wrapper that `set_output` puts on `transform`, which would compute a lazy answer.
-BaseStacking.transform = lazy_on_dask(BaseStacking.transform)  # type: ignore[method-assign]

@@ -1,22 +1,20 @@
-"""Refuse bad parameters and bad input, before any work."""
+"""Refuse bad parameters, before any work."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 from sklearn.base import is_classifier, is_regressor
-from sklearn.utils import check_array, get_tags
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 
 from dstack.combine import COMBINERS
-from dstack.data.rows import is_frame, n_columns, n_rows
 from dstack.data.sklearn_private import HasMethods, Interval, StrOptions
 from dstack.engine.run import ADDRESS_SCHEMES, LOCAL_SCHEDULERS
-from dstack.plan.fit import Model
+from dstack.plan.columns import kind_of
 from dstack.plan.folds import NO_FOLDS, has_folds
-from dstack.stacking.composition import is_dropped
+from dstack.stacking.composition import Composition, is_dropped
 
 if TYPE_CHECKING:
     from dstack.stacking.base import BaseStacking
@@ -40,7 +38,7 @@ CONSTRAINTS: dict[str, list[Any]] = {
 
 
 def check_parameters(stack: BaseStacking) -> None:
-    """Check each parameter on its own."""
+    """Check all that can be checked without the data."""
     stack._validate_params()
     if stack.n_jobs == 0:
         raise ValueError("n_jobs == 0 has no meaning. Use -1 for all cores, or 1 for this thread.")
@@ -56,6 +54,8 @@ def check_parameters(stack: BaseStacking) -> None:
     final = stack.final_estimator
     if not (final is None or isinstance(final, str) or get_tags(final).estimator_type == role):
         raise ValueError(f"'final_estimator' parameter should be a {role}. Got {final}")
+    _check_combination(stack)
+    _check_final(final)
 
 
 def _check_estimators(stack: BaseStacking) -> None:
@@ -97,87 +97,51 @@ def choose_method(name: str, estimator: Any, stack_method: str) -> str:
     raise ValueError(f"Underlying estimator {name} does not implement the method {shown}.")
 
 
-def check_lengths(X: Any, **vectors: Any) -> None:
-    """Check that X has rows, and that each vector has one entry for each."""
-    for name, vector in vectors.items():
-        if vector is not None and len(vector) != n_rows(X):
-            raise ValueError(
-                "Found input variables with inconsistent numbers of samples: "
-                f"[{n_rows(X)}, {len(vector)}]. {name} needs one entry for each row of X."
-            )
-    if not n_rows(X):
-        raise ValueError("Found array with 0 sample(s): X has no rows to learn from.")
-
-
-def check_weights(sample_weight: Any, n: int) -> np.ndarray | None:
-    """Return the weights as a vector of finite numbers."""
-    if sample_weight is None:
-        return None
-    if isinstance(sample_weight, Real):
-        return np.full(n, float(sample_weight))
-    weights = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
-    if weights.ndim != 1:
-        raise ValueError(f"sample_weight must be a vector, got the shape {weights.shape}.")
-    if not weights.any():
-        raise ValueError("Sample weights must contain at least one non-zero number.")
-    return weights
-
-
-def check_groups(groups: Any) -> np.ndarray | None:
-    """Return the groups as a vector with no gaps."""
-    if groups is None:
-        return None
-    import pandas as pd
-
-    groups = np.asarray(groups)
-    if groups.ndim == 2 and groups.shape[1] == 1:
-        groups = groups[:, 0]
-    if groups.ndim != 1:
-        raise ValueError(f"groups must have one label per row, got the shape {groups.shape}.")
-    if (missing := pd.isna(groups)).any():
-        raise ValueError(
-            f"groups is missing in {missing.sum()} rows, the first being row {missing.argmax()}. "
-            "Give each of them a group of its own, or leave them out."
-        )
-    return groups
-
-
-def check_combination(stack: BaseStacking, models: Sequence[Model], X: Any, y: np.ndarray) -> None:
+def _check_combination(stack: BaseStacking) -> None:
     """Refuse parameters that are valid alone but have no meaning together."""
-    by_kind = {model.kind: model.name for model in models}
     if isinstance(stack.final_estimator, str):
         rule = f"final_estimator={stack.final_estimator!r} weighs the models' predictions"
-        remedy = "Use an estimator as final_estimator instead."
         if stack.passthrough:
-            raise ValueError(f"{rule}, so it cannot use passthrough=True. {remedy}")
-        if y.ndim > 1:
-            raise ValueError(f"{rule} of one target, but y has {y.shape[1]}. {remedy}")
-        for kind in by_kind.keys() - {"probability"} if is_classifier(stack) else ():
             raise ValueError(
-                f"{rule} as probabilities, but {by_kind[kind]!r} gives {kind}s. Wrap it in "
-                "CalibratedClassifierCV, or use an estimator as final_estimator."
+                f"{rule}, so it cannot use passthrough=True. Use an estimator as final_estimator "
+                "instead."
             )
-    if not stack.refit and not has_folds(stack.cv):
+        for name, kind in _kinds(stack):
+            if is_classifier(stack) and kind != "probability":
+                raise ValueError(
+                    f"{rule} as probabilities, but {name!r} gives {kind}s. Wrap it in "
+                    "CalibratedClassifierCV, or use an estimator as final_estimator."
+                )
+    if stack.refit:
+        return
+    if not has_folds(stack.cv):
         raise ValueError(
             f"refit=False predicts with fold models, and cv={stack.cv!r} has no folds."
         )
-    if not stack.refit and "label" in by_kind:
-        raise ValueError(
-            f"refit=False averages the fold models, but {by_kind['label']!r} gives labels, which "
-            "have no mean. Use probabilities or margins, or refit=True."
-        )
-    if stack.passthrough and n_columns(X) is None:
-        raise ValueError(
-            "passthrough=True needs a two-dimensional X. Put texts in a data frame's column, and "
-            "give the final estimator a step that encodes it."
-        )
-    for model in models:
-        if get_tags(model.estimator).input_tags.pairwise and stack.cv != "prefit":
-            _check_kernel(model.name, X, refit=stack.refit)
+    for name, kind in _kinds(stack):
+        if kind == "label":
+            raise ValueError(
+                f"refit=False averages the fold models, but {name!r} gives labels, which have no "
+                "mean. Use probabilities or margins, or refit=True."
+            )
 
 
-def _check_kernel(name: str, X: Any, *, refit: bool) -> None:
-    if is_frame(X) or not hasattr(X, "shape") or n_columns(X) != n_rows(X):
-        raise ValueError(f"X should be a square kernel matrix, as an array, for {name!r}.")
-    if not refit:
-        raise ValueError(f"{name!r} takes a precomputed kernel, which needs refit=True.")
+def _kinds(stack: BaseStacking) -> list[tuple[str, str]]:
+    wanted = getattr(stack, "stack_method", "predict")
+    return [
+        (name, kind_of(model, choose_method(name, model, wanted)))
+        for name, model in stack.estimators
+        if not is_dropped(model)
+    ]
+
+
+def _check_final(final: Any) -> None:
+    """A base model's mistakes show in its first job; those of level 2 would wait for the last."""
+    if isinstance(final, Composition):
+        check_parameters(cast("BaseStacking", final))
+    elif isinstance(final, Pipeline):
+        for _, step in final.steps:
+            _check_final(step)
+    # Another library's subclass inherits constraints that it need not observe.
+    elif type(final).__module__.startswith("sklearn.") and hasattr(final, "_parameter_constraints"):
+        final._validate_params()

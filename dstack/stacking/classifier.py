@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import decode_labels
-from dstack.stacking.base import BaseStacking, final_has
+from dstack.plan.columns import per_label
+from dstack.stacking.base import BaseStacking
 from dstack.stacking.lazy import lazy_on_dask
+from dstack.stacking.responses import final_has
 
 
 class StackingClassifier(ClassifierMixin, BaseStacking):
@@ -133,11 +134,7 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     def predict_proba(self, X: Any) -> Any:
         """Return each class's probability or, if multilabel, that of each label being present."""
         output = self._respond("predict_proba", X)
-        if not isinstance(output, list):
-            return output
-        # A label that never varied in training has one column, whichever its value was.
-        present = [labels[-1] > 0 for labels in self.classes_]
-        return np.column_stack([p[:, -1] * on for p, on in zip(output, present, strict=True)])
+        return per_label(output, self.classes_) if isinstance(self.classes_, list) else output
 
     @available_if(final_has("decision_function"))
     @lazy_on_dask

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.base import is_dask_collection
 
+from dstack.data.partitions import is_lazy
 from dstack.data.rows import take_metadata
 from dstack.plan.columns import Kind
 from dstack.plan.fit import Model
-from dstack.plan.folds import Split
-from dstack.stacking import answers, oof
+from dstack.plan.folds import Split, held_out
+from dstack.stacking import oof, stand_ins
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.evaluation import Evaluation
 from dstack.stacking.features import join
@@ -100,7 +100,7 @@ def _pose(stack: Any, X: Any, y: Any, metadata: dict[str, Any]) -> Problem:
             f"evaluate takes dstack's StackingClassifier or StackingRegressor, got {kind}. Steps "
             "that come before the stack belong in its base models' pipelines."
         )
-    if any(is_dask_collection(value) for value in (X, y, *metadata.values())):
+    if any(is_lazy(value) for value in (X, y, *metadata.values())):
         raise TypeError(
             "evaluate takes data that is in memory, got a Dask collection. Compute a sample of "
             "its rows, and evaluate on that."
@@ -134,8 +134,8 @@ def _judge(problem: Problem, scoring: Any) -> Judge:
     )
     with warnings.catch_warnings(action="ignore"), suppress(ArithmeticError):
         for kind, who in kinds.items():
-            columns = answers.perfect_columns(kind, target.y[rows], target.classes)
-            judge.score(who, answers.for_model(kind, target.classes), columns, rows)
+            columns = stand_ins.perfect_columns(kind, target.y[rows], target.classes)
+            judge.score(who, stand_ins.for_model(kind, target.classes), columns, rows)
     return judge
 
 
@@ -162,8 +162,9 @@ def _fold_mean(level1: Level1, model: Model, each: Nest) -> np.ndarray:
 def _score_model(
     problem: Problem, judge: Judge, model: Model, columns: np.ndarray, rows: np.ndarray
 ) -> float:
-    stand_in = answers.for_model(model.kind, problem.target.classes)
-    return judge.score(repr(model.name), stand_in, columns, rows)
+    classes = problem.target.classes
+    columns = stand_ins.in_codes(model.estimator, model.kind, columns, classes)
+    return judge.score(repr(model.name), stand_ins.for_model(model.kind, classes), columns, rows)
 
 
 def _pick(problem: Problem, judge: Judge, each: Nest, blocks: list[np.ndarray]) -> str:
@@ -189,14 +190,14 @@ def _score_stack(
     target, names = problem.target, [model.name for model in problem.models]
     metadata = take_metadata(target.metadata, each.train, len(target.y))
     own = replace(target, y=target.y[each.train], metadata=metadata)
-    held = oof.held_out([test for _, test in each.inner], len(each.train))
+    held = held_out([test for _, test in each.inner], len(each.train))
     inner = {name: block[held] for name, block in zip(names, blocks, strict=True)}
     features = join(stack, inner, problem.X, each.train[held])
     try:
         final, seen = fit_level2(replace(problem, target=own, folds=each.inner), features, held)
     except Exception as error:
-        error.add_note(f"Raised by level 2 in outer fold {each.fold}, on {len(held)} rows.")
+        error.add_note(f"In outer fold {each.fold}.")
         raise
-    stand_in = answers.for_level2(final, seen, target.classes)
+    stand_in = stand_ins.for_level2(final, seen, target.classes)
     features = join(stack, dict(zip(names, given, strict=True)), problem.X, each.test)
     return judge.score("the stack", stand_in, features, each.test)

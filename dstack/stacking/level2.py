@@ -34,5 +34,9 @@ def fit_level2(problem: Problem, features: Any, rows: np.ndarray) -> tuple[Any, 
         y = np.searchsorted(seen, y)
         relabel(final, seen, codes_only=True)
     with budget.limit(worker_threads(), blas=False), budget.capped(final):
-        final.fit(features, y, **target.routed(problem.final_route, rows))
+        try:
+            final.fit(features, y, **target.routed(problem.final_route, rows))
+        except Exception as error:
+            error.add_note(f"Raised by the final estimator, on {len(rows)} rows of predictions.")
+            raise
     return final, seen

@@ -9,7 +9,7 @@ import numpy as np
 
 from dstack.plan.columns import Kind
 from dstack.plan.fit import Model
-from dstack.plan.folds import Split
+from dstack.plan.folds import Split, held_out
 from dstack.stacking.level1 import Level1
 
 
@@ -52,11 +52,3 @@ def gather(
         else:
             columns[held, j] = np.bincount(rows, column, minlength=n)[held] / counts[held]
     return columns
-
-
-def held_out(tests: Sequence[np.ndarray | slice], n: int) -> np.ndarray:
-    """Return the positions of the rows that have a prediction."""
-    held = np.zeros(n, dtype=bool)
-    for test in tests:
-        held[test] = True
-    return np.flatnonzero(held)

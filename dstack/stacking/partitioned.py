@@ -18,14 +18,14 @@ from dstack.data.rows import take_metadata
 from dstack.engine.site import capacity
 from dstack.plan.folds import has_folds
 from dstack.plan.piecewise import Piecewise
-from dstack.plan.seeds import derive
+from dstack.plan.seeds import as_seed, derive
 from dstack.plan.spread.layout import Spread, by_list, by_rule
 from dstack.plan.spread.sources import open_sources
 from dstack.plan.spread.survey import Labels, Survey
-from dstack.stacking import checks
+from dstack.stacking import checks, input_checks
 from dstack.stacking.composition import is_dropped
 from dstack.stacking.level1 import Options
-from dstack.stacking.problem import Problem, as_seed, pose
+from dstack.stacking.problem import Problem, pose
 
 if TYPE_CHECKING:
     from dstack.stacking.base import BaseStacking
@@ -57,7 +57,9 @@ def posed(
         _check_room(plain, survey.n_bytes, memory)
         others = {name: value for name, value in given.items() if name not in lazy}
         if "sample_weight" in others:
-            others["sample_weight"] = checks.check_weights(others["sample_weight"], survey.n_rows)
+            others["sample_weight"] = input_checks.check_weights(
+                others["sample_weight"], survey.n_rows
+            )
         problem, spread = _lay_out(stack, survey, survey.share_out(others), gather=bool(plain))
         spread = replace(spread, slots=slots, prefit=stack.cv == "prefit", header=header(X))
         yield replace(problem, X=spread, folds=spread.folds)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,10 +19,10 @@ from sklearn import config_context, get_config
 from dstack.data.labels import Classes
 from dstack.data.rows import indexable, n_columns, n_rows, take
 from dstack.engine.budget import lean
-from dstack.engine.job import Done, Failed, Job, Notice, Plan, Settings
-from dstack.engine.notices import warn
-from dstack.engine.run import count_cores, run, worker_threads
+from dstack.engine.job import Job, Plan, Settings
+from dstack.engine.run import count_cores, worker_threads
 from dstack.plan.columns import to_columns
+from dstack.plan.complete import complete
 from dstack.plan.fit import apply_step
 from dstack.plan.prefixes import is_plain_pipeline
 from dstack.stacking.average import FoldAverage
@@ -65,7 +64,7 @@ class Predictor:
             Job(f"predict-{start}", partial(body, slice(start, start + step)), (), "predict")
             for start in range(0, n, step)
         ]
-        chunks = _values(Plan(tuple(jobs), {}), Settings("threads" if cores > 1 else None, cores))
+        chunks = complete(Plan(tuple(jobs), {}), Settings("threads" if cores > 1 else None, cores))
         return [np.concatenate(blocks) for blocks in zip(*chunks, strict=True)]
 
     def _chunk(self, X: Any, config: dict[str, Any], rows: slice) -> list[np.ndarray]:
@@ -119,18 +118,3 @@ class _Rows:
 
 def _steps(estimator: Any) -> list[Any]:
     return [step for _, step in estimator.steps] if is_plain_pipeline(estimator) else [estimator]
-
-
-def _values(plan: Plan, settings: Settings) -> list[Any]:
-    values: dict[str, Any] = {}
-    notices: dict[Notice, None] = {}
-    with closing(run(plan, settings)) as outcomes:
-        for outcome in outcomes:
-            if isinstance(outcome, Failed):
-                raise outcome.error
-            assert isinstance(outcome, Done), "There is no deadline."
-            values[outcome.key] = outcome.value
-            notices.update(dict.fromkeys(outcome.notices))
-    for category, message in notices:
-        warn(message, category)
-    return [values[job.key] for job in plan.jobs]

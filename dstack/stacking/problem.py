@@ -23,8 +23,8 @@ from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, draw_folds, is_time_ordered
 from dstack.plan.metadata import Route, consumed, final_route, plain_route, routing_enabled
 from dstack.plan.relabel import relabel, relabel_metadata
-from dstack.plan.seeds import seed
-from dstack.stacking import checks
+from dstack.plan.seeds import as_seed, seed
+from dstack.stacking import checks, input_checks
 from dstack.stacking.composition import Composition, is_dropped
 
 if TYPE_CHECKING:
@@ -86,11 +86,12 @@ def pose(
         for name, estimator in stack.estimators
         if not is_dropped(estimator)
     ]
-    checks.check_combination(stack, models, X, y)
+    target = Target(y, classes, metadata)
+    input_checks.check_shape(stack, models, X)
+    input_checks.check_level2(stack, models, X, target, folds)
     route = final_route(final, list(metadata))
     _warn_of_missing_classes(y, classes, folds)
     combiner = stack.final_estimator if isinstance(stack.final_estimator, str) else None
-    target = Target(y, classes, metadata)
     return Problem(X, target, folds, models, final, combiner, route, random_state)
 
 
@@ -104,19 +105,12 @@ def _check_metadata(
             "enable_metadata_routing=True, which you can set using `sklearn.set_config`. "
             f"Extra parameters passed are: {extra}"
         )
-    groups = checks.check_groups(given.get("groups"))
-    weights = checks.check_weights(given.get("sample_weight"), len(y))
-    checks.check_lengths(X, y=y, groups=groups, sample_weight=weights)
+    groups = input_checks.check_groups(given.get("groups"))
+    weights = input_checks.check_weights(given.get("sample_weight"), len(y))
+    input_checks.check_lengths(X, y=y, groups=groups, sample_weight=weights)
     metadata = {**given, "groups": groups, "sample_weight": weights}
     metadata = {name: value for name, value in metadata.items() if value is not None}
     return relabel_metadata(metadata, classes) if isinstance(classes, np.ndarray) else metadata
-
-
-def as_seed(random_state: Any) -> int | None:
-    """Return a stack's `random_state` as an integer, or None if it is unset."""
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31))
-    return None if random_state is None else int(random_state)
 
 
 def _prepared(estimator: Any, name: str, classes: Classes, random_state: int | None) -> Any:
@@ -178,8 +172,12 @@ def _model(
 
 
 def _may_take_nan(final: Any) -> bool:
-    """A pipeline's tags do not tell whether it imputes."""
-    return isinstance(final, Pipeline) or get_tags(final).input_tags.allow_nan
+    """A pipeline's tags do not tell whether it imputes, nor a search's what its model takes."""
+    return any(
+        isinstance(part, Pipeline)
+        or (hasattr(part, "__sklearn_tags__") and get_tags(part).input_tags.allow_nan)
+        for _, part, _ in parts(final)
+    )
 
 
 def _warn_of_missing_classes(y: np.ndarray, classes: Classes, folds: list[Fold]) -> None:

@@ -8,8 +8,9 @@ from sklearn.base import RegressorMixin
 from sklearn.linear_model import RidgeCV
 from sklearn.utils.metaestimators import available_if
 
-from dstack.stacking.base import BaseStacking, final_has
+from dstack.stacking.base import BaseStacking
 from dstack.stacking.lazy import lazy_on_dask
+from dstack.stacking.responses import final_has
 
 
 class StackingRegressor(RegressorMixin, BaseStacking):

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.metrics import check_scoring, log_loss
 
 from dstack.data.labels import Classes, decode_labels
-from dstack.stacking.answers import StandIn
+from dstack.stacking.stand_ins import StandIn
 
 
 @dataclass(frozen=True)

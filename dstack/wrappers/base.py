@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d, get_tags
+from sklearn.utils import Tags, check_consistent_length, column_or_1d, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
@@ -139,10 +138,3 @@ class PiecewiseWrapper(Wrapper):
         else:
             tags.classifier_tags.multi_label = False
         return tags
-
-
-def as_seed(random_state: Any) -> int | None:
-    """Return a `random_state` as an integer, or None if it is unset."""
-    if random_state is None or isinstance(random_state, numbers.Integral):
-        return None if random_state is None else int(random_state)
-    return int(check_random_state(random_state).randint(2**31))

@@ -12,7 +12,8 @@ from sklearn.utils.validation import check_scalar
 from dstack.plan.cloning import fresh
 from dstack.plan.metadata import last_step
 from dstack.plan.piecewise import Reading
-from dstack.wrappers.base import PiecewiseWrapper, as_seed
+from dstack.plan.seeds import as_seed
+from dstack.wrappers.base import PiecewiseWrapper
 
 STEP_SAMPLE_ROWS = 100_000
 """The most rows on which the steps before a pipeline's last are fitted."""

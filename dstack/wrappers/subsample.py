@@ -10,7 +10,8 @@ from sklearn.base import is_classifier
 
 from dstack.plan.cloning import fresh
 from dstack.plan.piecewise import Reading
-from dstack.wrappers.base import PiecewiseWrapper, as_seed
+from dstack.plan.seeds import as_seed
+from dstack.wrappers.base import PiecewiseWrapper
 
 
 class Subsample(PiecewiseWrapper):

@@ -8,6 +8,7 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn import ensemble
 from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -16,7 +17,8 @@ from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 
 from dstack import StackingClassifier, StackingRegressor
 from tests import by_hand
@@ -212,3 +214,40 @@ def test_metadata_that_is_not_per_row_arrives_whole(where):
     last = stack.estimators_[0].estimators_[2]
     assert_array_equal(last.eval_set_[0][1], y)
     assert_array_equal(last.sample_weight_, WEIGHTS[:40])
+
+
+def count_after_appending(rows):
+    records = rows["tokens"] if isinstance(rows, pd.DataFrame) else rows
+    for record in records:
+        record.append("end")
+    return np.array([[len(record)] for record in records])
+
+
+@pytest.mark.parametrize("container", [list, pd.Series, lambda t: pd.DataFrame({"tokens": t})])
+def test_lists_in_cells_are_copied_too_and_are_not_columns(container):
+    lengths = np.arange(60) % 4
+    rows = container([["word"] * n for n in lengths])
+    before = pickle.dumps(rows)
+    model = make_pipeline(FunctionTransformer(count_after_appending), Ridge(1e-9))
+    stack = StackingRegressor([("m", model)], cv=3, n_jobs=1).fit(rows, lengths)
+    assert_allclose(stack.transform(rows)[:, 0], lengths, atol=1e-6)
+    assert pickle.dumps(rows) == before
+    assert hasattr(stack, "n_features_in_") == isinstance(rows, pd.DataFrame)
+
+
+class Abstains(RegressorMixin, BaseEstimator):
+    def fit(self, X, y):
+        self.fitted_ = True
+        return self
+
+    def predict(self, X):
+        return np.where(X[:, 0] > 0, X[:, 1], np.nan)
+
+
+def test_a_model_may_predict_nan_for_a_search_over_a_final_estimator_that_takes_it():
+    final = GridSearchCV(DecisionTreeRegressor(random_state=0), {"max_depth": [2]}, cv=2)
+    ours, theirs = (
+        kind([("m", Abstains())], final, cv=2, n_jobs=1).fit(X, y).predict(X)
+        for kind in (StackingRegressor, ensemble.StackingRegressor)
+    )
+    assert_allclose(ours, theirs)

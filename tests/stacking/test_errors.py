@@ -10,11 +10,12 @@ from numpy.testing import assert_array_equal
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
+from sklearn.model_selection import TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from dstack import StackingClassifier, StackingRegressor
-from tests.stacking.test_folds import XC, MustNotRun, X, y, yc
+from tests.stacking.test_folds import MODELS, XC, MustNotRun, X, y, yc
 
 NEVER = [("never", MustNotRun())]
 
@@ -33,6 +34,12 @@ NEVER = [("never", MustNotRun())]
         ({"final_estimator": "auto"}, {"y": X}, "one target, but y has 4"),
         ({"refit": False, "cv": "in-sample"}, {}, "has no folds"),
         ({"passthrough": True}, {"X": ["text"] * 90}, "two-dimensional"),
+        ({"passthrough": True}, {"X": X.reshape(90, 2, 2)}, "two-dimensional"),
+        ({"passthrough": True}, {"X": np.where(X > 1, np.nan, X)}, "only finite numbers"),
+        ({"passthrough": True}, {"X": np.full((90, 2), "text")}, "only finite numbers"),
+        ({"final_estimator": "pool"}, {"sample_weight": X[:, 0]}, "not negative"),
+        ({"final_estimator": make_pipeline(Ridge(-1))}, {}, "'alpha' parameter"),
+        ({"final_estimator": StackingRegressor(NEVER, "pool", passthrough=True)}, {}, "cannot use"),
         ({}, {"y": y[:-1]}, r"\[90, 89\]. y needs"),
         ({}, {"y": np.where(y > 0, y, np.nan)}, "y contains NaN"),
         ({}, {"y": None}, "requires y"),
@@ -60,6 +67,21 @@ def test_bad_input_is_refused_before_any_fit(options, data, message):
 def test_meta_features_that_cannot_be_averaged_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         StackingClassifier([("margin", RidgeClassifier())], **options).fit(XC, yc)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(np.eye(3)[yc], "final_estimator=OneVsRest"), (np.arange(90) < 20, "all of one class")],
+)
+def test_a_target_that_the_default_level_2_cannot_learn_is_refused_before_any_fit(labels, message):
+    with pytest.raises(ValueError, match=message):
+        StackingClassifier(NEVER, cv=TimeSeriesSplit(2)).fit(XC, labels)
+
+
+def test_gaps_in_rows_that_level_2_never_sees_may_be_passed_through():
+    lagged = np.vstack([np.full(4, np.nan), X[:-1]])
+    stack = StackingRegressor(MODELS[1:], cv=TimeSeriesSplit(2), passthrough=True, n_jobs=1)
+    assert stack.fit(lagged, y).final_estimator_.n_features_in_ == 5
 
 
 class Picky(LookupError):

@@ -25,7 +25,7 @@ from sklearn.model_selection import (
     cross_val_score,
 )
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 from dstack import Evaluation, StackingClassifier, StackingRegressor, evaluate
@@ -236,5 +236,6 @@ def test_the_example_shows_a_second_layer_that_pays_and_one_that_does_not(capsys
 
 
 def test_a_failure_of_level_2_says_where_it_happened():
-    with pytest.raises(ValueError, match="level 2 in outer fold 0"):
-        evaluate(StackingRegressor(REGRESSORS, Ridge(-1), n_jobs=1), X, y)
+    final = KNeighborsRegressor(metric="precomputed")
+    with pytest.raises(ValueError, match=r"final estimator, on \d+ rows.*\nIn outer fold 0"):
+        evaluate(StackingRegressor(REGRESSORS, final, n_jobs=1), X, y)

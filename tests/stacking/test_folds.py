@@ -33,7 +33,7 @@ ALL = np.arange(90)
 
 
 class MustNotRun(RegressorMixin, BaseEstimator):
-    def fit(self, X, y):
+    def fit(self, X, y, sample_weight=None):
         raise AssertionError("A model was fitted.")
 
     def predict(self, X):
@@ -203,3 +203,10 @@ def test_a_class_that_is_never_held_out_keeps_its_column():
     assert proba.shape == (90, 4)
     assert not proba[:, 0].any()
     assert_array_equal(stack.classes_[proba.argmax(axis=1)], stack.predict(XC))
+
+
+def test_groups_may_mix_numbers_and_texts():
+    groups = np.array([7, "7", "b"] * 30, dtype=object)
+    stack = StackingRegressor(MODELS, cv=3, n_jobs=1).fit(X, y, groups=groups)
+    folds = [(ALL[i != ALL % 3], ALL[i::3]) for i in range(3)]
+    assert_allclose(stack.oof_, by_hand.out_of_fold(MODELS, X, y, folds)[0])

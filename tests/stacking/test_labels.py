@@ -10,9 +10,9 @@ from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
-from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, KFold, StratifiedKFold
 from sklearn.multiclass import OneVsRestClassifier
-from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor, RadiusNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier
@@ -190,3 +190,38 @@ def test_regression_takes_several_targets(where):
 def test_a_missing_label_is_refused_with_its_row():
     with pytest.raises(ValueError, match="1 labels are missing, the first in row 3"):
         StackingClassifier(LINEAR).fit(X, pd.Series(WORDS).mask(np.arange(90) == 3))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        FixedThresholdClassifier(LogisticRegression(), threshold=0.9, pos_label=1),
+        RadiusNeighborsClassifier(2.0, outlier_label=1),
+        GridSearchCV(RadiusNeighborsClassifier(2.0), {"outlier_label": [1]}, cv=2),
+    ],
+)
+def test_a_parameter_that_names_one_class_means_the_users_label(model):
+    y, new = 1 + (CODES == 1), X + 1
+    stack = StackingClassifier([("m", model)], stack_method="predict", cv=2, n_jobs=1).fit(X, y)
+    expected = clone(model).fit(X, y).predict(new)
+    assert_array_equal(stack.classes_[stack.transform(new)[:, 0]], expected)
+
+
+@pytest.mark.parametrize("cv", ["prefit", 3])
+def test_a_combiner_refuses_a_fitted_model_that_knows_other_classes(cv):
+    model = FrozenEstimator(LogisticRegression().fit(X, WORDS))
+    stack = StackingClassifier([("old", model)], "pool", cv=cv, n_jobs=1)
+    assert stack.fit(X, WORDS).predict_proba(X).shape == (90, 3)
+    with pytest.raises(ValueError, match=r"'old' knows the classes \['ant', 'bee', 'cow'\]"):
+        stack.fit(X, np.array(["bee", "cow", "dog"])[CODES])
+
+
+@pytest.mark.filterwarnings("ignore:Label not")
+@pytest.mark.parametrize(
+    "final", [OneVsRestClassifier(LogisticRegression()), KNeighborsClassifier()]
+)
+def test_a_label_that_never_varies_is_certain(final):
+    Y = np.column_stack([CODES == 0, np.ones(90), np.zeros(90)]).astype(int)
+    stack = StackingClassifier([("knn", KNeighborsClassifier())], final, n_jobs=1).fit(X, Y)
+    assert_array_equal(stack.predict_proba(X)[:, 1:], Y[:, 1:])
+    assert_array_equal(stack.predict(X)[:, 1:], Y[:, 1:])

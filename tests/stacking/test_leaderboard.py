@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import make_classification, make_multilabel_classification, make_regression
 from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.metrics import f1_score, log_loss, make_scorer, mean_squared_error
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit, cross_val_score
@@ -11,7 +12,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.tree import DecisionTreeRegressor
 
-from dstack import StackingClassifier, StackingRegressor
+from dstack import StackingClassifier, StackingRegressor, evaluate
 from dstack.stacking.leaderboard import error_correlation
 
 CLASSIFIERS = [("nb", GaussianNB()), ("linear", LogisticRegression())]
@@ -150,3 +151,13 @@ def test_models_of_every_kind_have_comparable_errors(n_classes):
     table = error_correlation(stack)
     assert table.loc["ridge", "linear"] > 0.7
     assert (table > 0.1).all(axis=None)
+
+
+def test_a_frozen_model_is_scored_by_the_numbers_that_it_knows_the_classes_by():
+    X, words = labelled(3)
+    y = np.array([1, 2, 7])[np.unique(words, return_inverse=True)[1]]
+    models = [("frozen", FrozenEstimator(GaussianNB().fit(X, y)))]
+    stack = StackingClassifier(models, stack_method="predict", cv=TimeSeriesSplit(2))
+    assert_equals_cross_validation(stack, X, y, "accuracy")
+    outer = evaluate(stack, X, y).scores["frozen"]
+    assert outer.mean() == pytest.approx(stack.leaderboard()["score"].item())

@@ -25,7 +25,14 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from dstack import Blockwise, Incremental, StackingClassifier, StackingRegressor, Subsample
+from dstack import (
+    Blockwise,
+    EarlyStopping,
+    Incremental,
+    StackingClassifier,
+    StackingRegressor,
+    Subsample,
+)
 from dstack.engine.site import Capacity
 from tests.partitioned import NUMBERS, Census, Recall, divided, most_reads, table
 
@@ -272,11 +279,12 @@ def test_a_failing_model_raises_with_its_name_or_is_dropped(wrap):
     assert sum(map(len, stack.estimators_[0].estimator_.batches_)) == 360
 
 
-def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back():
-    models = [("slow", Blockwise(Recall(seconds=1))), ("fast", Incremental(Recall()))]
+@pytest.mark.parametrize("slow", [Blockwise(Recall(seconds=1)), Subsample(Recall(seconds=4), 50)])
+def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(slow):
+    models = [("slow", slow), ("fast", Incremental(Recall()))]
     with pytest.warns(UserWarning, match="'slow' is left out"):
-        stack = regressor(models, scheduler="threads", n_jobs=2, time_limit=4)
-        stack.fit(divided(FRAME, range(0, 361, 20)), FRAME["value"])
+        stack = regressor(models, scheduler="threads", n_jobs=2, time_limit=3)
+        stack.fit(divided(FRAME, range(0, 361, 45)), FRAME["value"])
     assert isinstance(stack.errors_["slow"], TimeoutError)
     assert [fit.model for fit in stack.fits_] == ["fast"] * 4
 
@@ -337,3 +345,33 @@ def test_the_example_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", "--rows", "8000"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "larger_than_memory.py"))
     assert float(capsys.readouterr().out.split()[-1]) > 0.7
+
+
+def test_lazy_answers_follow_the_callers_configuration():
+    by_name = make_column_transformer(("passthrough", NUMBERS[:2]))
+    model = make_pipeline(StandardScaler(), by_name, BAYES)
+    with sklearn.config_context(transform_output="pandas"):
+        stack = classifier([("by name", model)]).fit(X, FRAME["label"])
+        lazy, expected = stack.predict_proba(LAZY_X), stack.predict_proba(X)
+    np.testing.assert_allclose(lazy.compute(scheduler="threads"), expected)
+
+
+def test_fit_transform_is_lazy_whatever_set_output_asks_for():
+    stack = classifier().set_output(transform="pandas")
+    lazy = stack.fit_transform(LAZY_X, LAZY["label"])
+    assert isinstance(lazy, dd.DataFrame)
+    np.testing.assert_allclose(lazy.compute(scheduler="sync"), stack.transform(X))
+
+
+def test_what_works_only_in_memory_says_so():
+    with pytest.raises(TypeError, match="in memory, got a Dask DataFrame"):
+        EarlyStopping(HistGradientBoostingClassifier()).fit(LAZY_X, FRAME["label"])
+
+
+def test_the_cache_tells_apart_folds_that_differ_only_outside_the_sample(tmp_path):
+    first, second, test = np.array_split(np.arange(len(FRAME)), 3)
+    folds = [(first, test), (second, test)]
+    stack = classifier(EXACT[:1], cv=folds, max_meta_rows=30, memory=tmp_path)
+    fresh, cached = (stack.fit(LAZY_X, LAZY["label"]).oof_ for _ in range(2))
+    assert all(fit.cached for fit in stack.fits_)
+    np.testing.assert_array_equal(cached, fresh)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,10 @@ from sklearn.base import is_classifier
 
 from dstack.data.labels import check_values, encode_labels
 from dstack.data.partitions import is_lazy
-from dstack.engine.job import Done, Failed, Settings
-from dstack.engine.notices import warn
-from dstack.engine.run import run
+from dstack.engine.job import Settings
 from dstack.engine.site import capacity
 from dstack.plan.cloning import fresh
+from dstack.plan.complete import complete
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split
 from dstack.plan.spread.build import plan_spread
@@ -42,15 +41,5 @@ def fit_alone(wrapper: Any, X: Any, y: Any, metadata: Mapping[str, Any]) -> Any:
         pair = model, Split(None, slice(None), None, keep=True)
         spread = replace(spread, slots=capacity(settings).slots)
         plan = plan_spread([pair], spread, Target(codes, classes, constants), coded=False)
-        with closing(run(plan, settings)) as outcomes:
-            done: list[Done] = []
-            for outcome in outcomes:
-                if isinstance(outcome, Failed):
-                    raise outcome.error
-                assert isinstance(outcome, Done), "There is no deadline."
-                done.append(outcome)
-    for category, message in dict.fromkeys(
-        notice for outcome in done for notice in outcome.notices
-    ):
-        warn(message, category)
-    return done[-1].value["estimator"]
+        (result,) = complete(plan, settings)
+    return result["estimator"]

@@ -16,7 +16,7 @@ import numpy as np
 from dstack.data.labels import Classes, codes_of, encode_labels
 from dstack.plan.fingerprint import Unfingerprintable
 from dstack.plan.fit import Target
-from dstack.plan.folds import Fold
+from dstack.plan.folds import Fold, held_out, within
 from dstack.plan.sampling import first_of_each, quotas, sample_rows
 from dstack.plan.spread import cuts
 from dstack.plan.spread.survey import Labels, Partition, Survey, join_labels
@@ -76,10 +76,7 @@ def by_list(survey: Survey, target: Target, folds: list[Fold], size: int, seed: 
     strata, n = strata_of(target.y, target.classes), survey.n_rows
     sample = np.arange(n)
     if n > size:
-        held = np.full(n, not folds)
-        for _, test in folds:
-            held[test] = True
-        sample, rng = np.flatnonzero(held), np.random.default_rng(seed)
+        sample, rng = held_out([test for _, test in folds], n), np.random.default_rng(seed)
         sample = sample[sample_rows(strata[sample], size, rng, _LEAST_OF_A_CLASS)]
     bounds = np.array([*(each.start for each in survey.partitions), n])
     shares = np.split(sample, np.searchsorted(sample, bounds[1:-1]))
@@ -87,11 +84,8 @@ def by_list(survey: Survey, target: Target, folds: list[Fold], size: int, seed: 
     for each, cut, rows in zip(survey.partitions, cuts.listed(folds, bounds), shares, strict=True):
         own = strata[each.start : each.start + each.length]
         parts.append(Part(each, cut, rows - each.start, _counts(own, cut.rows, width)))
-    position = np.full(n, -1)
-    position[sample] = np.arange(len(sample))
-    moved = [(position[train], np.sort(position[test])) for train, test in folds]
-    within = [(train[train >= 0], test[test >= 0]) for train, test in moved]
-    return Spread(survey, parts, _checked(within, size), (target, folds))
+    sampled = [(train, np.sort(test)) for train, test in within(folds, sample, n)]
+    return Spread(survey, parts, _checked(sampled, size), (target, folds))
 
 
 def by_rule(survey: Survey, n_folds: int, size: int, seed: int) -> tuple[Spread, Labels]:
@@ -109,8 +103,8 @@ def by_rule(survey: Survey, n_folds: int, size: int, seed: int) -> tuple[Spread,
     rows, tables, folds, labels = zip(*(found[each] for each in survey.partitions), strict=True)
     parts = [Part(*each) for each in zip(survey.partitions, rules, rows, tables, strict=True)]
     fold = np.concatenate(folds)
-    within = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(n_folds)]
-    return Spread(survey, parts, _checked(within, size)), join_labels(list(labels))
+    sampled = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(n_folds)]
+    return Spread(survey, parts, _checked(sampled, size)), join_labels(list(labels))
 
 
 def _census(survey: Survey) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:

@@ -10,8 +10,9 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 
-from dstack.data.labels import Classes, decode_labels
-from dstack.plan.columns import Kind, Seen, align
+from dstack.data.labels import Classes, codes_of, decode_labels
+from dstack.plan.columns import Kind, Seen, align, per_label
+from dstack.plan.metadata import is_frozen
 
 Method = Callable[[Any], Any]
 
@@ -67,14 +68,24 @@ def for_level2(final: Any, seen: Seen, classes: Classes) -> StandIn:
 
     def respond(method: str, features: Any) -> Any:
         output = align(getattr(final, method)(features), method, seen, classes)
-        if isinstance(output, list):
-            return _probabilities(classes, np.hstack([label[:, 1:] for label in output]))
+        if isinstance(classes, list) and method == "predict_proba":
+            return per_label(output, classes)
         return output
 
     names = ("predict", "predict_proba", "decision_function")
     return StandIn(
         {name: partial(respond, name) for name in names if hasattr(final, name)}, classes
     )
+
+
+def in_codes(estimator: Any, kind: Kind, columns: np.ndarray, classes: Classes) -> np.ndarray:
+    """Return a model's columns with labels as codes. A frozen model's numbers are the user's."""
+    numbered = isinstance(classes, np.ndarray) and classes.dtype.kind in "iuf"
+    if not (kind == "label" and numbered and is_frozen(estimator)):
+        return columns
+    codes, known = columns.astype(float), ~np.isnan(columns)
+    codes[known] = codes_of(columns[known], np.asarray(classes))
+    return codes
 
 
 def perfect_columns(kind: Kind, y: np.ndarray, classes: Classes) -> np.ndarray:
@@ -103,13 +114,8 @@ def _squeezed(columns: np.ndarray) -> np.ndarray:
 
 def _probabilities(classes: Classes, columns: np.ndarray) -> np.ndarray:
     """Return a column per class or, for a multilabel target, per label."""
-    if isinstance(classes, list) and columns.shape[1] < len(classes):
-        # A label that never varies has no column.
-        full = np.tile([float(labels[-1] > 0) for labels in classes], (len(columns), 1))
-        full[:, [len(labels) > 1 for labels in classes]] = columns
-        return full
     if isinstance(classes, list):
-        return columns
+        return per_label(columns, classes)
     columns = columns.astype(np.float64)
     if _is_multiclass(classes):
         # Single-precision probabilities do not quite sum to 1, and metrics complain of that.

@@ -1,0 +1,101 @@
+"""How a fitted stack answers rows in memory: level 1's columns, and level 2's word on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.base import TransformerMixin
+from sklearn.utils.metadata_routing import process_routing
+from sklearn.utils.validation import check_is_fitted
+
+from dstack.data.labels import Classes
+from dstack.data.rows import is_frame, take
+from dstack.data.sklearn_private import wants_frames
+from dstack.plan.columns import Seen, align
+from dstack.plan.metadata import routing_enabled
+from dstack.stacking.composition import Composition
+from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
+from dstack.stacking.predict import Predictor
+
+
+def final_has(method: str) -> Callable[[Responses], bool]:
+    """Return a check, for `available_if`, that level 2 has a method."""
+
+    def check(stack: Responses) -> bool:
+        if isinstance(stack.final_estimator, str) and not hasattr(stack, "final_estimator_"):
+            return method != "decision_function"
+        return bool(getattr(stack._final_template(), method))
+
+    return check
+
+
+class Responses(TransformerMixin, Composition):
+    """The half of a stack that uses what `fit` has stored."""
+
+    n_jobs: int | None
+    passthrough: bool
+
+    estimators_: list[Any]
+    stack_method_: list[str]
+    final_estimator_: Any
+    _final_seen: Seen
+    _model_names: list[str]
+    _n_feature_outs: list[int]
+    _prefit: bool
+
+    @property
+    def _classes(self) -> Classes:
+        return getattr(self, "classes_", None)
+
+    def _check_fitted(self) -> None:
+        """scikit-learn's check reads every model's tags, which is felt when predicting one row."""
+        if not hasattr(self, "final_estimator_"):
+            check_is_fitted(self)
+
+    def _features(self, X: Any, *, for_level2: bool) -> Any:
+        """Return the meta-features. Level 2 has no use for those of a model with no weight."""
+        weights = getattr(self, "weights_", {}) if for_level2 else {}
+        used = [i for i, name in enumerate(self._model_names) if weights.get(name) != 0] or [0]
+        predictor = Predictor(
+            [self.estimators_[i] for i in used],
+            [self.stack_method_[i] for i in used],
+            self._classes,
+        )
+        if (ordered := in_fitted_order(self, X)) is not X:
+            # Most models refuse reordered columns, and should; LightGBM would misread them.
+            predictor.columns(take(X, slice(1)), n_jobs=1)
+            X = ordered
+        found = predictor.as_given(X) if self._prefit else predictor.columns(X, self.n_jobs)
+        by_place = dict(zip(used, found, strict=True))
+        blocks = {
+            name: by_place[i] if i in by_place else np.zeros((len(found[0]), width))
+            for i, (name, width) in enumerate(
+                zip(self._model_names, self._n_feature_outs, strict=True)
+            )
+        }
+        return join(self, blocks, X)
+
+    def _respond(self, method: str, X: Any, **params: Any) -> Any:
+        """Return what level 2 makes of the rows, in terms of all the class codes."""
+        self._check_fitted()
+        if params and routing_enabled():
+            params = process_routing(self, method, **params)["final_estimator_"][method]
+        output = getattr(self.final_estimator_, method)(
+            self._features(X, for_level2=True), **params
+        )
+        return align(output, method, self._final_seen, self._classes)
+
+    def transform(self, X: Any) -> Any:
+        """Return the base models' predictions, followed by X if `passthrough` is set."""
+        self._check_fitted()
+        features = self._features(X, for_level2=False)
+        return np.asarray(features) if is_frame(features) and not wants_frames(self) else features
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the names of the columns of `transform`."""
+        check_is_fitted(self)
+        inputs = check_input_features(self, input_features)
+        names = meta_names(self, self._model_names, self._n_feature_outs)
+        return np.asarray([*names, *inputs] if self.passthrough else names, dtype=object)
