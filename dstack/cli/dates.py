@@ -11,7 +11,7 @@ import pandas as pd
 
 from dstack.cli.console import Mistake
 from dstack.cli.table import place
-from dstack.cli.text import matches, tidy
+from dstack.cli.text import contains, matches, tidy
 
 ORDERS = {
     "dmy": ("day", "month", "year"),
@@ -46,8 +46,10 @@ _OWN_ORDER = (
 def share_of_dates(cells: pd.Series) -> float:
     """Return the share of the filled cells that are spelled like dates."""
     text = tidy(cells).dropna()
+    if not contains(text, r"\d").any():
+        return 0
     dated = np.any([matches(text, each) for each in (_YEAR_FIRST, _ANY_ORDER, *_OWN_ORDER)], axis=0)
-    return dated.sum() / max(1, len(text))
+    return dated.mean()
 
 
 def date_order(text: pd.Series, usual: str | None) -> str | None:

@@ -33,7 +33,10 @@ def read_lazily(
                 f"{flag} needs a table that is held in memory, and {table.source} is too large. "
                 "Leave it out, or name fewer files."
             )
-    note(f"{table.source} has {count(sum(table.sizes), 'row')}, which stay on disk.")
+    note(
+        f"{table.source} has {count(sum(table.sizes), 'row')}, which stay on disk. Types and "
+        "categories come from a sample; a category that is not in it counts as missing."
+    )
     starts = itertools.accumulate(table.sizes, initial=0)
     pieces = [pair for *pair, size in zip(table.pieces, starts, table.sizes, strict=False) if size]
 

@@ -25,7 +25,8 @@ def read_numbers(text: pd.Series, decimal: str) -> pd.Series:
 
     if decimal == ",":
         text = swap(r"\.", "\1").str.replace(",", ".").str.replace("\1", ",")
-    if not (plain := matches(text, _PLAIN) | text.isna()).all():
+    plain = matches(text, _PLAIN)
+    if not plain.all() and contains(text[~plain], r"\d").any():
         text = swap("[\u2212\u2013]", "-")
         text = swap(" *[$€£¥₹] *", "")
         percent = contains(text, "%$")

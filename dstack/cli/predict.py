@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def run(
 
     def answers() -> Iterator[pd.DataFrame]:
         for X, cells in _batches(table, needed, list(kept), converter):
-            chances = model.predict_proba(X) if proba else np.empty((len(X), 0))
+            chances = _ask(model.predict_proba, X) if proba else np.empty((len(X), 0))
             labels = model.classes_[chances.argmax(axis=1)] if likeliest else _predict(model, X)
             cells = cells.rename(columns=kept)
             yield cells.assign(**dict(zip(added, [labels, *chances.T], strict=True)))
@@ -85,17 +85,20 @@ def _batches(
 def _guess_types(cells: pd.DataFrame, notation: Notation) -> list[Column]:
     """A model saved from Python names no types: it gets numbers, and the rest as it stands."""
     notation.settle_decimal(cells)
-    return [
-        Column(name, "number" if infer(cells[name], notation).type == "number" else "as given")
-        for name in cells.columns
-    ]
+    numbers = [name for name in cells if infer(cells[name], notation).type == "number"]
+    note(f"The model file has no column types. Reading as numbers: {some(numbers, 20) or 'none'}.")
+    return [Column(name, "number" if name in numbers else "as given") for name in cells]
 
 
 def _predict(model: Any, X: pd.DataFrame) -> np.ndarray:
-    try:
-        predicted = np.asarray(model.predict(X))
-    except (ValueError, TypeError) as error:
-        raise Mistake(f"The model cannot predict for these rows: {error}") from error
+    predicted = _ask(model.predict, X)
     if predicted.size != len(X):
         raise Mistake("The model has several targets. Predict with it from Python.")
     return predicted.ravel()
+
+
+def _ask(method: Callable[[pd.DataFrame], Any], X: pd.DataFrame) -> np.ndarray:
+    try:
+        return np.asarray(method(X))
+    except (ValueError, TypeError) as error:
+        raise Mistake(f"The model cannot predict for these rows: {error}") from error

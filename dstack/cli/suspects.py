@@ -14,7 +14,7 @@ from dstack.cli.console import note, quoted, warn
 from dstack.cli.notation import Notation
 from dstack.cli.table import place
 from dstack.cli.target import Target
-from dstack.cli.text import as_text, is_text, key, matches, spellings, tidy
+from dstack.cli.text import as_text, is_text, key, matches, spellings
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|rownames)$)|[a-z]I[dD]$")
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|day|when|since|at|on)($|[\W_]))|[a-z]Date")
@@ -39,13 +39,12 @@ def ends_in_total(cells: pd.DataFrame, amounts: pd.Series | None = None) -> bool
 
 def warn_of_summaries(cells: pd.DataFrame) -> None:
     """Warn of rows that are labelled as totals or averages, and are emptier than most or alone."""
-    texts = [column for _, column in cells.items() if is_text(column)]
+    texts = [as_text(column) for _, column in cells.items() if is_text(column)]
     for column in texts:
-        distinct = as_text(column).drop_duplicates()
-        labelled = as_text(column).isin(distinct[matches(tidy(distinct), _SUMMARY)])
+        labelled = matches(column, rf"(?i)\s*({_SUMMARY})\s*")
         if not 0 < labelled.sum() <= len(cells) / 3:
             continue
-        gaps = pd.concat([as_text(each).fillna("") == "" for each in texts], axis=1).sum(axis=1)
+        gaps = pd.concat([each.fillna("") == "" for each in texts], axis=1).sum(axis=1)
         if labelled.sum() == 1 or gaps[labelled].min() > gaps.median():
             warn(f"{place(column[labelled])}. Delete such rows if they sum up others.")
             return
@@ -54,6 +53,8 @@ def warn_of_summaries(cells: pd.DataFrame) -> None:
 def warn_if_misread(cells: pd.Series, notation: Notation) -> None:
     """Warn of labels that may be numbers, or dates in a spelling that is not known."""
     sample = cells.iloc[:: max(1, len(cells) // _SAMPLE)]
+    if sample.nunique() <= 10:
+        return
     numbers, others = notation.numbers(sample)
     labels = set(as_text(others))
     patterns = {re.sub(r"\d+", "0", label) for label in labels}

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 
 from dstack import load, save
 from dstack.cli import output, text_table
@@ -134,3 +134,11 @@ def test_a_model_saved_from_python_predicts_by_its_column_names(tmp_path):
     found = predictions(tmp_path / "ridge.dstack", table)["prediction"].astype(float)
     np.testing.assert_allclose(found, ridge.predict(frame[["visits"]]))
     assert "Leave out --proba" in refusal("predict", tmp_path / "ridge.dstack", table, "--proba")
+
+
+@pytest.mark.parametrize("options", [[], ["--proba"]])
+def test_rows_that_a_model_from_python_refuses_are_a_mistake(tmp_path, options):
+    frame = customers()
+    save(LogisticRegression().fit(frame[["visits"]], frame["churn"]), tmp_path / "m.dstack")
+    table = write(frame.assign(visits=frame["city"]), tmp_path / "t.csv")
+    assert "cannot predict" in refusal("predict", tmp_path / "m.dstack", table, *options)

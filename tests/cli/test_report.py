@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -37,8 +38,9 @@ def test_a_browser_shows_the_whole_report_and_the_users_text_as_text(fit, tmp_pa
     options = ["--models", "linear,kernel", "--folds", "3", "--evaluate"]
     fit(frame, *options, "--report", tmp_path / "report.html", target=f"y{MARKUP}")
     (tmp_path / "probe.html").write_text(PROBE)
+    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     command = [
-        chromium, "--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files",
+        chromium, "--headless", *as_root, "--disable-gpu", "--allow-file-access-from-files",
         "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND",
         f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", (tmp_path / "probe.html").as_uri(),
     ]  # fmt: skip

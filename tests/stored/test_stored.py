@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+from sklearn.base import clone
 
 import dstack
 from dstack.storage import read_manifest
@@ -88,11 +89,8 @@ def test_a_stored_file_opens_and_predicts_as_it_did(path):
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         model = dstack.load(path)
     found = answers(model)
-    for method, expected in json.loads(path.with_name("answers.json").read_text())[
-        path.stem
-    ].items():
-        assert np.ravel(found[method]).tolist() == pytest.approx(np.ravel(expected).tolist()), (
-            method
-        )
+    stored = json.loads(path.with_name("answers.json").read_text())[path.stem]
+    for what, expected in stored.items():
+        assert np.ravel(found[what]).tolist() == pytest.approx(np.ravel(expected).tolist()), what
     assert repr(model).startswith("Stacking")
-    assert model.fits_[0].model in model.get_params()
+    assert model.fits_[0].model in clone(model).get_params()

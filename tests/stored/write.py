@@ -61,7 +61,10 @@ def answers(model):
         for method in ("predict", "predict_proba", "transform")
         if hasattr(model, method)
     }
-    return found | {"leaderboard": model.leaderboard()["score"].tolist()}
+    return found | {
+        "leaderboard": model.leaderboard()["score"].tolist(),
+        "feature_names": model.get_feature_names_out().tolist(),
+    }
 
 
 def command(*arguments):
