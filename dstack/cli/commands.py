@@ -16,6 +16,8 @@ from dstack.cli.console import Mistake, some, warn
 from dstack.cli.options import DEFAULT_MODELS, MODELS, Dialect, Request
 
 _EXTRA = ("jinja2", "lightgbm", "matplotlib", "skrub")
+# A small fold has fewer rows than landmarks, and uses them all; LightGBM 4.6 names columns itself.
+_HARMLESS = "n_components > n_samples|n_quantiles .* is greater|X does not have valid .* but LGBM"
 _PATH = click.Path(path_type=Path, readable=False)
 _MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -61,6 +63,7 @@ def _plain_messages(*needs: str) -> Iterator[None]:
             'pip install ".[cli]"'
         )
     with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _HARMLESS)
         warnings.showwarning = lambda message, *where, **more: warn(str(message))
         try:
             yield

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +22,7 @@ from dstack.cli.notation import Notation
 from dstack.cli.options import Dialect, Request
 from dstack.cli.output import check_outputs
 from dstack.cli.parquet_table import ParquetTable
-from dstack.cli.portfolio import HARMLESS, base_models
+from dstack.cli.portfolio import base_models
 from dstack.cli.show import describe_columns, describe_results, describe_task
 from dstack.cli.sources import open_table
 from dstack.cli.training import Training
@@ -34,7 +33,6 @@ from dstack.storage import Manifest
 def run(request: Request, dialect: Dialect) -> None:
     """Fit and save a stack. The model is on disk before anything optional is begun."""
     _check(request)
-    warnings.filterwarnings("ignore", HARMLESS)
     data = _read(request, dialect)
     cv, folds = choose_folds(request, data)
     facts = _facts(request, data) | {"folds": folds}

@@ -23,9 +23,6 @@ _MATRIX_CELLS = 50_000_000
 _FOREST_ROWS = 200_000
 _LANDMARKS = 300
 
-HARMLESS = "n_components > n_samples|n_quantiles .* is greater than"
-"""Warnings that a small fold has fewer rows than landmarks, where it simply uses them all."""
-
 
 def base_models(request: Request, data: Training) -> list[tuple[str, Any]]:
     """Return the models that were asked for, set for this table."""

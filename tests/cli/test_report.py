@@ -9,7 +9,6 @@ import pytest
 from sklearn.base import clone
 
 from dstack import load
-from dstack.cli.portfolio import HARMLESS
 from dstack.cli.report import write_report
 from dstack.storage import read_manifest
 from tests.cli.conftest import customers
@@ -60,7 +59,7 @@ def test_a_browser_shows_the_whole_report_and_the_users_text_as_text(fit, tmp_pa
     assert page["overflow"] == 0
 
 
-@pytest.mark.filterwarnings(f"ignore:{HARMLESS}")
+@pytest.mark.filterwarnings("ignore:n_components > n_samples")
 def test_a_level_2_with_no_weights_is_reported_with_those_of_a_plain_blend(fit, tmp_path):
     frame = customers().assign(t=range(60))
     fit(frame, "--models", "extra-trees,kernel", "--time", "t", "--drop", "t")
