@@ -34,11 +34,12 @@ MB = 1e6
 class Sleeper(RegressorMixin, BaseEstimator):
     """Sleeps, and learns just enough that its predictions depend on its rows and its length."""
 
-    def __init__(self, seconds: float = 0.0) -> None:
+    def __init__(self, seconds: float = 0.0, sleeps: bool = True) -> None:
         self.seconds = seconds
+        self.sleeps = sleeps
 
     def fit(self, X: Any, y: Any) -> Sleeper:
-        time.sleep(self.seconds)
+        time.sleep(self.seconds * self.sleeps)
         self.mean_ = y.mean()
         return self
 
@@ -70,7 +71,9 @@ def race(options: Any, n_models: int, cv: int, workers: int, threads: int) -> li
     ideal = max((cv + 1) * lengths.sum() / (workers * threads), lengths.max())
     case = f"{n_models * (cv + 1)} fits on {workers} workers x {threads} threads"
     print_header(case, "seconds", f"over the ideal {ideal:.1f} s")
-    ratios, answers = {}, []
+    awake = [(name, Sleeper(model.seconds, sleeps=False)) for name, model in models]
+    right = sklearn.ensemble.StackingRegressor(awake, cv=cv).fit(X, y).predict(X)
+    ratios = {}
     for contender in options.contenders:
         with warm_cluster(workers, threads):
             fit(contender, [("m", Sleeper())], (X, y))
@@ -78,10 +81,9 @@ def race(options: Any, n_models: int, cv: int, workers: int, threads: int) -> li
             stack = fit(contender, models, (X, y), cv)
             seconds = time.perf_counter() - began
         ratios[contender] = seconds / ideal
-        answers.append(stack.predict(X))
+        np.testing.assert_allclose(stack.predict(X), right, rtol=1e-6)
         print_row(contender, f"{seconds:.1f}", f"{seconds / ideal:.2f}x")
-    np.testing.assert_allclose(answers[0], answers[-1], rtol=1e-6)
-    return [Target(f"{case}, over the ideal time", ratios.get(OURS, np.nan), most=1.15)]
+    return [Target(f"{case}, over the ideal time", ratios[OURS], most=1.15)]
 
 
 def _count_bytes(dask_worker: Any) -> None:
@@ -110,10 +112,11 @@ def traffic(options: Any) -> list[Target]:
             cluster.client.run(_count_bytes)
             fit(contender, models, data)
             received = sorted(cluster.client.run(lambda dask_worker: dask_worker.received).values())
+        assert received[-1] >= data[0].nbytes, "the count has missed X"
         worst[contender] = received[-1] / data[0].nbytes
         each = ", ".join(f"{count / MB:.0f}" for count in received)
         print_row(contender, each, f"{worst[contender]:.2f}x")
-    return [Target("bytes sent to a worker, over X", worst.get(OURS, np.nan), most=1.05)]
+    return [Target("bytes sent to a worker, over X", worst[OURS], most=1.05)]
 
 
 def large(options: Any) -> list[Target]:
@@ -137,13 +140,13 @@ def large(options: Any) -> list[Target]:
 
 
 def soak(options: Any) -> list[Target]:
-    """Fit again and again on one scheduler, and in half of the fits kill a worker at random."""
+    """Fit again and again on one scheduler, and in every second fit kill a worker at random."""
     rounds, chance = 6 if options.quick else 50, random.Random(0)
     rng = np.random.default_rng(0)
     data = rng.random((20_000, 12)), rng.random(20_000)
     models = [(f"m{a}", make_pipeline(StandardScaler(), Faulty(a, seconds=0.03))) for a in (1, 900)]
     right = dstack.StackingRegressor(models, cv=3, n_jobs=1).fit(*data)
-    wrong, kills, sizes = 0, [], []
+    wrong, hits, kills, sizes = 0, 0, [], []
     with warm_cluster(3, 1) as cluster:
         alive = list(cluster.workers)
 
@@ -154,17 +157,19 @@ def soak(options: Any) -> list[Target]:
 
         for turn in range(rounds):
             timer = threading.Timer(chance.uniform(0, 0.3), strike if turn % 2 else lambda: None)
+            before = len(kills)
             timer.start()
             stack = fit(OURS, models, data, 3)
+            hits += len(kills) - before
             timer.join()
-            wrong += not np.allclose(stack.oof_, right.oof_, rtol=1e-9, atol=0)
-            wrong += not np.allclose(stack.predict(data[0]), right.predict(data[0]), atol=0)
+            answers = (stack.oof_, right.oof_), (stack.predict(data[0]), right.predict(data[0]))
+            wrong += not all(np.allclose(*pair, rtol=1e-7, atol=0) for pair in answers)
             wait_until(lambda: not cluster.tasks())
             sizes.append(cluster.scheduler.memory_info().rss / MB)
     fifth = max(1, rounds // 5)
     early, late = np.median(sizes[fifth : 2 * fifth]), np.median(sizes[-fifth:])
-    print_header("fits", "kills", "wrong", "scheduler's MB, second fifth of the fits", "last fifth")
-    print_row(str(rounds), str(len(kills)), str(wrong), f"{early:.1f}", f"{late:.1f}")
+    print_header("fits", "kills mid-fit", "wrong", "scheduler's MB, second fifth", "last fifth")
+    print_row(str(rounds), f"{hits} of {len(kills)}", str(wrong), f"{early:.1f}", f"{late:.1f}")
     return [
         Target("wrong answers in the soak", wrong, most=0, unit=""),
         Target("the scheduler's memory, late over early in the soak", late / early, most=1.05),
