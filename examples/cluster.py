@@ -30,8 +30,8 @@ arguments = parser.parse_args()
 X_train, X_test, y_train, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
 stack = StackingClassifier(
     [
-        ("forest", RandomForestClassifier()),
-        ("extra", ExtraTreesClassifier()),
+        ("forest", RandomForestClassifier(n_estimators=30)),
+        ("extra", ExtraTreesClassifier(n_estimators=30)),
         ("linear", make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))),
         ("neighbors", KNeighborsClassifier()),
     ],
