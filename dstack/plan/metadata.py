@@ -52,7 +52,7 @@ def plain_route(label: str, estimator: Any, names: Collection[str]) -> Route:
     return route
 
 
-def final_route(estimator: Any, names: Collection[str]) -> Route:
+def final_route(estimator: Any, names: Collection[str], method: str = "fit") -> Route:
     """Level 2 gets what it requests and, as in scikit-learn, all it takes and has not refused."""
     if not routing_enabled():
         return plain_route("the final estimator", estimator, names)
@@ -60,13 +60,13 @@ def final_route(estimator: Any, names: Collection[str]) -> Route:
     if isinstance(request, MetadataRequest):
         sources = {
             keyword: keyword if alias in (True, None) else alias
-            for keyword, alias in request.fit.requests.items()
+            for keyword, alias in getattr(request, method).requests.items()
         }
         return {keyword: name for keyword, name in sources.items() if name in names}
     if "sample_weight" in names:
         # This raises if a step could take the weights and nobody has said whether it should.
-        request.route_params(caller="fit", params={"sample_weight": "sample_weight"})
-    return consumed(estimator, names)
+        request.route_params(caller=method, params={"sample_weight": "sample_weight"})
+    return consumed(estimator, names, method)
 
 
 def last_step(estimator: Any) -> Any:

@@ -113,6 +113,8 @@ class PiecewiseWrapper(Wrapper):
 
     def _note(self, X: Any, y: np.ndarray, classes: Any) -> None:
         """Record what scikit-learn's estimators record of their training data."""
+        if isinstance(classes, list):
+            raise ValueError(f"{type(self).__name__} takes one label per row, got {len(classes)}.")
         self._target_shape = y.shape[1:]
         if classes is not None:
             self.classes_ = classes

@@ -10,7 +10,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_scalar
 
 from dstack.plan.cloning import fresh
-from dstack.plan.metadata import last_step
+from dstack.plan.metadata import final_route, last_step, routing_enabled
 from dstack.plan.piecewise import Reading
 from dstack.plan.seeds import as_seed
 from dstack.wrappers.base import PiecewiseWrapper
@@ -78,11 +78,14 @@ class Incremental(PiecewiseWrapper):
         self._note(X, y, classes)
         for step in _leading_steps(self.estimator_):
             X = step.transform(X)
-        keywords = {name: metadata[name] for name in metadata.keys() & {"sample_weight"}}
+        last, names = last_step(self.estimator_), metadata.keys() & {"sample_weight"}
+        if routing_enabled():
+            names &= final_route(last, names, "partial_fit").keys()
+        keywords = {name: metadata[name] for name in names}
         # A partition of no weight has nothing to teach, and some models refuse it.
         if np.any(keywords.get("sample_weight", 1)):
             keywords |= {} if classes is None else {"classes": classes}
-            last_step(self.estimator_).partial_fit(X, y, **keywords)
+            last.partial_fit(X, y, **keywords)
         self.n_iter_ = self.max_iter
 
 

@@ -1,6 +1,7 @@
 import dask.array as da
 import numpy as np
 import pytest
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier, SGDRegressor
 from sklearn.naive_bayes import GaussianNB
@@ -117,3 +118,13 @@ def test_a_subsample_has_its_size_every_class_and_follows_its_seed():
 def test_bad_parameters_are_refused(wrapper, error, message):
     with pytest.raises(error, match=message):
         wrapper.fit(X, y)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_incremental_gives_weights_to_a_model_unless_it_has_refused_them(wanted):
+    X, y, weights = np.arange(8.0)[:, None], np.arange(8) % 2, np.arange(1.0, 9)
+    with config_context(enable_metadata_routing=True):
+        model = Incremental(GaussianNB().set_partial_fit_request(sample_weight=wanted))
+        model.fit(X, y, weights)
+    expected = GaussianNB().fit(X, y, weights if wanted else None)
+    np.testing.assert_allclose(model.estimator_.theta_, expected.theta_)
