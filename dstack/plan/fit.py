@@ -24,7 +24,7 @@ from dstack.plan.cloning import fresh
 from dstack.plan.columns import Kind, Seen, align, kind_of, seen_in, to_columns
 from dstack.plan.folds import Split
 from dstack.plan.metadata import Route, consumed, is_frozen, routing_enabled
-from dstack.plan.relabel import relabel, relabel_metadata
+from dstack.plan.relabel import narrow, relabel_metadata
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,11 @@ class Target:
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=get_config)
     """scikit-learn's configuration is per thread, so the caller's has to travel."""
+
+    @property
+    def codes(self) -> np.ndarray:
+        """The codes of all the classes."""
+        return np.arange(0 if self.classes is None else len(self.classes))
 
     def routed(self, route: Route, rows: Any) -> dict[str, Any]:
         """Return the keywords for a fit on `rows`."""
@@ -189,7 +194,7 @@ def _lesson(
     if isinstance(seen, np.ndarray):
         # Some models demand the codes 0, 1, ... with no gap.
         y, keywords = np.searchsorted(seen, y), relabel_metadata(keywords, seen)
-        relabel(estimator, seen, codes_only=True)
+        narrow(estimator, seen, target.codes)
     return y, keywords, seen
 
 

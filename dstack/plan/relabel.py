@@ -13,16 +13,37 @@ from dstack.data.labels import codes_of
 from dstack.engine.parts import parts
 
 _WEIGHTS = ("class_weight", "class_weights")
+_PER_CLASS = {"class_weights", "priors", "class_prior"}
 _LABELS = ("pos_label", "outlier_label")
 _SEARCH_SPACES = ("param_grid", "param_distributions")
 
 
-def relabel(estimator: Any, classes: np.ndarray, *, codes_only: bool = False) -> None:
-    """Rewrite, in place, class-keyed parameters for a target coded by position in `classes`.
+def relabel(estimator: Any, classes: np.ndarray) -> None:
+    """Rewrite, in place, class-keyed parameters for a target coded by position in `classes`."""
+    _rekey(estimator, classes, some=False)
 
-    With `codes_only` the keys are known to be of the same kind as `classes`, and those that are
-    not among them belong to classes that this fit does not see.
+
+def narrow(estimator: Any, seen: np.ndarray, classes: np.ndarray) -> None:
+    """Rewrite, in place, the parameters of a model for `classes` that is to learn only some.
+
+    `seen` are the positions of those in `classes`.
     """
+    _rekey(estimator, classes[seen], some=True)
+    if len(seen) == len(classes):
+        return
+    for _, owner, parameters in list(parts(estimator)):
+        for name in parameters.keys() & _PER_CLASS:
+            if np.shape(parameters[name]) == classes.shape:
+                kept = np.asarray(parameters[name], dtype=float)[seen]
+                kept /= 1 if name in _WEIGHTS else kept.sum()
+                owner.set_params(**{name: kept.tolist()})
+        # Boosters that are told that there are many classes must be told how many.
+        if str(parameters.get("objective")).startswith("multi"):
+            owner.set_params(num_class=len(seen))
+
+
+def _rekey(estimator: Any, classes: np.ndarray, *, some: bool) -> None:
+    """With `some`, a key that is not in `classes` is that of a class which this fit lacks."""
     position = {label: code for code, label in enumerate(classes.tolist())}
 
     def translate(name: str, value: Any) -> Any:
@@ -32,26 +53,22 @@ def relabel(estimator: Any, classes: np.ndarray, *, codes_only: bool = False) ->
         if isinstance(value, Mapping) and name in _SEARCH_SPACES:
             return {key: translate(key, options) for key, options in value.items()}
         if isinstance(value, Mapping) and name in _WEIGHTS:
-            return _weights(value, position, codes_only)
+            return _weights(value, position, some)
         return position.get(value, value) if name in _LABELS and np.isscalar(value) else value
 
     for _, owner, parameters in list(parts(estimator)):
         # A transformer's `pos_label` is what it writes, and no class.
-        names = {
-            *_WEIGHTS,
-            *_SEARCH_SPACES,
-            *(_LABELS if isinstance(owner, ClassifierMixin) else ()),
-        }
-        for name in parameters.keys() & names:
+        labels = _LABELS if isinstance(owner, ClassifierMixin) else ()
+        for name in parameters.keys() & {*_WEIGHTS, *_SEARCH_SPACES, *labels}:
             if (translated := translate(name, parameters[name])) is not parameters[name]:
                 owner.set_params(**{name: translated})
         if isinstance(owner, DummyClassifier) and np.ndim(owner.constant) == 0:
             owner.set_params(constant=position.get(owner.constant, owner.constant))
 
 
-def _weights(weights: Mapping[Any, Any], position: dict[Any, int], codes_only: bool) -> Any:
+def _weights(weights: Mapping[Any, Any], position: dict[Any, int], some: bool) -> Any:
     unknown = [label for label in weights if label not in position]
-    if unknown and not codes_only:
+    if unknown and not some:
         if all(key in range(len(position)) for key in weights):
             return weights  # Keyed by code already, as scikit-learn's stack demands.
         if any(label not in weights for label in position):

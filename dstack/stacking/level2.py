@@ -12,7 +12,7 @@ from dstack.engine.run import worker_threads
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import Seen, seen_in
 from dstack.plan.folds import within
-from dstack.plan.relabel import relabel
+from dstack.plan.relabel import narrow
 from dstack.stacking.problem import Problem
 
 
@@ -32,7 +32,7 @@ def fit_level2(problem: Problem, features: Any, rows: np.ndarray) -> tuple[Any, 
     elif isinstance(seen := seen_in(y, target.classes), np.ndarray):
         # Under ordered folds, a class can occur only among the rows that are never held out.
         y = np.searchsorted(seen, y)
-        relabel(final, seen, codes_only=True)
+        narrow(final, seen, target.codes)
     with budget.limit(worker_threads(), blas=False), budget.capped(final):
         try:
             final.fit(features, y, **target.routed(problem.final_route, rows))

@@ -16,7 +16,7 @@ from dstack.engine.notices import warn
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import align
 from dstack.plan.piecewise import Reading
-from dstack.plan.relabel import relabel
+from dstack.plan.relabel import narrow
 from dstack.wrappers.base import PiecewiseWrapper
 
 
@@ -63,7 +63,7 @@ class Blockwise(PiecewiseWrapper):
         if classes is not None:
             # Some models demand the codes 0, 1, ... with no gap, and most refuse a single class.
             seen, y = np.unique(codes_of(y, classes), return_inverse=True)
-            relabel(member, classes[seen], codes_only=True)
+            narrow(member, seen, classes)
             member = DummyClassifier() if len(seen) == 1 < len(classes) else member
         self.estimators_ = [self._fit_inner(member, X, y, metadata)] if weight else []
         self._seen: list[Any] = [seen] * len(self.estimators_)

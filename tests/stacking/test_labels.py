@@ -2,6 +2,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from catboost import CatBoostClassifier
+from lightgbm import LGBMClassifier
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
@@ -12,6 +14,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, KFold, StratifiedKFold
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor, RadiusNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -225,3 +228,33 @@ def test_a_label_that_never_varies_is_certain(final):
     stack = StackingClassifier([("knn", KNeighborsClassifier())], final, n_jobs=1).fit(X, Y)
     assert_array_equal(stack.predict_proba(X)[:, 1:], Y[:, 1:])
     assert_array_equal(stack.predict(X)[:, 1:], Y[:, 1:])
+
+
+TREES = {"n_estimators": 2, "n_jobs": 1}
+CAT = {"iterations": 2, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
+
+
+@pytest.mark.filterwarnings("ignore:Number of classes in training fold")
+@pytest.mark.parametrize(
+    ("kind", "common", "for_three", "for_two"),
+    [
+        (GaussianNB, {}, {"priors": [0.1, 0.6, 0.3]}, {"priors": [0.25, 0.75]}),
+        (CatBoostClassifier, CAT, {"class_weights": [1, 9, 4]}, {"class_weights": [1, 4]}),
+        (XGBClassifier, {**TREES, "objective": "multi:softprob"}, {}, {"num_class": 2}),
+        (
+            LGBMClassifier,
+            {**TREES, "objective": "multiclass", "verbose": -1},
+            {"num_class": 3},
+            {"num_class": 2},
+        ),
+    ],
+)
+def test_parameters_for_every_class_are_cut_to_those_that_a_fold_has(
+    kind, common, for_three, for_two
+):
+    test = np.flatnonzero((CODES == 1) | (np.arange(90) < 10))
+    train = np.setdiff1d(np.arange(90), test)
+    stack = StackingClassifier([("m", kind(**common, **for_three))], cv=[(train, test)], n_jobs=1)
+    alone = kind(**common, **for_two).fit(X[train], CODES[train] // 2)
+    expected = np.insert(alone.predict_proba(X[test]), 1, 0, axis=1)
+    assert_allclose(stack.fit(X, WORDS).oof_[test], expected, atol=1e-6)

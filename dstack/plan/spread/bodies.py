@@ -24,7 +24,7 @@ from dstack.engine.budget import capped, lean
 from dstack.plan.cloning import fresh
 from dstack.plan.columns import Seen, align, to_columns
 from dstack.plan.fit import Model, OnlyClass, Result, Target, check_finite
-from dstack.plan.relabel import relabel
+from dstack.plan.relabel import narrow
 from dstack.plan.sampling import first_of_each
 from dstack.plan.spread.layout import Part, strata_of
 
@@ -66,8 +66,8 @@ class Course:
     def begin(self, fold: FoldId) -> Learner:
         """Return an unfitted copy."""
         estimator = fresh(self.model.estimator)
-        if isinstance(seen := self.seen[fold], np.ndarray):
-            relabel(estimator, seen, codes_only=True)
+        if isinstance(seen := self.seen[fold], np.ndarray) and self.classes is not None:
+            narrow(estimator, seen, np.arange(len(self.classes)))
         return Learner(estimator)
 
     def teach(self, learner: Learner, fold: FoldId, block: Block, *, sample: bool = False) -> None:
