@@ -5,7 +5,7 @@ A candidate is the mean of one or more parts, so each part is fitted once per sp
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import clone
@@ -16,11 +16,12 @@ from dstack.combine.pool import PoolClassifier, PoolRegressor
 
 Splits = list[tuple[np.ndarray, np.ndarray]]
 
-_MAX_ROWS = 50_000  # for the choice; the winner learns from every row
+_MAX_ROWS = 50_000  # for the choice
+_MAX_RIDGE_ROWS = 200_000  # RidgeCV makes several copies of its input
 
 
 class _Auto(Combiner):
-    """Choose a combiner by cross-validation, then fit it on all rows.
+    """Choose a combiner by cross-validation, then fit it.
 
     `fit` lets go of `splits`, which are as long as the data. Where no split has rows on both
     sides, folds of our own could cut through groups or look ahead, so the default is kept.
@@ -38,6 +39,8 @@ class _Auto(Combiner):
     """
 
     _candidates: dict[str, tuple[str, ...]]
+    _most_rows: ClassVar[dict[str, int]] = {}
+    """The candidates that learn from a sample, and its size."""
 
     def __init__(
         self, n_models: int, default: Any, splits: Splits | None = None, random_state: int = 0
@@ -52,6 +55,9 @@ class _Auto(Combiner):
         Z, y, weight = self._check_fit(Z, y, sample_weight)
         self.losses_ = self._cross_validate(Z, y, weight)
         self.choice_ = min(self.losses_, key=self.losses_.__getitem__, default="default")
+        if len(y) > (most := self._most_rows.get(self.choice_, len(y))):
+            rows = sample_rows(len(y), weight, most, self.random_state)
+            Z, y, weight = Z[rows], y[rows], None if weight is None else weight[rows]
         parts = self._parts()
         self.parts_ = [
             parts[name].fit(Z, y, **weight_params(weight))
@@ -134,6 +140,7 @@ class AutoRegressor(_Auto, ValueCombiner):
     """Choose "pool", the default, or ridge regression with a correction, by squared error."""
 
     _candidates = {"pool": ("pool",), "default": ("default",), "corrected": ("corrected",)}  # noqa: RUF012
+    _most_rows = dict.fromkeys(("default", "corrected"), _MAX_RIDGE_ROWS)
 
     def predict(self, Z: Any) -> np.ndarray:
         """Return the winner's predictions."""

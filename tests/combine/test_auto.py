@@ -1,10 +1,12 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
+from dstack.combine.auto import AutoRegressor
 from tests.combine.support import KINDS, fitted, loss, output, predictions
 
 
@@ -88,3 +90,15 @@ def test_splits_that_lack_a_class_are_judged_on_the_classes_they_know():
 
 def test_a_fitted_combiner_holds_nothing_as_long_as_the_data():
     assert len(pickle.dumps(fitted("auto", *predictions(2, n=5000), 2))) < 3000
+
+
+def test_a_ridge_candidate_learns_from_a_bounded_sample_of_many_rows():
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(1_000_000, 8))
+    y = Z[:, 0] - Z[:, 1] + rng.normal(size=len(Z))
+    tracemalloc.start()
+    auto = AutoRegressor(8, RidgeCV()).fit(Z, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * Z.nbytes
+    assert auto.parts_[0].coef_ == pytest.approx([1, -1, 0, 0, 0, 0, 0, 0], abs=0.01)
