@@ -5,18 +5,26 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from joblib import parallel_config
+from joblib.parallel import ThreadingBackend, parallel_config
 from threadpoolctl import ThreadpoolController
 
+from dstack.engine import notices
 from dstack.engine.parts import declared, parts
 from dstack.engine.turns import TURN, needs_turn
 
 _thread = threading.local()
 _THREAD_PARAMETERS = {"n_jobs", "thread_count"}
+
+
+class _Helpers(ThreadingBackend):
+    """The threads that a model starts through joblib. Their warnings are the job's."""
+
+    def submit(self, func: Callable[[], Any], callback: Any = None) -> Any:
+        return super().submit(notices.carried(func), callback)
 
 
 def current() -> int | None:
@@ -44,7 +52,7 @@ def limit(threads: int | None, *, blas: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(setattr, _thread, "threads", current())
         _thread.threads = threads
-        stack.enter_context(parallel_config(backend="threading", n_jobs=threads))
+        stack.enter_context(parallel_config(backend=_Helpers(), n_jobs=threads))
         stack.enter_context(limit_native(threads, "openmp"))
         if blas:
             stack.enter_context(limit_native(threads, "blas"))

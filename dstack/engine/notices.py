@@ -56,6 +56,17 @@ def collecting() -> Iterator[dict[Notice, None]]:
         _thread.notices = outer
 
 
+def carried(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Return a call that, on whatever thread, adds its warnings to those of this one."""
+    notices = getattr(_thread, "notices", None)
+
+    def call() -> Any:
+        _thread.notices = notices
+        return function()
+
+    return call
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called dstack, however deep inside it the cause was found."""
     try:

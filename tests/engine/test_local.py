@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -228,3 +229,14 @@ def test_a_reused_process_never_runs_an_old_version_of_a_module(tmp_path, monkey
         model = __import__("being_edited").M()
         stack = StackingRegressor([("m", model)], scheduler="processes", n_jobs=1).fit(X, y)
         assert_allclose(stack.oof_[:, 0], X[:, 0] * factor)
+
+
+@LOCAL
+def test_warnings_from_the_threads_that_a_job_starts_are_the_jobs(scheduler):
+    def body():
+        joblib.Parallel()(joblib.delayed(warnings.warn)(text) for text in "ab")
+        return joblib.effective_n_jobs(None)
+
+    (done,) = run(Plan((Job("job", body, (), "job"),), {}), Settings(scheduler, 2))
+    assert done.value == 2
+    assert sorted(done.notices) == [(UserWarning, "a"), (UserWarning, "b")]
