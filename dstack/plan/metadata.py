@@ -58,15 +58,23 @@ def final_route(estimator: Any, names: Collection[str], method: str = "fit") -> 
         return plain_route("the final estimator", estimator, names)
     request = get_routing_for_object(estimator)
     if isinstance(request, MetadataRequest):
-        sources = {
-            keyword: keyword if alias in (True, None) else alias
-            for keyword, alias in getattr(request, method).requests.items()
-        }
-        return {keyword: name for keyword, name in sources.items() if name in names}
-    if "sample_weight" in names:
+        return _not_refused(request, names, method)
+    # Some, such as RidgeCV, both use metadata and pass it on.
+    own = dict(request).get("$self_request")
+    route = {} if own is None else _not_refused(own.router, names, method)
+    if "sample_weight" in names and "sample_weight" not in route:
         # This raises if a step could take the weights and nobody has said whether it should.
         request.route_params(caller=method, params={"sample_weight": "sample_weight"})
-    return consumed(estimator, names, method)
+    passed_on = consumed(estimator, set(names) - set(route.values()), method)
+    return {**passed_on, **route}
+
+
+def _not_refused(request: MetadataRequest, names: Collection[str], method: str) -> Route:
+    sources = {
+        keyword: keyword if alias in (True, None) else alias
+        for keyword, alias in getattr(request, method).requests.items()
+    }
+    return {keyword: name for keyword, name in sources.items() if name in names}
 
 
 def last_step(estimator: Any) -> Any:

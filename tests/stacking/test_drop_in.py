@@ -20,7 +20,13 @@ from sklearn.datasets import (
     make_regression,
 )
 from sklearn.exceptions import DataConversionWarning, NotFittedError, UnsetMetadataPassedError
-from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge, RidgeClassifier
+from sklearn.linear_model import (
+    BayesianRidge,
+    LassoCV,
+    LogisticRegression,
+    Ridge,
+    RidgeClassifier,
+)
 from sklearn.model_selection import KFold
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -207,6 +213,15 @@ def test_routed_metadata_reaches_the_models_that_ask_for_it():
             dstack.StackingRegressor([("unsaid", Ridge())]).fit(X, y, sample_weight=weights)
         with pytest.raises(TypeError, match="unexpected argument"):
             stack.fit(X, y, misspelt=weights)
+
+
+def test_a_level_2_that_is_a_router_too_gets_the_weights():
+    X, y = make_regression(60, 3, noise=30, random_state=0)
+    weights = np.random.default_rng(0).exponential(size=60)
+    with sklearn.config_context(enable_metadata_routing=True):
+        models = [("ridge", Ridge().set_fit_request(sample_weight=True))]
+        ours, theirs = both("StackingRegressor", models, LassoCV(cv=2))
+        assert_same(*(s.fit(X, y, sample_weight=weights) for s in (ours, theirs)), X)
 
 
 TREE = CLASSIFIERS["tree"]
