@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+from sklearn.linear_model import LogisticRegression
 
 from dstack.combine import make_combiner
 from dstack.engine import budget
@@ -33,10 +35,20 @@ def fit_level2(problem: Problem, features: Any, rows: np.ndarray) -> tuple[Any, 
         # Under ordered folds, a class can occur only among the rows that are never held out.
         y = np.searchsorted(seen, y)
         narrow(final, seen, target.codes)
-    with budget.limit(worker_threads(), blas=False), budget.capped(final):
+    with budget.limit(worker_threads(), blas=False), budget.capped(final), _blas(problem):
         try:
             final.fit(features, y, **target.routed(problem.final_route, rows))
         except Exception as error:
             error.add_note(f"Raised by the final estimator, on {len(rows)} rows of predictions.")
             raise
     return final, seen
+
+
+def _blas(problem: Problem) -> AbstractContextManager[Any]:
+    """On so few columns, logistic regression is up to ten times slower with BLAS threads.
+
+    NumPy and SciPy each bring a pool, and the solver's small steps go from one to the other.
+    The limit is the whole process's, so a worker, which may have other jobs, sets none.
+    """
+    slowed = isinstance(problem.final, LogisticRegression) and worker_threads() is None
+    return budget.limit_native(1, "blas") if slowed else nullcontext()
