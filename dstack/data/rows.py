@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -70,6 +71,8 @@ def take(X: Any, rows: Rows = None) -> Any:
     if isinstance(X, list | tuple):
         items = X[rows] if isinstance(rows, slice) else [X[i] for i in rows.tolist()]
         return [item if isinstance(item, str) else copy.deepcopy(item) for item in items]
+    if isinstance(rows, slice):
+        rows = slice(*rows.indices(len(X)))  # Series in narwhals 2.0 refuse an open slice
     part = nw.from_native(X, eager_only=True, allow_series=True)[rows].to_native()
     return part.clone() if hasattr(part, "clone") else part
 
@@ -79,17 +82,27 @@ def _unshared(cells: np.ndarray) -> np.ndarray:
     return copy.deepcopy(cells) if _holds_records(cells) else cells
 
 
+def copier(X: Any) -> Callable[[], Any]:
+    """Return a function that does `take(X)`, having looked at a table's types only once."""
+    if hasattr(X, "iloc") and not _record_columns(X):
+        return X.copy
+    return partial(take, X)
+
+
 def _unshared_table(table: Any) -> Any:
-    """Likewise for a pandas object, whose own copies share what their cells hold."""
-    if table.ndim == 1:
-        records = table.dtype == object and _holds_records(table.to_numpy())
-        return table.map(copy.deepcopy) if records else table
-    for i, dtype in enumerate(table.dtypes):
-        if isinstance(dtype, ObjectDType) and _holds_records(
-            (column := table.iloc[:, i]).to_numpy()
-        ):
-            table.isetitem(i, _unshared_table(column))
+    """Copy the records in a pandas object, whose own copies share what their cells hold."""
+    for i in _record_columns(table):
+        if table.ndim == 1:
+            return table.map(copy.deepcopy)
+        table.isetitem(i, table.iloc[:, i].map(copy.deepcopy))
     return table
+
+
+def _record_columns(table: Any) -> list[int]:
+    if table.ndim == 1:
+        return [0] if table.dtype == object and _holds_records(table.to_numpy()) else []
+    loose = [i for i, dtype in enumerate(table.dtypes.tolist()) if isinstance(dtype, ObjectDType)]
+    return [i for i in loose if _holds_records(table.iloc[:, i].to_numpy())]
 
 
 def _holds_records(cells: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 from sklearn import config_context, get_config
 
 from dstack.data.labels import Classes
-from dstack.data.rows import indexable, n_columns, n_rows, take
+from dstack.data.rows import copier, indexable, n_columns, n_rows, take
 from dstack.engine.budget import lean
 from dstack.engine.job import Job, Plan, Settings
 from dstack.engine.run import count_cores, worker_threads
@@ -84,6 +84,7 @@ class _Rows:
 
     def __init__(self, X: Any, estimators: Sequence[Any]) -> None:
         self._values: dict[tuple[int, ...], Any] = {(): X}
+        self._copy = copier(X)
         self._users: dict[tuple[int, ...], int] = {}
         for estimator in estimators:
             for member in estimator.estimators_ if type(estimator) is FoldAverage else [estimator]:
@@ -97,7 +98,7 @@ class _Rows:
         *steps, last = _steps(estimator)
         path = tuple(map(id, steps))
         start = max(depth for depth in range(len(path) + 1) if path[:depth] in self._values)
-        X = copy.deepcopy(self._values[path[:start]]) if start else take(self._values[()])
+        X = copy.deepcopy(self._values[path[:start]]) if start else self._copy()
         for depth, step in enumerate(steps, start=1):
             if depth > start:
                 X = apply_step(step, X)
