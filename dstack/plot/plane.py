@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.labels import codes_of
 from dstack.data.rows import column_names, n_columns
+from dstack.plot.legend import add_legend
 
 _STEPS = 200
 _MARKERS = "os^Dv<>pXh"
@@ -203,9 +204,7 @@ class _Plane:
                 rows, marker = self.rows[shown & (self.y == label)], _MARKERS[i % len(_MARKERS)]
                 marks.append(ax.scatter(*rows.T, color=colour, marker=marker, **style))
             if legend:
-                box = ax.legend(marks, map(str, self.classes), loc="upper right", fontsize="small")
-                for text in box.get_texts():
-                    text.set_parse_math(False)
+                add_legend(ax, marks, map(str, self.classes), loc="upper right", fontsize="small")
         across, up = ("feature 0", "feature 1") if self.names is None else self.names
         ax.set_xlabel(across, parse_math=False)
         ax.set_ylabel(up, parse_math=False)

@@ -11,6 +11,8 @@ import numpy as np
 from matplotlib.patches import Patch
 from sklearn.utils.validation import check_is_fitted
 
+from dstack.plot.legend import add_legend
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -71,10 +73,7 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
         entries.append(("refit", Patch(facecolor="gray", edgecolor="white", hatch="//")))
     handles = [patch for _, patch in entries]
     outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    # Names are set afterwards, as matplotlib would read "$" and a leading "_" in them.
-    legend = ax.legend(handles, ["."] * len(entries), ncols=1 + len(entries) // 9, **outside)
-    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=name, parse_math=False)
+    add_legend(ax, handles, (name for name, _ in entries), ncols=1 + len(entries) // 9, **outside)
     return ax
 
 

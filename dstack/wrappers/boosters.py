@@ -112,10 +112,9 @@ def _histogram(booster: Any, train: Part, valid: Part, patience: int, given: dic
 def _grow_in_steps(booster: Any, train: Part, valid: Part, patience: int) -> int:
     """Before scikit-learn 1.7 `fit` takes no validation set, so look at it between warm starts."""
     if is_classifier(booster):
-        stages, loss = (
-            booster.staged_predict_proba,
-            partial(metrics.log_loss, labels=np.unique(train.y)),
-        )
+        if len(labels := np.unique(train.y)) == 1:
+            raise ValueError("The booster's training rows are all of one class.")
+        stages, loss = booster.staged_predict_proba, partial(metrics.log_loss, labels=labels)
     else:
         stages = booster.staged_predict
         loss = {

@@ -53,7 +53,8 @@ def output(model, X):
     return getattr(model, "predict_proba", model.predict)(X)
 
 
-@pytest.mark.filterwarnings("error")
+# LightGBM 4.6 makes up feature names for an array, and then warns that arrays lack them.
+@pytest.mark.filterwarnings("error", "ignore:X does not have valid feature names, but LGBM")
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_it_is_the_booster_at_its_best_weighted_round(library, n_classes, capfd):
