@@ -168,4 +168,5 @@ class Crew:
 def _is_stalled(facts: dict[str, Any]) -> bool:
     tasks = facts["metrics"].get("task_counts", {})
     # A cancelled task has a state of its own, though it still runs.
-    return facts["status"] != "running" and not (tasks.get("executing") or tasks.get("cancelled"))
+    working = tasks.get("executing") or tasks.get("cancelled")
+    return facts["status"] not in ("init", "running") and not working

@@ -189,7 +189,8 @@ def test_a_worker_that_joins_late_gets_work(tmp_path):
 def test_an_adaptive_cluster_grows_from_nothing(tmp_path):
     gate = hold(tmp_path)
     quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
-    with LocalCluster(0, 1, protocol="tcp", **quiet) as cluster, Client(cluster):
+    empty = {"n_workers": 0, "threads_per_worker": 1}
+    with LocalCluster(protocol="tcp", **empty, **quiet) as cluster, Client(cluster):
         cluster.adapt(minimum=0, maximum=3, interval="100ms", target_duration="500ms")
         fitted = fit_in_background(stack_of(None, tmp_path))
         wait_until(lambda: len(begun(tmp_path)) == 3)
