@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -50,15 +49,8 @@ def connected(settings: Settings) -> Iterator[Link]:
 
 def identity(link: Link) -> dict[str, Any]:
     """Return the scheduler's description of itself and of all its workers."""
-    from dstack.engine.cluster.link import timeout
-
-    answers: list[Any] = []
-    seconds = timeout("scheduler-timeout")
-    link.ask(
-        lambda c: asyncio.wait_for(c.scheduler.identity(n_workers=-1), seconds), answers.append
-    )
+    answers: list[dict[str, Any]] = []
+    link.describe(answers.append)
     while not answers:
         link.wait(0.05)
-    if isinstance(answers[0], BaseException):
-        raise link.lost("it does not answer") from answers[0]
     return answers[0]

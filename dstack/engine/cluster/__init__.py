@@ -7,6 +7,7 @@ worker thread, in the agenda's order, and starts a job again when its worker is 
     link        the connection, which `dial` opens; nothing asked through it can block the caller
     crew        the workers that may be used, and their free threads
     packages    the check that a worker must pass first
+    deadlock    frees a worker that Dask has left waiting
     inputs      the plan's inputs, sent once and in pieces
     backlog     tells the scheduler how much work is still to come
     flight      one job on one worker

@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed import Future, KilledWorker
 
-from dstack.engine.cluster import packages
+from dstack.engine.cluster import deadlock, packages
 from dstack.engine.cluster.link import Link, timeout
 from dstack.engine.job import MAX_ATTEMPTS, Plan
 from dstack.engine.notices import warn
@@ -24,6 +24,8 @@ from dstack.engine.notices import warn
 _POLL_SECONDS, _POLL_SECONDS_PER_WORKER = 0.1, 0.01
 # How long the first jobs wait for the checks of the other workers, once one has passed.
 _GRACE_SECONDS = 2.0
+# The longest time between a worker's heartbeats, and so the age of what is known of it.
+_HEARTBEAT_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -40,6 +42,8 @@ class Worker:
     """What is wrong with its packages."""
     stalled_since: float | None = None
     """Since when Dask has had it paused, with no task running whose end could free its memory."""
+    freed_at: float = -math.inf
+    """When it was last freed from a deadlock."""
     proven: bool = False
     """Whether it has ended a job of this run, and so has the inputs."""
     holds: set[str] = field(default_factory=set)
@@ -147,6 +151,9 @@ class Crew:
                 self.check(self.workers[address])
             worker = self.workers[address]
             worker.stalled_since = (worker.stalled_since or now) if _is_stalled(facts) else None
+            if deadlock.is_deadlocked(facts) and now > worker.freed_at + _HEARTBEAT_SECONDS:
+                worker.freed_at = now
+                deadlock.free(self._link, address)
 
     def _judge(self, worker: Worker, answer: Any) -> None:
         if isinstance(answer, KilledWorker):

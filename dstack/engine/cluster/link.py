@@ -43,7 +43,8 @@ class Link:
         self.client: Client | None = None
         """None until the scheduler has answered."""
         self._loop: asyncio.AbstractEventLoop
-        self._run = uuid.uuid4().hex[:8]
+        self.run = uuid.uuid4().hex[:8]
+        """What the last part of every task's key begins with."""
         self._submitted = 0
         self._futures: dict[Any, Future] = {}
         self._answers: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -73,7 +74,7 @@ class Link:
         assert self.client is not None
         self._check()
         self._submitted += 1
-        key = (*name, f"{self._run}.{self._submitted}")
+        key = (*name, f"{self.run}.{self._submitted}")
         function, *arguments = call
         # The function goes by its name. The scheduler, which unpickles every task, then need not
         # import dstack, and no worker is handed the bytecode of another Python.

@@ -9,6 +9,7 @@ import dask
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, Status
+from distributed.worker_state_machine import FreeKeysEvent, GatherDepNetworkFailureEvent
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -173,6 +174,34 @@ def test_a_job_that_waits_on_a_paused_worker_goes_to_a_new_one(tmp_path):
         wait_until(both_are_checked)
         with dask.config.set({"dstack.worker-timeout": "100ms"}):
             assert [outcome.worker for outcome in second.result(timeout=60)] == [late]
+
+
+def lose_the_next_fetch(dask_worker):
+    """Replay Dask's race: a fetch is cancelled, and then fails, while a task waits for it."""
+    gather = dask_worker.gather_dep
+
+    async def cancelled(worker, to_gather, total_nbytes, *, stimulus_id):
+        dask_worker.gather_dep, dask_worker.lost_a_fetch = gather, True
+        dask_worker.handle_stimulus(FreeKeysEvent(keys=list(to_gather), stimulus_id="race"))
+        return GatherDepNetworkFailureEvent("race", worker, total_nbytes)
+
+    dask_worker.gather_dep = cancelled
+
+
+def test_a_worker_that_dask_leaves_waiting_for_a_value_is_freed(tmp_path):
+    gate = hold(tmp_path)
+    body = partial(Faulty(folder=tmp_path).fit, y=y)
+    with ThreadPoolExecutor() as pool, Cluster(forked=True) as cluster:
+        cluster.client.run(lose_the_next_fetch)
+        run = start(cluster.address, [Job(key, body, ("X",), "m") for key in "ab"], {"X": X})
+        outcomes = pool.submit(values, run)
+        try:
+            wait_until(lambda: len(begun(tmp_path)) == 2, seconds=30)
+        finally:
+            gate.unlink()
+        assert len(outcomes.result(timeout=60)) == 2
+        lost = cluster.client.run(lambda dask_worker: hasattr(dask_worker, "lost_a_fetch"))
+        assert any(lost.values())
 
 
 def test_a_worker_that_joins_late_gets_work(tmp_path):
