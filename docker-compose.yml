@@ -5,7 +5,7 @@
 x-service: &service
   build: .
   init: true
-  environment:
+  environment: &environment
     DASK_SCHEDULER_ADDRESS: tcp://scheduler:8786
   volumes:
     - data:/data
@@ -18,6 +18,11 @@ services:
   scheduler:
     <<: *service
     command: [dask, scheduler, --port, "8786", --dashboard-address, ":8787"]
+    environment:
+      <<: *environment
+      # Each of these would keep the data of old tasks in the scheduler's memory.
+      DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH: "0"
+      DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING: "False"
     # Whoever reaches these ports can run code on the cluster, so they stay on this machine.
     ports:
       - 127.0.0.1:8786:8786

@@ -35,7 +35,7 @@ def _timetable(frame: pd.DataFrame) -> pd.DataFrame:
     date = pd.to_datetime(frame[["year", "month", "day"]]).dt
     known = ["sched_dep_time", "sched_arr_time", "carrier", "origin", "dest", "distance"]
     late = frame["arr_delay"] >= 15
-    return frame[known].assign(time=date.dayofyear, weekday=date.dayofweek, late=late)
+    return frame[known].assign(time=date.day_of_year, weekday=date.day_of_week, late=late)
 
 
 TASKS = {

@@ -29,6 +29,11 @@ from tests.faulty_models import Faulty, X, y
 
 OURS, PEER = "dstack", "scikit-learn on joblib's Dask backend"
 MB = 1e6
+LEAN = {
+    "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "0",
+    "DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING": "False",
+}
+"""The scheduler's settings in docker-compose.yml, without which Dask keeps old tasks' data."""
 
 
 class Sleeper(RegressorMixin, BaseEstimator):
@@ -48,9 +53,12 @@ class Sleeper(RegressorMixin, BaseEstimator):
 
 
 @contextmanager
-def warm_cluster(workers: int, threads: int) -> Iterator[Cluster]:
+def warm_cluster(workers: int, threads: int, settings: Any = None) -> Iterator[Cluster]:
     """Start a cluster with an active client, and import the models everywhere."""
-    with Cluster(workers, threads, forked=True) as cluster, Client(cluster.address) as client:
+    with (
+        Cluster(workers, threads, forked=True, scheduler_env=settings) as cluster,
+        Client(cluster.address) as client,
+    ):
         client.run(lambda: Faulty().fit(X, y).alpha)
         yield cluster
 
@@ -139,7 +147,7 @@ def large(options: Any) -> list[Target]:
     return [Target("the scheduler's memory, over X", (peak - before) / data[0].nbytes, most=1.05)]
 
 
-def soak(options: Any) -> list[Target]:
+def soak(options: Any, settings: dict[str, str]) -> list[Target]:
     """Fit again and again on one scheduler, and in every second fit kill a worker at random."""
     rounds, chance = 6 if options.quick else 50, random.Random(0)
     rng = np.random.default_rng(0)
@@ -147,7 +155,7 @@ def soak(options: Any) -> list[Target]:
     models = [(f"m{a}", make_pipeline(StandardScaler(), Faulty(a, seconds=0.03))) for a in (1, 900)]
     right = dstack.StackingRegressor(models, cv=3, n_jobs=1).fit(*data)
     wrong, hits, kills, sizes = 0, 0, [], []
-    with warm_cluster(3, 1) as cluster:
+    with warm_cluster(3, 1, settings) as cluster:
         alive = list(cluster.workers)
 
         def strike() -> None:
@@ -170,9 +178,10 @@ def soak(options: Any) -> list[Target]:
     early, late = np.median(sizes[fifth : 2 * fifth]), np.median(sizes[-fifth:])
     print_header("fits", "kills mid-fit", "wrong", "scheduler's MB, second fifth", "last fifth")
     print_row(str(rounds), f"{hits} of {len(kills)}", str(wrong), f"{early:.1f}", f"{late:.1f}")
+    case = "lean soak" if settings else "soak"
     return [
-        Target("wrong answers in the soak", wrong, most=0, unit=""),
-        Target("the scheduler's memory, late over early in the soak", late / early, most=1.05),
+        Target(f"{case}: wrong answers", wrong, most=0, unit=""),
+        Target(f"{case}: the scheduler's memory, late over early", late / early, most=1.05),
     ]
 
 
@@ -181,7 +190,8 @@ CASES = {
     "many": lambda options: race(options, n_models=100, cv=10, workers=8, threads=8),
     "traffic": traffic,
     "large": large,
-    "soak": soak,
+    "soak": lambda options: soak(options, {}),
+    "lean-soak": lambda options: soak(options, LEAN),
 }
 
 

@@ -24,7 +24,10 @@ LATER_SECONDS = 2.5
 
 
 def fit_twice(workload: str, quick: bool, contender: str) -> Run:
-    """Time a first fit, with whatever must be started for it, and the median later one."""
+    """Time a first fit, with whatever must be started for it, and the median later one.
+
+    For dstack, `"busy"` is the mean number of cores that were inside a base fit during a later one.
+    """
     models, X, y = load(workload, quick)
     harness.import_for(contender)
     with tempfile.TemporaryDirectory() as folder:
@@ -33,12 +36,16 @@ def fit_twice(workload: str, quick: bool, contender: str) -> Run:
             stack = make(models).fit(X, y)
             first = time.perf_counter() - began
             later: list[float] = []
+            busy: list[float] = []
             while sum(later) < (0.1 if quick else LATER_SECONDS):
                 # A later fit stands for new work, which no cache would hold.
                 joblib.Memory(folder).clear(warn=False)
-                later.append(timed(make(models).fit, X, y))
+                again = make(models)
+                later.append(timed(again.fit, X, y))
+                busy.append(sum(fit.seconds for fit in getattr(again, "fits_", ())) / later[-1])
             seconds = [first, median(later)]
-            return {"seconds": seconds, "answer": stack.predict_proba(X[:200]).tolist()}
+            answer = stack.predict_proba(X[:200]).tolist()
+            return {"seconds": seconds, "answer": answer, "busy": median(busy)}
 
 
 def one_core(workload: str, quick: bool) -> Run:
@@ -68,7 +75,7 @@ def per_task() -> Run:
 
 def race_workloads(names: list[str], options) -> list[Target]:
     """Print a row for each workload, and return the targets that follow from them."""
-    contenders, targets, races = options.contenders, [], []
+    contenders, targets, races, profile = options.contenders, [], [], []
     harness.print_header("seconds, first / later", *contenders, "limit", "answers")
     for name in names:
         run = partial(in_fresh_process, fit_twice, name, options.quick)
@@ -78,11 +85,21 @@ def race_workloads(names: list[str], options) -> list[Target]:
         times = [f"{race.seconds(c, FIRST):.2f} / {race.seconds(c, LATER):.2f}" for c in contenders]
         harness.print_row(name, *times, f"{limit:.2f}", race.agreement())
         if OURS in contenders:
+            later = race.seconds(OURS, LATER)
+            busy = median(run["busy"] for run in race.runs[OURS])
+            share = busy / joblib.cpu_count()
+            profile.append((name, f"{share:.0%}", f"{busy * later / sum(fits):.2f}x"))
             targets += [
                 Target(f"{name}: first fit against the best peer", race.speedup(FIRST), least=1),
                 Target(f"{name}: later fit against the best peer", race.speedup(LATER), least=1),
-                Target(f"{name}: later fit / limit", race.seconds(OURS, LATER) / limit, most=1.1),
+                Target(f"{name}: later fit / limit", later / limit, most=1.1),
             ]
+    if profile:
+        harness.print_header(
+            "later fit", "cores' time in base fits", "their seconds, over one core's"
+        )
+        for row in profile:
+            harness.print_row(*row)
     if set(names) == set(WORKLOADS) and not np.isnan(races[0].speedup()):
         for at, which, least in ((FIRST, "first", 1.3), (LATER, "later", 1.2)):
             mean = geometric_mean(race.speedup(at) for race in races)

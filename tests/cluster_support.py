@@ -49,8 +49,9 @@ class Cluster:
     of one that has done the imports, and so start at once; a script then needs a `__main__` guard.
     """
 
-    def __init__(self, workers=2, threads=1, *, forked=False, options=()):
+    def __init__(self, workers=2, threads=1, *, forked=False, options=(), scheduler_env=None):
         self._forked, self._wanted = forked, (workers, threads, options)
+        self._scheduler_env = scheduler_env
         self._cleanup = contextlib.ExitStack()
         self.workers = {}
         self.address = f"tcp://{_HOST}:{free_port()}"
@@ -62,7 +63,9 @@ class Cluster:
             self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
             self.log = self.folder / "log"
             port = self.address.rpartition(":")[2]
-            self.scheduler = self.dask("scheduler", "--host", _HOST, "--port", port)
+            self.scheduler = self.dask(
+                "scheduler", "--host", _HOST, "--port", port, env=self._scheduler_env
+            )
             workers, threads, options = self._wanted
             for _ in range(workers):
                 self.add_worker(*options, threads=threads)
