@@ -110,7 +110,10 @@ class _Maker:
 
     def _ridge(self, C: float) -> Any:
         if self.classes:
-            return LogisticRegression(C=C, max_iter=1000, tol=1e-3)
+            model = LogisticRegression(max_iter=1000, tol=1e-3)
+            # scikit-learn 1.10 deprecates C for its inverse.
+            penalty = {"alpha": 1 / C} if "alpha" in model.get_params() else {"C": C}
+            return model.set_params(**penalty)
         ridge = RidgeCV(np.logspace(-3, 3, 13))
         if not self.skewed:
             return ridge

@@ -118,7 +118,8 @@ def fit_steps(
     """Fit steps `start` to `stop` of a pipeline, as the pipeline would, and apply them."""
     with config_context(**target.config):
         own = fresh(model.estimator.steps[start:stop])
-        part = Pipeline([*own, (model.estimator.steps[-1][0], "passthrough")])
+        part = _with_steps(model.estimator, [*own, (model.estimator.steps[-1][0], "passthrough")])
+        part.memory = None  # One pipeline's cache must not answer for the others.
         y, keywords, seen = _lesson(model, part, route_of(part, model.route), target, split)
         if _is_one_class(seen):
             part, keywords = part[-1:], {}  # `OnlyClass` will stand in for all the steps.
@@ -141,7 +142,8 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
     """
     shared = _steps_of(source)
     with config_context(**target.config):
-        estimator = fresh(model.estimator[len(shared) :] if shared else model.estimator)
+        whole = model.estimator
+        estimator = fresh(_with_steps(whole, whole.steps[len(shared) :]) if shared else whole)
         route = route_of(estimator, model.route) if shared else model.route
         y, keywords, seen = _lesson(model, estimator, route, target, split)
         if _is_one_class(seen):
@@ -154,7 +156,8 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
                 output = align(output, model.method, seen, target.classes)
                 columns = check_finite(model, to_columns(output, model.method, target.classes))
     if split.keep and shared:
-        estimator = _whole(model.estimator, [step for _, step in shared], estimator)
+        first = [(name, step) for (name, _), (_, step) in zip(whole.steps, shared, strict=False)]
+        estimator = _with_steps(whole, [*first, *estimator.steps])
     tokens = [token for token, _ in shared]
     kept = estimator if split.keep else None
     return Result(columns=columns, estimator=kept, seen=seen, tokens=tokens)
@@ -214,8 +217,8 @@ def _rows(model: Model, source: Any, split: Split, side: str) -> Any:
     return rows[:, split.train] if get_tags(model.estimator).input_tags.pairwise else rows
 
 
-def _whole(template: Pipeline, shared: list[Any], rest: Pipeline) -> Pipeline:
-    whole = copy.copy(template)
-    names = [name for name, _ in template.steps]
-    whole.steps = [*zip(names, shared, strict=False), *rest.steps]
-    return whole
+def _with_steps(template: Pipeline, steps: list[tuple[str, Any]]) -> Pipeline:
+    """Unlike a slice, this keeps every setting of the pipeline."""
+    pipeline = copy.copy(template)
+    pipeline.steps = steps
+    return pipeline

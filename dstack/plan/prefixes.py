@@ -16,18 +16,27 @@ from dstack.plan.seeds import is_seeded
 
 
 def is_plain_pipeline(estimator: Any) -> bool:
-    """Whether running the steps one by one is the same as running the pipeline.
+    """Whether the steps can be run one by one. A subclass may do more, such as resample."""
+    return type(estimator) is Pipeline
 
-    A subclass may do more, such as resample; `transform_input` needs the earlier steps at hand.
+
+def _transforms_metadata(model: Model) -> bool:
+    """Whether `transform_input` may apply, which needs the earlier steps at hand.
+
+    From scikit-learn 1.10 it is set by default. Under an alias, any metadata could be meant.
     """
-    return type(estimator) is Pipeline and estimator.transform_input is None
+    wanted = set(model.estimator.transform_input or ())
+    left_alone = {"sample_weight", "groups", "time_ordered"} - wanted
+    return bool(wanted) and not left_alone.issuperset(model.route.values())
 
 
 def prefix_ids(
     models: Sequence[Model], splits: Iterable[Split], target: Target
 ) -> dict[str, list[str]]:
     """Name each prefix that a model could share: equal names mean equal steps, y and metadata."""
-    pipelines = [model for model in models if is_plain_pipeline(model.estimator)]
+    pipelines = [
+        m for m in models if is_plain_pipeline(m.estimator) and not _transforms_metadata(m)
+    ]
     if len(pipelines) < 2:
         return {}
     # Where a split lacks a class, classifiers are given other codes than regressors are.

@@ -210,7 +210,7 @@ def test_routed_metadata_reaches_the_models_that_ask_for_it():
         assert_allclose(stack.oof_[:75, 0], 2 * np.mean((y + weights)[75:]) + X[:75, 0])
 
         with pytest.raises(UnsetMetadataPassedError):
-            dstack.StackingRegressor([("unsaid", Ridge())]).fit(X, y, sample_weight=weights)
+            dstack.StackingRegressor([("unsaid", Shifted())]).fit(X, y, offsets=weights)
         with pytest.raises(TypeError, match="unexpected argument"):
             stack.fit(X, y, misspelt=weights)
 

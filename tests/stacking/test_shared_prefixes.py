@@ -127,6 +127,27 @@ def test_steps_that_get_different_metadata_are_not_shared():
     assert_allclose(plain.mean_, X.mean(axis=0))
 
 
+class Watched(LogisticRegression):
+    def fit(self, X, y, X_val=None):
+        self.X_val_ = X_val
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize("name", ["X_val", "alias"])
+@pytest.mark.parametrize("transform_input", [["X_val"], None])
+def test_metadata_is_transformed_just_where_the_pipeline_says(transform_input, name):
+    with config_context(enable_metadata_routing=True):
+        end = Watched().set_fit_request(X_val=name)
+        pipelines = [
+            make_pipeline(StandardScaler(), SelectKBest(k=k), end, transform_input=transform_input)
+            for k in (2, 3)
+        ]
+        stack = StackingClassifier(list(zip("ab", pipelines, strict=True)), cv=3, n_jobs=1)
+        stack.fit(X, y, **{name: X[:5]})
+        for ours, plain in zip(stack.estimators_, pipelines, strict=True):
+            assert_allclose(ours[-1].X_val_, plain.fit(X, y, **{name: X[:5]})[-1].X_val_)
+
+
 def test_a_step_that_writes_into_its_input_harms_no_other_model(where):
     start = SelectKBest(k=4)
     models = [
