@@ -91,9 +91,9 @@ def copier(X: Any) -> Callable[[], Any]:
 
 def _unshared_table(table: Any) -> Any:
     """Copy the records in a pandas object, whose own copies share what their cells hold."""
+    if table.ndim == 1:
+        return table.map(copy.deepcopy) if _record_columns(table) else table
     for i in _record_columns(table):
-        if table.ndim == 1:
-            return table.map(copy.deepcopy)
         table.isetitem(i, table.iloc[:, i].map(copy.deepcopy))
     return table
 
