@@ -209,6 +209,10 @@ def test_routed_metadata_reaches_the_models_that_ask_for_it():
         stack.fit(X, y, extra=weights, scale=2.0)
         assert_allclose(stack.oof_[:75, 0], 2 * np.mean((y + weights)[75:]) + X[:75, 0])
 
+        # From scikit-learn 1.10, Ridge asks for weights unless its request is unset by hand.
+        unsaid = Ridge().set_fit_request(sample_weight=None)
+        with pytest.raises(UnsetMetadataPassedError):
+            dstack.StackingRegressor([("unsaid", unsaid)]).fit(X, y, sample_weight=weights)
         with pytest.raises(UnsetMetadataPassedError):
             dstack.StackingRegressor([("unsaid", Shifted())]).fit(X, y, offsets=weights)
         with pytest.raises(TypeError, match="unexpected argument"):
