@@ -61,7 +61,7 @@ def predict(quick: bool, contender: str) -> Run:
 def cache_costs(quick: bool, runs: int) -> Run:
     """Time fits with no cache, an empty one and a full one, in turn, and fingerprinting."""
     from dstack import StackingClassifier
-    from dstack.plan.fingerprint import fingerprint
+    from dstack.cache.fingerprint import fingerprint
 
     models, X, y = load("mix", quick)
     # The worker processes start during this fit, which is not timed.

@@ -9,10 +9,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dstack import moved as _moved  # noqa: F401
+
 if TYPE_CHECKING:
+    from dstack.evaluation.nested import evaluate
+    from dstack.evaluation.verdict import Evaluation
     from dstack.stacking.classifier import StackingClassifier
-    from dstack.stacking.evaluate import evaluate
-    from dstack.stacking.evaluation import Evaluation
     from dstack.stacking.regressor import StackingRegressor
     from dstack.storage import load, save
     from dstack.wrappers.blockwise import Blockwise
@@ -38,8 +40,8 @@ __all__ = [
 _HOMES = {
     "Blockwise": "wrappers.blockwise",
     "EarlyStopping": "wrappers.early_stopping",
-    "Evaluation": "stacking.evaluation",
-    "evaluate": "stacking.evaluate",
+    "Evaluation": "evaluation.verdict",
+    "evaluate": "evaluation.nested",
     "Incremental": "wrappers.incremental",
     "load": "storage",
     "save": "storage",

@@ -16,11 +16,11 @@ import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
 from dstack.data.rows import indexable, take
-from dstack.plan.cloning import fresh
-from dstack.plan.columns import Kind, to_columns
+from dstack.models.cloning import fresh
+from dstack.models.columns import Kind, to_columns
+from dstack.models.seeds import seed
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split, splits_of
-from dstack.plan.seeds import seed
 from dstack.stacking import checks, oof
 from dstack.stacking.classifier import StackingClassifier
 from dstack.stacking.composition import is_dropped

@@ -26,7 +26,7 @@ from dstack.cli.portfolio import base_models
 from dstack.cli.show import describe_columns, describe_results, describe_task
 from dstack.cli.sources import open_table
 from dstack.cli.training import Training
-from dstack.engine import budget
+from dstack.engine import threads as thread_limits
 from dstack.storage import Manifest
 
 
@@ -39,7 +39,10 @@ def run(request: Request, dialect: Dialect) -> None:
     say(f"{describe_columns(facts)}\n\n{describe_task(facts)}\n")
 
     # To the library, n_jobs=1 is one fit at a time, on as many threads as each model likes.
-    with _cache(request) as memory, budget.limit(1 if request.jobs == 1 else None, blas=True):
+    with (
+        _cache(request) as memory,
+        thread_limits.limit(1 if request.jobs == 1 else None, blas=True),
+    ):
         stack = _stack(request, data, cv, memory)
         note(f"Fitting {', '.join(name for name, _ in stack.estimators)}.")
         with _failures(request):

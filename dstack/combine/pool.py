@@ -17,7 +17,7 @@ from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from dstack.combine.base import ClassCombiner, ValueCombiner, chunks, shares
-from dstack.engine.notices import warn
+from dstack.engine.warnings import warn
 
 FLOOR = 1e-4
 """The least probability that a model is taken to mean."""

@@ -70,19 +70,21 @@ class Agenda:
         self._waits = {job.key: set(job.needs) & self.jobs.keys() for job in plan.jobs}
         self._users: dict[str, dict[str, None]] = {job.key: {} for job in plan.jobs}
         self._followers: dict[str, list[Job]] = {}
-        self._groups = {job.group: _Group() for job in plan.jobs}
+        self._groups = {job.cost_class: _Group() for job in plan.jobs}
         self._held: set[str] = set()
         self._spent: list[str] = []
         for job in plan.jobs:
-            self._groups[job.group].size_left += job.size
+            self._groups[job.cost_class].size_left += job.size
             for need in self._waits[job.key]:
                 self._users[need][job.key] = None
-                self._groups[self.jobs[need].group].feeds |= {job.group} - {self.jobs[need].group}
+                self._groups[self.jobs[need].cost_class].feeds |= {job.cost_class} - {
+                    self.jobs[need].cost_class
+                }
             for key in job.after:
                 self._waits[job.key].add(key)
                 self._followers.setdefault(key, []).append(job)
             if not self._waits[job.key]:
-                self._groups[job.group].ready[job.key] = job
+                self._groups[job.cost_class].ready[job.key] = job
 
     @property
     def finished(self) -> bool:
@@ -121,7 +123,7 @@ class Agenda:
 
     def put_back(self, job: Job) -> None:
         """Make a started job ready again, as when its worker is lost."""
-        group = self._groups[job.group]
+        group = self._groups[job.cost_class]
         if group.running.pop(job.key, None) is not None:
             group.ready[job.key] = job
             group.ready.move_to_end(job.key, last=False)
@@ -137,7 +139,7 @@ class Agenda:
         job = self.jobs[outcome.key]
         if isinstance(outcome, Failed):
             return self._fail(job, outcome.error)
-        group = self._groups[job.group]
+        group = self._groups[job.cost_class]
         group.seconds += outcome.seconds
         group.size_done += job.size
         if not job.gather:
@@ -169,14 +171,17 @@ class Agenda:
         if job.key in self._open and key in self._waits[job.key]:
             self._waits[job.key].remove(key)
             if not self._waits[job.key]:
-                self._groups[job.group].ready[job.key] = job
+                self._groups[job.cost_class].ready[job.key] = job
 
     def _fail(self, job: Job, error: BaseException) -> list[Outcome]:
         outcomes: list[Outcome] = [Failed(job.key, error)]
-        members = [job, *(other for other in self._open.values() if other.group == job.group)]
+        members = [
+            job,
+            *(other for other in self._open.values() if other.cost_class == job.cost_class),
+        ]
         users = [key for member in members for key in self._users[member.key]]
         for key in users:
-            if key in self._open and self.jobs[key].group != job.group:
+            if key in self._open and self.jobs[key].cost_class != job.cost_class:
                 outcomes += self._fail(self.jobs[key], error)
         for member in members:
             self._close(member)
@@ -188,7 +193,7 @@ class Agenda:
             job = closing.pop()
             if self._open.pop(job.key, None) is None:
                 continue
-            group = self._groups[job.group]
+            group = self._groups[job.cost_class]
             group.size_left -= job.size
             group.running.pop(job.key, None)
             group.ready.pop(job.key, None)

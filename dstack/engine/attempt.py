@@ -10,17 +10,19 @@ from typing import Any
 
 from tblib import pickling_support
 
-from dstack.engine import budget, notices, parcel
+from dstack.engine import serialize
+from dstack.engine import threads as thread_limits
+from dstack.engine import warnings as job_warnings
 from dstack.engine.job import Done, Failed, Job
 
 
 def attempt(
     job: Job, values: Sequence[Any], worker: str, threads: int | None, *, blas: bool
 ) -> Done | Failed:
-    """Call the job's body on `threads` threads. See `budget.limit` for `blas`."""
+    """Call the job's body on `threads` threads. See `thread_limits.limit` for `blas`."""
     started, clock = time.time(), time.perf_counter()
     try:
-        with budget.limit(threads, blas=blas), notices.collecting() as raised:
+        with thread_limits.limit(threads, blas=blas), job_warnings.collecting() as raised:
             value = job.body(*values)
     except (Exception, SystemExit) as error:
         return Failed(job.key, error)
@@ -34,8 +36,8 @@ def portable(outcome: Done | Failed) -> Done | Failed:
     error = outcome.error
     pickling_support.install(error)
     try:
-        parcel.unpack(parcel.pack(error))
-    except parcel.Unportable:
+        serialize.unpack(serialize.pack(error))
+    except serialize.Unportable:
         # The exception holds something that cannot travel, so only its words do.
         stand_in = RuntimeError("".join(traceback.format_exception(error)))
         return dataclasses.replace(outcome, error=stand_in)

@@ -22,8 +22,8 @@ class Job:
     body: Callable[..., Any] = field(repr=False, compare=False)
     needs: tuple[str, ...]
     """Keys of the plan's inputs, or of jobs that are not gathered."""
-    group: str
-    """Jobs of a group cost about the same per unit of size, and one's failure ends them all."""
+    cost_class: str
+    """Jobs of a cost class take about the same time per unit of size."""
     size: float = 1.0
     gather: bool = True
     """False leaves the value with the workers, until the last job that needs it has ended."""
@@ -31,6 +31,8 @@ class Job:
     """Keys of earlier jobs that must have ended, in whatever way, before this one starts."""
     durable: bool = False
     """Whether the value, though not gathered, is small and must outlive the loss of a worker."""
+    failure_group: str | None = None
+    """The jobs of a failure group end with the first of them that fails."""
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any
 from joblib import cpu_count
 from joblib.parallel import get_active_backend
 
-from dstack.engine import budget
+from dstack.engine import threads as thread_limits
 from dstack.engine.agenda import Agenda
 from dstack.engine.attempt import attempt
 from dstack.engine.job import Done, Outcome, Plan, Settings
-from dstack.engine.local import run_locally
+from dstack.engine.local.pool import run_locally
 
 LOCAL_SCHEDULERS = ("threads", "processes")
 ADDRESS_SCHEMES = ("tcp://", "tls://")
@@ -57,7 +57,7 @@ def count_cores(n_jobs: int | None) -> int:
 
 def worker_threads() -> int | None:
     """Return the threads that the caller may use if it is itself a worker, else None."""
-    if (threads := budget.current()) is not None:
+    if (threads := thread_limits.current()) is not None:
         return threads
     if get_active_backend()[0].nesting_level or _distributed("get_worker") is not None:
         # joblib and Dask both tell a worker process its share through this variable.

@@ -6,8 +6,8 @@ from contextlib import closing
 from typing import Any
 
 from dstack.engine.job import Done, Failed, Notice, Plan, Settings
-from dstack.engine.notices import warn
 from dstack.engine.run import run
+from dstack.engine.warnings import warn
 
 
 def complete(plan: Plan, settings: Settings) -> list[Any]:

@@ -19,12 +19,12 @@ from sklearn.utils import get_tags
 
 from dstack.data.labels import Classes
 from dstack.data.rows import n_rows, take, take_metadata
-from dstack.engine.budget import capped
-from dstack.plan.cloning import fresh
-from dstack.plan.columns import Kind, Seen, align, kind_of, seen_in, to_columns
+from dstack.models.cloning import fresh
+from dstack.models.columns import Kind, Seen, align, kind_of, seen_in, to_columns
+from dstack.models.metadata import Route, consumed, is_frozen, routing_enabled
+from dstack.models.relabel import narrow, relabel_metadata
+from dstack.models.threads import capped
 from dstack.plan.folds import Split
-from dstack.plan.metadata import Route, consumed, is_frozen, routing_enabled
-from dstack.plan.relabel import narrow, relabel_metadata
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
-from sklearn.utils.metadata_routing import get_routing_for_object
 
-from dstack.engine.notices import warn
-from dstack.plan.seeds import seed_splitter
+from dstack.engine.warnings import warn
+from dstack.models.metadata import uses_groups
+from dstack.models.seeds import seed_splitter
 
 NO_FOLDS = ("prefit", "in-sample")
 Fold = tuple[np.ndarray, np.ndarray]
@@ -50,11 +50,6 @@ def splits_of(folds: Sequence[Fold], *, refit: bool) -> list[Split]:
         return [Split(None, everything, everything, keep=True)]
     held_out = [Split(i, train, test, keep=not refit) for i, (train, test) in enumerate(folds)]
     return [Split(None, everything, None, keep=True), *held_out] if refit else held_out
-
-
-def uses_groups(splitter: Any) -> bool:
-    """Whether a splitter asks for groups."""
-    return bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
 
 
 def choose_splitter(cv: Any, y: np.ndarray, *, classifier: bool, grouped: bool) -> Any:

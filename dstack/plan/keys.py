@@ -6,13 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from dstack.engine.notices import warn
+from dstack.cache.fingerprint import Unfingerprintable, fingerprint
+from dstack.engine.warnings import warn
+from dstack.models.seeds import is_seeded
 from dstack.plan.build import Pair
-from dstack.plan.fingerprint import Unfingerprintable, fingerprint
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split
-from dstack.plan.seeds import is_seeded
-from dstack.plan.spread.layout import Spread
 
 _COSMETIC = ("display", "print_changed_only")
 
@@ -24,7 +23,7 @@ def cache_keys(pairs: Sequence[Pair], X: Any, target: Target) -> dict[Pair, str]
     @functools.cache
     def of_data() -> str:
         return fingerprint(
-            X.content() if isinstance(X, Spread) else X, target.y, target.classes, config
+            X.content() if hasattr(X, "survey") else X, target.y, target.classes, config
         )
 
     @functools.cache
@@ -34,7 +33,7 @@ def cache_keys(pairs: Sequence[Pair], X: Any, target: Target) -> dict[Pair, str]
     @functools.cache
     def of_split(split: Split) -> str:
         sides: list[Any] = [split.train, split.test]
-        if isinstance(X, Spread):
+        if hasattr(X, "survey"):
             # These are positions in a sample, within which two folds may not differ.
             sides.append(split.fold)
         return fingerprint(["all" if isinstance(side, slice) else side for side in sides])

@@ -8,11 +8,11 @@ from typing import Any
 
 from sklearn.pipeline import Pipeline
 
-from dstack.plan.columns import seen_in
-from dstack.plan.fingerprint import Unfingerprintable, fingerprint
+from dstack.cache.fingerprint import Unfingerprintable, fingerprint
+from dstack.models.columns import seen_in
+from dstack.models.seeds import is_seeded
 from dstack.plan.fit import Model, Target, route_of
 from dstack.plan.folds import Split
-from dstack.plan.seeds import is_seeded
 
 
 def is_plain_pipeline(estimator: Any) -> bool:

@@ -12,7 +12,7 @@ from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import Classes
 from dstack.data.rows import indexable, take
-from dstack.plan.columns import Seen, align
+from dstack.models.columns import Seen, align
 
 
 def _members_have(method: str) -> Callable[[FoldAverage], bool]:

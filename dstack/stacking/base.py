@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.utils import Bunch
 
 from dstack.data.rows import column_names, n_columns
+from dstack.partitioned.layout import Partitioned
 from dstack.plan.folds import Split, splits_of
-from dstack.plan.spread.layout import Spread
 from dstack.stacking import oof
 from dstack.stacking.checks import CONSTRAINTS
 from dstack.stacking.features import join
@@ -113,7 +113,7 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
         if problem.target.classes is not None:
             self.classes_ = problem.target.classes
         X = problem.X
-        if isinstance(X, Spread):
+        if isinstance(X, Partitioned):
             X, self.oof_indices_ = X.header, X.indices
         if (width := n_columns(X)) is not None:
             self.n_features_in_ = width

@@ -12,7 +12,7 @@ from sklearn.utils import get_tags
 from dstack.combine import COMBINERS
 from dstack.data.sklearn_private import HasMethods, Interval, StrOptions
 from dstack.engine.run import ADDRESS_SCHEMES, LOCAL_SCHEDULERS
-from dstack.plan.columns import kind_of
+from dstack.models.columns import kind_of
 from dstack.plan.folds import NO_FOLDS, has_folds
 from dstack.stacking.composition import Composition, is_dropped
 

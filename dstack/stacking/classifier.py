@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import decode_labels
-from dstack.plan.columns import per_label
+from dstack.models.columns import per_label
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.responses import final_has

@@ -12,9 +12,9 @@ from sklearn.utils import check_array, get_tags
 from dstack.combine.base import check_combiner_weights
 from dstack.data.labels import Classes
 from dstack.data.rows import indexable, is_frame, n_columns, n_rows, take
+from dstack.models.metadata import is_frozen
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, held_out
-from dstack.plan.metadata import is_frozen
 
 if TYPE_CHECKING:
     from dstack.stacking.base import BaseStacking

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from dstack.plan.columns import Kind, kind_of
-from dstack.stacking import stand_ins
-from dstack.stacking.scoring import Judge, mean_and_std
+from dstack.models.columns import Kind, kind_of
+from dstack.scoring import predictions
+from dstack.scoring.scorer import Scorer, mean_and_std
 
 if TYPE_CHECKING:
     from dstack.stacking.base import BaseStacking
@@ -20,7 +20,7 @@ def leaderboard(stack: BaseStacking, scoring: Any = None) -> pd.DataFrame:
     """Return a row per base model, best first. `attrs["scoring"]` names the score."""
     models = _held_out_columns(stack, "A leaderboard")
     held: dict[str, Any] = stack._held_out
-    judge = Judge.of(
+    judge = Scorer.of(
         scoring,
         held["y"],
         stack._classes,
@@ -29,7 +29,7 @@ def leaderboard(stack: BaseStacking, scoring: Any = None) -> pd.DataFrame:
     )
     rows = []
     for name, (kind, columns) in models.items():
-        stand_in = stand_ins.for_model(kind, stack._classes)
+        stand_in = predictions.for_model(kind, stack._classes)
         scores = [judge.score(repr(name), stand_in, columns[t], t) for t in held["tests"] if len(t)]
         seconds = sum(fit.seconds for fit in stack.fits_ if fit.model == name)
         rows.append((*mean_and_std(scores), seconds))
@@ -45,7 +45,7 @@ def error_correlation(stack: BaseStacking) -> pd.DataFrame:
     rows = np.unique(np.concatenate(held["tests"]))
     errors = np.array(
         [
-            stand_ins.errors(kind, columns[rows], held["y"][rows], stack._classes).ravel()
+            predictions.errors(kind, columns[rows], held["y"][rows], stack._classes).ravel()
             for kind, columns in models.values()
         ]
     )
@@ -68,6 +68,6 @@ def _held_out_columns(stack: BaseStacking, what: str) -> dict[str, tuple[Kind, n
     blocks = np.split(stack.oof_, np.cumsum(stack._n_feature_outs)[:-1], axis=1)
     models = zip(stack._model_names, stack.estimators_, kinds, blocks, strict=True)
     return {
-        name: (kind, stand_ins.in_codes(estimator, kind, block, stack._classes))
+        name: (kind, predictions.in_codes(estimator, kind, block, stack._classes))
         for name, estimator, kind, block in models
     }

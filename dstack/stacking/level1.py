@@ -9,17 +9,17 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from dstack.engine import parcel
+from dstack.cache.folder import Cache, open_cache
+from dstack.engine import serialize
 from dstack.engine.job import Done, Expired, Failed, Notice, Plan, Settings
-from dstack.engine.notices import warn
 from dstack.engine.run import run
+from dstack.engine.warnings import warn
+from dstack.partitioned.build import plan_partitioned
+from dstack.partitioned.layout import Partitioned
 from dstack.plan.build import Pair, build_plan, job_key
-from dstack.plan.cache import Cache, open_cache
 from dstack.plan.fit import Model, Result, Target, is_acceptable
 from dstack.plan.folds import Split
 from dstack.plan.keys import cache_keys
-from dstack.plan.spread.build import plan_spread
-from dstack.plan.spread.layout import Spread
 from dstack.stacking.progress import with_progress
 from dstack.stacking.record import Fit
 
@@ -109,7 +109,9 @@ def fit_level1(
         if cache is not None and (done := _recall(cache, key, pair)) is not None:
             level1.add(pair, done, cached=True)
     missing = {job_key(*pair): pair for pair in pairs if pair not in level1.results}
-    plan = (plan_spread if isinstance(X, Spread) else build_plan)(list(missing.values()), X, target)
+    plan = (plan_partitioned if isinstance(X, Partitioned) else build_plan)(
+        list(missing.values()), X, target
+    )
     for pair, done in finished_fits(plan, missing, level1, options):
         if cache is not None and pair in keys:
             entry = {name: value for name, value in vars(done).items() if name != "key"}
@@ -126,7 +128,7 @@ def finished_fits(
     Failures and overruns go to `level1`.
     """
     needs = {job.key: job.needs for job in plan.jobs}
-    groups = {job.key: job.group for job in plan.jobs}
+    groups = {job.key: job.cost_class for job in plan.jobs}
     names = {model.name for model, _ in pairs.values()}
     notices: dict[str, tuple[Notice, ...]] = {}
     with closing(run(plan, options.settings)) as outcomes:
@@ -168,7 +170,7 @@ def _storable(error: BaseException) -> BaseException:
     """`errors_` must neither hold a fold's data alive nor stop the stack from being pickled."""
     traceback.clear_frames(error.__traceback__)
     try:
-        parcel.unpack(parcel.pack(error))
+        serialize.unpack(serialize.pack(error))
     except pickle.PickleError:
         return RuntimeError("".join(traceback.format_exception(error)))
     return error

@@ -9,12 +9,13 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from dstack.combine import make_combiner
-from dstack.engine import budget
+from dstack.engine import threads as thread_limits
 from dstack.engine.run import worker_threads
-from dstack.plan.cloning import fresh
-from dstack.plan.columns import Seen, seen_in
+from dstack.models.cloning import fresh
+from dstack.models.columns import Seen, seen_in
+from dstack.models.relabel import narrow
+from dstack.models.threads import capped
 from dstack.plan.folds import within
-from dstack.plan.relabel import narrow
 from dstack.stacking.problem import Problem
 
 
@@ -35,7 +36,7 @@ def fit_level2(problem: Problem, features: Any, rows: np.ndarray) -> tuple[Any, 
         # Under ordered folds, a class can occur only among the rows that are never held out.
         y = np.searchsorted(seen, y)
         narrow(final, seen, target.codes)
-    with budget.limit(worker_threads(), blas=False), budget.capped(final), _blas(problem):
+    with thread_limits.limit(worker_threads(), blas=False), capped(final), _blas(problem):
         try:
             final.fit(features, y, **target.routed(problem.final_route, rows))
         except Exception as error:
@@ -51,4 +52,4 @@ def _blas(problem: Problem) -> AbstractContextManager[Any]:
     The limit is the whole process's, so a worker, which may have other jobs, sets none.
     """
     slowed = isinstance(problem.final, LogisticRegression) and worker_threads() is None
-    return budget.limit_native(1, "blas") if slowed else nullcontext()
+    return thread_limits.limit_native(1, "blas") if slowed else nullcontext()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dstack.plan.columns import Kind
+from dstack.models.columns import Kind
 from dstack.plan.fit import Model
 from dstack.plan.folds import Split, held_out
 from dstack.stacking.level1 import Level1

@@ -1,4 +1,4 @@
-"""Pose the problem for Dask input: that of a sample of the rows, with a `Spread` for its X."""
+"""Pose the problem for Dask input: that of a sample of the rows, with a `Partitioned` for its X."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from sklearn.model_selection import KFold
 
 from dstack.data.partitions import header, is_lazy
 from dstack.data.rows import take_metadata
-from dstack.engine.site import capacity
+from dstack.engine.capacity import capacity
+from dstack.models.seeds import as_seed, derive
+from dstack.partitioned.layout import Partitioned, by_list, by_rule
+from dstack.partitioned.piecewise import Piecewise
+from dstack.partitioned.sources import open_sources
+from dstack.partitioned.survey import Labels, Survey
 from dstack.plan.folds import has_folds
-from dstack.plan.piecewise import Piecewise
-from dstack.plan.seeds import as_seed, derive
-from dstack.plan.spread.layout import Spread, by_list, by_rule
-from dstack.plan.spread.sources import open_sources
-from dstack.plan.spread.survey import Labels, Survey
 from dstack.stacking import checks, input_checks
 from dstack.stacking.composition import is_dropped
 from dstack.stacking.level1 import Options
@@ -67,7 +67,7 @@ def posed(
 
 def _lay_out(
     stack: BaseStacking, survey: Survey, constants: dict[str, Any], *, gather: bool
-) -> tuple[Problem, Spread]:
+) -> tuple[Problem, Partitioned]:
     """Draw the folds on the client where that needs every row's labels, or they are few."""
 
     def pose_on(labels: Labels, **options: Any) -> Problem:

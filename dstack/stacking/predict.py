@@ -18,10 +18,10 @@ from sklearn import config_context, get_config
 
 from dstack.data.labels import Classes
 from dstack.data.rows import copier, indexable, n_columns, n_rows, take
-from dstack.engine.budget import lean
 from dstack.engine.job import Job, Plan, Settings
 from dstack.engine.run import count_cores, worker_threads
-from dstack.plan.columns import to_columns
+from dstack.models.columns import to_columns
+from dstack.models.threads import within_limit
 from dstack.plan.complete import complete
 from dstack.plan.fit import apply_step
 from dstack.plan.prefixes import is_plain_pipeline
@@ -103,7 +103,7 @@ class _Rows:
             if depth > start:
                 X = apply_step(step, X)
             self._pass(path[:depth], path[: depth + 1], X, computed=depth > start)
-        return getattr(lean(last), method)(X)
+        return getattr(within_limit(last), method)(X)
 
     def _pass(
         self, at: tuple[int, ...], onward: tuple[int, ...], X: Any, *, computed: bool

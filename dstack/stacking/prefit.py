@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dstack.plan.columns import to_columns
+from dstack.models.columns import to_columns
+from dstack.partitioned.layout import Partitioned
 from dstack.plan.fit import Model, Result, Target, check_finite
 from dstack.plan.folds import Split
-from dstack.plan.spread.layout import Spread
 from dstack.stacking.level1 import Level1, Options, fit_level1
 
 
@@ -21,7 +21,7 @@ def score_prefit(
     Only partitioned rows need a plan, which predicts them where they are read.
     """
     level1, (split,) = Level1(options.drop_failed), splits
-    if isinstance(X, Spread):
+    if isinstance(X, Partitioned):
         level1 = fit_level1(models, splits, X, target, replace(options, cache=None))
         level1.fits.clear()
         for (model, _), result in level1.results.items():

@@ -15,15 +15,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.labels import Classes, check_values, encode_labels
 from dstack.data.rows import indexable
-from dstack.engine.notices import warn
-from dstack.engine.parts import parts
-from dstack.plan.cloning import fresh
-from dstack.plan.columns import seen_in
+from dstack.engine.warnings import warn
+from dstack.models.columns import seen_in
+from dstack.models.metadata import Route, consumed, final_route, plain_route, routing_enabled
+from dstack.models.parts import parts
+from dstack.models.prepare import prepare_model
+from dstack.models.relabel import relabel_metadata
+from dstack.models.seeds import as_seed
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, draw_folds, is_time_ordered
-from dstack.plan.metadata import Route, consumed, final_route, plain_route, routing_enabled
-from dstack.plan.relabel import relabel, relabel_metadata
-from dstack.plan.seeds import as_seed, seed
 from dstack.stacking import checks, input_checks
 from dstack.stacking.composition import Composition, is_dropped
 
@@ -36,7 +36,7 @@ class Problem:
     """Everything that one fit of a stack works from."""
 
     X: Any
-    """The rows; for Dask input a `Spread`, and the target and folds are those of its sample."""
+    """The rows; for Dask input a `Partitioned`, whose sample has the target and folds."""
     target: Target
     folds: list[Fold]
     models: list[Model]
@@ -113,22 +113,10 @@ def _check_metadata(
     return relabel_metadata(metadata, classes) if isinstance(classes, np.ndarray) else metadata
 
 
-def _prepared(estimator: Any, name: str, classes: Classes, random_state: int | None) -> Any:
-    estimator = fresh(estimator)
-    seed(estimator, random_state, name)
-    if isinstance(classes, np.ndarray) and not _are_codes(classes):
-        relabel(estimator, classes)
-    return estimator
-
-
-def _are_codes(classes: np.ndarray) -> bool:
-    return classes.tolist() == list(range(len(classes)))
-
-
 def _final_estimator(stack: BaseStacking, classes: Classes, random_state: int | None) -> Any:
     given = stack.final_estimator
     template = stack._default_final() if given is None or isinstance(given, str) else given
-    final = _prepared(template, "final_estimator", classes, random_state)
+    final = prepare_model(template, "final_estimator", classes, random_state)
     for _, layer, own in list(parts(final)):
         if isinstance(layer, Composition):
             unset = [name for name in ("scheduler", "memory") if own[name] is None]
@@ -168,7 +156,7 @@ def _model(
         route = plain_route(f"the base model {name!r}", estimator, list(metadata))
     else:
         route = {**consumed(estimator, metadata.keys() & {"time_ordered"}), **route}
-    return Model(name, _prepared(estimator, name, classes, random_state), method, route, finite)
+    return Model(name, prepare_model(estimator, name, classes, random_state), method, route, finite)
 
 
 def _may_take_nan(final: Any) -> bool:

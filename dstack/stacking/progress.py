@@ -21,7 +21,7 @@ def with_progress(outcomes: Iterable[Outcome], plan: Plan) -> Generator[Outcome,
     jobs = {job.key: job for job in plan.jobs}
     left: dict[str, float] = {}
     for job in plan.jobs:
-        left[job.group] = left.get(job.group, 0.0) + job.size
+        left[job.cost_class] = left.get(job.cost_class, 0.0) + job.size
     rates: dict[str, list[float]] = {}
     fits, total, spent = 0, sum(job.gather for job in plan.jobs), 0.0
     with tqdm(total=1, desc=f"0/{total} fits", bar_format=_FORMAT, smoothing=0) as bar:
@@ -29,10 +29,10 @@ def with_progress(outcomes: Iterable[Outcome], plan: Plan) -> Generator[Outcome,
             job = jobs[outcome.key]
             if isinstance(outcome, Done):
                 fits, spent = fits + job.gather, spent + outcome.seconds
-                left[job.group] = max(0.0, left[job.group] - job.size)
-                rates.setdefault(job.group, []).append(outcome.seconds / job.size)
+                left[job.cost_class] = max(0.0, left[job.cost_class] - job.size)
+                rates.setdefault(job.cost_class, []).append(outcome.seconds / job.size)
             else:
-                left[job.group] = 0.0
+                left[job.cost_class] = 0.0
             known = {group: fmean(values) for group, values in rates.items()}
             usual = fmean(known.values()) if known else 1.0
             ahead = sum(size * known.get(group, usual) for group, size in left.items())

@@ -13,8 +13,8 @@ from sklearn.utils.validation import check_is_fitted
 from dstack.data.labels import Classes
 from dstack.data.rows import is_frame, take
 from dstack.data.sklearn_private import wants_frames
-from dstack.plan.columns import Seen, align
-from dstack.plan.metadata import routing_enabled
+from dstack.models.columns import Seen, align
+from dstack.models.metadata import routing_enabled
 from dstack.stacking.composition import Composition
 from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
 from dstack.stacking.predict import Predictor

@@ -15,11 +15,11 @@ from sklearn.utils.validation import check_is_fitted
 from dstack.data.lazy import layout_of, respond_lazily
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, indexable, n_columns, take, take_metadata
-from dstack.engine.budget import lean
-from dstack.plan.metadata import final_route, plain_route, routing_enabled
-from dstack.plan.piecewise import Reading
-from dstack.plan.sampling import sample_rows
-from dstack.plan.spread.alone import fit_alone
+from dstack.models.metadata import final_route, plain_route, routing_enabled
+from dstack.models.threads import within_limit
+from dstack.partitioned.alone import fit_alone
+from dstack.partitioned.piecewise import Reading
+from dstack.partitioned.sampling import sample_rows
 from dstack.wrappers.wrapper import Wrapper
 
 
@@ -124,7 +124,7 @@ class PiecewiseWrapper(Wrapper):
             self.feature_names_in_ = names
 
     def _output(self, method: str, X: Any) -> Any:
-        return getattr(lean(self.estimator_), method)(X)
+        return getattr(within_limit(self.estimator_), method)(X)
 
     def _respond(self, method: str, X: Any) -> Any:
         check_is_fitted(self)

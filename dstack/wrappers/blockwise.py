@@ -11,12 +11,12 @@ from sklearn.dummy import DummyClassifier
 
 from dstack.data.labels import codes_of
 from dstack.data.rows import indexable, n_rows, take
-from dstack.engine.budget import lean
-from dstack.engine.notices import warn
-from dstack.plan.cloning import fresh
-from dstack.plan.columns import align
-from dstack.plan.piecewise import Reading
-from dstack.plan.relabel import narrow
+from dstack.engine.warnings import warn
+from dstack.models.cloning import fresh
+from dstack.models.columns import align
+from dstack.models.relabel import narrow
+from dstack.models.threads import within_limit
+from dstack.partitioned.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper
 
 
@@ -102,11 +102,11 @@ class Blockwise(PiecewiseWrapper):
     def _member_output(self, member: Any, seen: Any, method: str, X: Any) -> np.ndarray:
         """Return one copy's output in terms of all the classes; for labels, as a vote."""
         if seen is None:
-            return np.asarray(lean(member).predict(take(X)), dtype=float)
+            return np.asarray(within_limit(member).predict(take(X)), dtype=float)
         if len(seen) == 1 and method == "decision_function":
             output = np.ones((n_rows(X), 1))
         else:
-            output = np.asarray(getattr(lean(member), method)(take(X)))
+            output = np.asarray(getattr(within_limit(member), method)(take(X)))
         lacking = len(seen) < len(self.classes_)
         output = align(output, method, seen if lacking else None, self.classes_)
         if method == "predict":

@@ -14,10 +14,10 @@ from sklearn.utils.validation import check_is_fitted, check_scalar, column_or_1d
 
 from dstack.data.labels import check_values, decode_labels, encode_labels
 from dstack.data.rows import indexable, take
-from dstack.plan.cloning import fresh
+from dstack.models.cloning import fresh
+from dstack.models.metadata import last_step
+from dstack.models.relabel import relabel
 from dstack.plan.fit import apply_step
-from dstack.plan.metadata import last_step
-from dstack.plan.relabel import relabel
 from dstack.wrappers.boosters import Part, stopper_for
 from dstack.wrappers.validation_rows import validation_mask
 from dstack.wrappers.wrapper import Wrapper

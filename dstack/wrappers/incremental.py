@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_scalar
 
-from dstack.plan.cloning import fresh
-from dstack.plan.metadata import final_route, last_step, routing_enabled
-from dstack.plan.piecewise import Reading
-from dstack.plan.seeds import as_seed
+from dstack.models.cloning import fresh
+from dstack.models.metadata import final_route, last_step, routing_enabled
+from dstack.models.seeds import as_seed
+from dstack.partitioned.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper
 
 STEP_SAMPLE_ROWS = 100_000

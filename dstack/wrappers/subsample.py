@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from dstack.plan.cloning import fresh
-from dstack.plan.piecewise import Reading
-from dstack.plan.seeds import as_seed
+from dstack.models.cloning import fresh
+from dstack.models.seeds import as_seed
+from dstack.partitioned.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper
 
 

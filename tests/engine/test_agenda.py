@@ -33,7 +33,7 @@ def play(costs, slots, deadline=None, *, jobs=None, failing=()):
             while len(running) < slots and (job := agenda.take(slots)):
                 assert all(need in run.outcomes and need not in run.spent for need in job.needs)
                 run.started.append(job.key)
-                seconds = costs[job.group] * job.size
+                seconds = costs[job.cost_class] * job.size
                 heapq.heappush(running, (run.now + seconds, job.key, seconds))
             run.now, key, seconds = heapq.heappop(running)
             if deadline is not None and run.now > deadline:
@@ -41,7 +41,7 @@ def play(costs, slots, deadline=None, *, jobs=None, failing=()):
             ended = Failed(key, OSError()) if key in failing else Done(key, 0, 0, seconds, "")
             run.outcomes |= {outcome.key: outcome for outcome in agenda.settle(ended)}
             run.spent += agenda.spent()
-    unfinished = {job.group for job in jobs if not isinstance(run.outcomes.get(job.key), Done)}
+    unfinished = {job.cost_class for job in jobs if not isinstance(run.outcomes.get(job.key), Done)}
     run.complete = set(costs) - unfinished
     return run
 
@@ -100,7 +100,7 @@ def test_any_plan_ends_with_each_job_started_once_and_each_value_freed(data, slo
         steps.append(f"s{i}")
     for i, source in enumerate(steps):
         jobs += stack_jobs(f"m{i}", source, folds=2)
-    costs = {job.group: data.draw(st.floats(0, 9)) for job in jobs}
+    costs = {job.cost_class: data.draw(st.floats(0, 9)) for job in jobs}
     failing = data.draw(st.sets(st.sampled_from([job.key for job in jobs]), max_size=2))
     run = play(costs, slots, deadline, jobs=jobs, failing=failing)
     assert run.agenda.finished

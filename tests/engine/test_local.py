@@ -22,7 +22,7 @@ from sklearn.svm import LinearSVR
 from threadpoolctl import threadpool_info
 
 from dstack import StackingRegressor
-from dstack.engine import budget
+from dstack.engine import threads as thread_limits
 from dstack.engine.job import Done, Failed, Job, Plan, Settings
 from dstack.engine.run import run
 
@@ -171,7 +171,7 @@ def test_one_job_runs_in_the_calling_thread_with_no_limit(n_jobs):
     fitted = StackingRegressor([("a", Reports(-1))], n_jobs=n_jobs).fit(X, y).estimators_[0]
     assert fitted.place_ == (os.getpid(), threading.get_ident())
     assert -1 in fitted.threads_
-    assert budget.current() is None
+    assert thread_limits.current() is None
 
 
 def test_inside_a_joblib_worker_a_stack_starts_no_processes_and_keeps_to_its_share():

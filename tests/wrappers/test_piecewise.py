@@ -11,7 +11,7 @@ from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import check_estimator
 
 from dstack import Blockwise, Incremental, Subsample
-from tests.partitioned import NUMBERS, Recall, divided, table
+from tests.partitioned.support import NUMBERS, Recall, divided, table
 
 FRAME = table()
 X, y = FRAME[NUMBERS], FRAME["label"]

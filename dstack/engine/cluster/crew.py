@@ -18,7 +18,7 @@ from distributed import Future, KilledWorker
 from dstack.engine.cluster import deadlock, packages
 from dstack.engine.cluster.link import Link, timeout
 from dstack.engine.job import MAX_ATTEMPTS, Plan
-from dstack.engine.notices import warn
+from dstack.engine.warnings import warn
 
 # The scheduler's answer grows with the cluster, so a large one is asked less often.
 _POLL_SECONDS, _POLL_SECONDS_PER_WORKER = 0.1, 0.01

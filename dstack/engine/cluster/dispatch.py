@@ -16,7 +16,7 @@ from typing import Any
 
 from distributed import Future, KilledWorker
 
-from dstack.engine import parcel
+from dstack.engine import serialize
 from dstack.engine.agenda import Agenda
 from dstack.engine.cluster.backlog import Backlog
 from dstack.engine.cluster.crew import Crew, Worker
@@ -42,7 +42,7 @@ class Dispatch:
         self._backlog = Backlog(link)
         self._flights: dict[str, Flight] = {}
         self._kept: dict[str, Future] = {}
-        self._untried = {job.group for job in plan.jobs} if settings.isolate else set()
+        self._untried = {job.cost_class for job in plan.jobs} if settings.isolate else set()
         self._suspects: dict[str, str] = {}
         """The group of each open job that has lost a worker."""
         self._losses: Counter[str] = Counter()
@@ -98,13 +98,13 @@ class Dispatch:
             share = sum(w.free for w in free) // waiting
             try:
                 self._start(job, worker, max(1, min(share, worker.free)))
-            except parcel.Unportable as error:
+            except serialize.Unportable as error:
                 error.add_note("Only scheduler='threads' and n_jobs=1 work without pickling.")
                 self._settle(Failed(job.key, error))
 
     def _start(self, job: Job, worker: Worker, threads: int) -> None:
         needs = [self._kept.get(key) or self._inputs.future(key) for key in job.needs]
-        quarantined = job.group in self._untried or job.group in self._suspects.values()
+        quarantined = job.cost_class in self._untried or job.cost_class in self._suspects.values()
         flight = Flight(self._link, job, needs, worker, threads, quarantined=quarantined)
         self._flights[job.key] = flight
         worker.holds.update(key for key in job.needs if key in self._kept)
@@ -130,7 +130,7 @@ class Dispatch:
             else:
                 flight.end()
             flight.worker.proven = True
-            self._untried.discard(job.group)
+            self._untried.discard(job.cost_class)
             self._settle(outcome)
 
     def _settle(self, outcome: Done | Failed) -> None:
@@ -155,7 +155,7 @@ class Dispatch:
         for flight in flights:
             job = flight.job
             self._flights.pop(job.key).end()
-            self._suspects[job.key] = job.group
+            self._suspects[job.key] = job.cost_class
             # A job never pays for a neighbour that may have been the cause.
             if all(other.quarantined for other in flights if other is not flight):
                 self._losses[job.key] += 1

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from distributed import Future
 
-from dstack.engine import parcel
+from dstack.engine import serialize
 from dstack.engine.cluster import tasks
 from dstack.engine.cluster.crew import Worker
 from dstack.engine.cluster.inputs import Inputs
@@ -43,9 +43,9 @@ class Flight:
         self._upload: Inputs | None = None
         stays = not (job.gather or job.durable)
         submit = functools.partial(link.submit, worker=worker.address, tied=not stays)
-        packed = parcel.pack(job, whole=True).data
+        packed = serialize.pack(job, whole=True).data
         call = (tasks.perform, packed, job.key, threads, "" if quarantined else worker.address)
-        self.task = self.report = submit((job.group, job.key), (*call, *needs))
+        self.task = self.report = submit((job.cost_class, job.key), (*call, *needs))
         if stays:
             self.report = submit(("report", job.key), (tasks.report, self.task))
         worker.busy += threads
@@ -55,11 +55,11 @@ class Flight:
         try:
             if answer.outcome:
                 # A durable value goes back as an input, which Dask can restore without any job.
-                self._outcome = parcel.unpack(parcel.Parcel(answer.outcome, []))
+                self._outcome = serialize.unpack(serialize.Serialized(answer.outcome, []))
                 self._upload = Inputs(self._link, {self.job.key: answer.parcel})
             else:
                 self._outcome = answer.value()
-        except parcel.Unportable as error:
+        except serialize.Unportable as error:
             self._outcome = Failed(self.job.key, error)
 
     def advance(self) -> Done | Failed | None:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from distributed import Future
 
-from dstack.engine import parcel
+from dstack.engine import serialize
 from dstack.engine.cluster import tasks
 from dstack.engine.cluster.link import Link
 from dstack.engine.job import MAX_ATTEMPTS
@@ -31,7 +31,7 @@ class Inputs:
     def __init__(self, link: Link, values: Mapping[str, Any]) -> None:
         self.futures: dict[str, Future] = {}
         self.borrowed = {key: value for key, value in values.items() if isinstance(value, Future)}
-        self._unportable: dict[str, parcel.Unportable] = {}
+        self._unportable: dict[str, serialize.Unportable] = {}
         self.sent = False
         self._link, self._values = link, values
         self._address: str | None = None
@@ -56,7 +56,7 @@ class Inputs:
     def future(self, key: str) -> Future:
         """Return the future of an input that has been sent."""
         if key in self._unportable:
-            raise parcel.Unportable(f"The input {key!r} cannot be sent. {self._unportable[key]}")
+            raise serialize.Unportable(f"The input {key!r} cannot be sent. {self._unportable[key]}")
         return self.borrowed.get(key) or self.futures[key]
 
     def recall(self, address: str) -> None:
@@ -80,8 +80,8 @@ class Inputs:
             if key in self.borrowed:
                 continue
             try:
-                packed = value if isinstance(value, parcel.Parcel) else parcel.pack(value)
-            except parcel.Unportable as error:
+                packed = value if isinstance(value, serialize.Serialized) else serialize.pack(value)
+            except serialize.Unportable as error:
                 self._unportable[key] = error
                 continue
             parts = [np.frombuffer(part, np.uint8) for part in (packed.data, *packed.buffers)]

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import sklearn
 
-from dstack.engine import parcel
+from dstack.engine import serialize
 from dstack.engine.job import Plan
 
 Versions = dict[str, str | None]
@@ -28,11 +28,11 @@ def versions() -> Versions:
 
 def samples(plan: Plan) -> list[bytes]:
     """Return pickles that import what the plan needs: a job of each group, and inputs' types."""
-    jobs = {job.group: job for job in plan.jobs}
+    jobs = {job.cost_class: job for job in plan.jobs}
     packed = []
     for sample in (*jobs.values(), *set(map(type, plan.inputs.values()))):
-        with suppress(parcel.Unportable):
-            packed.append(parcel.pack(sample, whole=True).data)
+        with suppress(serialize.Unportable):
+            packed.append(serialize.pack(sample, whole=True).data)
     return packed
 
 
@@ -42,8 +42,8 @@ def survey(expected: Versions, pickles: Sequence[bytes]) -> Versions:
         return found
     for data in pickles:
         try:
-            parcel.unpack(parcel.Parcel(data, []))
-        except parcel.Unportable as error:
+            serialize.unpack(serialize.Serialized(data, []))
+        except serialize.Unportable as error:
             # Any other fault is the job's own, and is reported when it runs.
             if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name:
                 found[cause.name] = None

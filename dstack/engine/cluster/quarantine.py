@@ -12,9 +12,9 @@ import psutil
 from dask.utils import format_bytes
 
 from dstack.engine.job import Done, Failed, Job, Plan
-from dstack.engine.process import Process
-from dstack.engine.shelf import Shared
-from dstack.engine.slot import ProcessSlot, Workspace
+from dstack.engine.local.process import Process
+from dstack.engine.local.shared_memory import Shared
+from dstack.engine.local.slot import ProcessSlot, Workspace
 
 # Long enough to catch the next job, which then need not wait for a child's imports.
 _LINGER_SECONDS = 1.0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from distributed import get_worker
 
-from dstack.engine import parcel
+from dstack.engine import serialize
 from dstack.engine.attempt import attempt, portable
 from dstack.engine.cluster import quarantine
 from dstack.engine.job import Done, Failed
@@ -24,7 +24,7 @@ class Packed:
     def __init__(self, data: Any, buffers: Sequence[Any], outcome: bytes = b"") -> None:
         self.outcome = outcome
         """For the value of a job that is not gathered, the job's pickled outcome."""
-        self.parcel = parcel.Parcel(data, list(buffers))
+        self.parcel = serialize.Serialized(data, list(buffers))
         self._lock = threading.Lock()
         self._values: list[Any] = []
 
@@ -32,7 +32,7 @@ class Packed:
         """Return the value, which is rebuilt once in each process, around the same buffers."""
         with self._lock:
             if not self._values:
-                self._values.append(parcel.unpack(self.parcel))
+                self._values.append(serialize.unpack(self.parcel))
         return self._values[0]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -72,11 +72,11 @@ def perform(packed_job: bytes, key: str, threads: int, trusted_at: str, *needs: 
     try:
         outcome, gather = _attempt(packed_job, key, threads, trusted_at, needs)
         if isinstance(outcome, Done) and not gather:
-            report = parcel.pack(outcome.without_value(), whole=True).data
-            return Packed(*parcel.pack(outcome.value), report)
-        return Packed(*parcel.pack(portable(outcome)))
-    except parcel.Unportable as error:
-        return Packed(*parcel.pack(portable(Failed(key, error))))
+            report = serialize.pack(outcome.without_value(), whole=True).data
+            return Packed(*serialize.pack(outcome.value), report)
+        return Packed(*serialize.pack(portable(outcome)))
+    except serialize.Unportable as error:
+        return Packed(*serialize.pack(portable(Failed(key, error))))
 
 
 def report(result: Packed) -> Packed:
@@ -87,7 +87,7 @@ def report(result: Packed) -> Packed:
 def _attempt(
     packed_job: bytes, key: str, threads: int, trusted_at: str, needs: Sequence[Any]
 ) -> tuple[Done | Failed, bool]:
-    job = parcel.unpack(parcel.Parcel(packed_job, []))
+    job = serialize.unpack(serialize.Serialized(packed_job, []))
     values = [need.value() if isinstance(need, Packed) else need for need in needs]
     for value in values:
         # A value was lost, and Dask's attempt to make it again failed.

@@ -11,7 +11,7 @@ import scipy.sparse
 from dask.utils import key_split
 from distributed import Client, default_client
 
-from dstack.engine import budget
+from dstack.engine import threads as thread_limits
 from dstack.engine.job import Done, Expired, Failed, Job
 from tests.cluster_support import Cluster, wait_until
 from tests.engine.cluster.plans import finish, logged, start, sums, total, values
@@ -200,5 +200,5 @@ def test_the_deadline_expires_what_is_left(cluster):
 def test_few_jobs_share_out_a_workers_threads():
     with Cluster(workers=1, threads=4, forked=True) as cluster:
         for count, threads in [(2, [2, 2]), (4, [1, 1, 1, 1])]:
-            jobs = [Job(f"a-{i}", budget.current, (), "a") for i in range(count)]
+            jobs = [Job(f"a-{i}", thread_limits.current, (), "a") for i in range(count)]
             assert values(finish(cluster.address, jobs, {})) == threads

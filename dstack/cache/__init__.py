@@ -1,0 +1,1 @@
+"""The cache of finished fits: fingerprints, keys, and the folder."""

@@ -1,0 +1,131 @@
+"""The program of a local worker process: answer requests from standard input, one at a time.
+
+It never imports the caller's script, so that needs no `__main__` guard, and it opens no port.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import queue
+import shutil
+import sys
+import sysconfig
+import threading
+from typing import IO, Any
+
+from dstack.engine import serialize
+from dstack.engine.attempt import attempt, portable
+from dstack.engine.job import Done, Failed
+from dstack.engine.local import shared_memory
+
+IDLE_SECONDS = 300
+"""An unused process ends after this long, and gives its memory back."""
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.folder: str | None = None
+        self._inputs: dict[str, Any] = {}
+        self._sources: dict[str, int | None] = {}
+
+    def prepare(
+        self, folder: str, path: list[str], cwd: str, environ: dict[str, str], jobs: list[bytes]
+    ) -> bool:
+        """Take on the caller's surroundings and import what the jobs need.
+
+        Return False if a module has been edited since this process imported it.
+        """
+        if any(_modified(file) != when for file, when in self._sources.items()):
+            return False
+        self.folder = folder
+        sys.path[:] = path
+        os.chdir(cwd)
+        os.environ.clear()
+        os.environ.update(environ)
+        for job in jobs:
+            try:
+                serialize.unpack(serialize.Serialized(job, []))
+            except serialize.Unportable:
+                continue  # `perform` reports it, for the job that it concerns.
+        self._note_sources()
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
+        return True
+
+    def perform(
+        self, packed: bytes, needs: list[tuple[str, bool]], threads: int, keep_at: str
+    ) -> Done | Failed:
+        """Run a job on stored values, each given as (path, whether it lasts for the whole run)."""
+        job = serialize.unpack(serialize.Serialized(packed, []))
+        for path, lasting in needs:
+            if lasting and path not in self._inputs:
+                self._inputs[path] = shared_memory.read(path)
+        values = [
+            self._inputs[path] if lasting else shared_memory.read(path) for path, lasting in needs
+        ]
+        outcome = attempt(job, values, f"process-{os.getpid()}", threads, blas=True)
+        if isinstance(outcome, Done) and not job.gather:
+            shared_memory.write(outcome.value, keep_at)
+            outcome = outcome.without_value()
+        return portable(outcome)
+
+    def forget(self) -> None:
+        """Let go of a finished run's data."""
+        # Freeing a large file takes a while, which the caller need not wait for.
+        threading.Thread(target=self._inputs.clear, daemon=True).start()
+        self._inputs = {}
+        self._note_sources()
+
+    def _note_sources(self) -> None:
+        for module in list(sys.modules.values()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and file not in self._sources and _is_editable(file):
+                self._sources[file] = _modified(file)
+
+
+def _is_editable(file: str) -> bool:
+    return "site-packages" not in file and not file.startswith(_STANDARD_LIBRARY)
+
+
+def _modified(file: str) -> int | None:
+    return os.stat(file).st_mtime_ns if os.path.exists(file) else None
+
+
+def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[Any], worker: _Worker) -> None:
+    """Pass requests on, and end the process, even in mid-fit, once the caller is gone."""
+    try:
+        while True:
+            inbox.put(pickle.load(requests))
+    finally:
+        if worker.folder is not None:
+            shutil.rmtree(worker.folder, ignore_errors=True)
+        os._exit(0)
+
+
+def main() -> None:
+    """Serve until the caller goes or nothing is asked for `IDLE_SECONDS`."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What models read or print must stay out of the two pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    worker = _Worker()
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, inbox, worker), daemon=True).start()
+    while True:
+        try:
+            method, arguments = inbox.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            os._exit(0)
+        try:
+            reply = serialize.pack(getattr(worker, method)(*arguments), whole=True)
+        except serialize.Unportable as error:
+            reply = serialize.pack(error)
+        sys.stdout.flush()
+        pickle.dump(reply.data, replies, protocol=5)
+        replies.flush()
+        del reply

@@ -1,0 +1,1 @@
+"""Nested cross-validation of a stack, and its verdict."""

@@ -1,0 +1,109 @@
+"""Lay out nested cross-validation as splits of the whole data, so that it is one plan."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.model_selection import PredefinedSplit
+
+from dstack.data.rows import take
+from dstack.engine.warnings import warn
+from dstack.plan.folds import Fold, Split, draw_folds, within
+from dstack.stacking.problem import Problem
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The fit of one stack on an outer fold's training rows."""
+
+    fold: int
+    train: np.ndarray
+    test: np.ndarray
+    inner: list[Fold]
+    """Its own folds, as positions in `train`."""
+    splits: list[Split]
+    """The split that serves each of those. Without a refit, it predicts `test` as well."""
+
+
+def nest(problem: Problem, cv: Any, *, refit: bool) -> list[Nest]:
+    """Return a nest for each outer fold that has inner folds."""
+    n, folds = len(problem.target.y), problem.folds
+    if _is_partition(folds, n):
+        return _paired(folds, n)
+    nests = []
+    for i, (train, test) in enumerate(folds):
+        inner = _redrawn(problem, cv, i) if _can_redraw(cv) else _restricted(folds, train, n)
+        splits = [
+            Split((i, j), train[a], train[b] if refit else np.r_[train[b], test])
+            for j, (a, b) in enumerate(inner)
+        ]
+        if inner:
+            nests.append(Nest(i, train, test, inner, splits))
+    if lost := sorted(set(range(len(folds))) - {each.fold for each in nests}):
+        message = (
+            f"No other split of cv lies within the training rows of folds {lost}, so a stack "
+            "cannot be fitted on them. A splitter, such as TimeSeriesSplit, can be nested in full."
+        )
+        if not nests:
+            raise ValueError(message)
+        warn(f"{message} Those folds are left out.")
+    return nests
+
+
+def _is_partition(folds: list[Fold], n: int) -> bool:
+    """Whether three or more folds hold each row out once, and learn from all the others."""
+
+    def once_each(*parts: np.ndarray) -> bool:
+        return bool((np.bincount(np.concatenate(parts), minlength=n) == 1).all())
+
+    tests = [test for _, test in folds]
+    return len(folds) > 2 and once_each(*tests) and all(once_each(*fold) for fold in folds)
+
+
+def _paired(folds: list[Fold], n: int) -> list[Nest]:
+    """The model fitted without folds i and j serves the stacks of both."""
+    fold_of = np.empty(n, dtype=np.intp)
+    for i, (_, test) in enumerate(folds):
+        fold_of[test] = i
+    shared = {}
+    for i, j in itertools.combinations(range(len(folds)), 2):
+        out = (fold_of == i) | (fold_of == j)
+        shared[i, j] = shared[j, i] = Split((i, j), np.flatnonzero(~out), np.flatnonzero(out))
+    nests = []
+    for i, (train, test) in enumerate(folds):
+        others, own = [j for j in range(len(folds)) if j != i], fold_of[train]
+        inner = [(np.flatnonzero(own != j), np.flatnonzero(own == j)) for j in others]
+        nests.append(Nest(i, train, test, inner, [shared[i, j] for j in others]))
+    return nests
+
+
+def _can_redraw(cv: Any) -> bool:
+    if cv is None or isinstance(cv, numbers.Integral):
+        return True
+    return hasattr(cv, "split") and not isinstance(cv, PredefinedSplit)
+
+
+def _redrawn(problem: Problem, cv: Any, fold: int) -> list[Fold]:
+    train, target = problem.folds[fold][0], problem.target
+    groups = target.metadata.get("groups")
+    try:
+        return draw_folds(
+            cv,
+            take(problem.X, train),
+            target.y[train],
+            None if groups is None else groups[train],
+            classifier=target.classes is not None,
+            random_state=problem.random_state,
+        )
+    except ValueError as error:
+        error.add_note(f"Raised by cv on the {len(train)} training rows of outer fold {fold}.")
+        raise
+
+
+def _restricted(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
+    """Fixed splits cannot be drawn again, but what lies of them within `rows` can be used."""
+    return [(a, b) for a, b in within(folds, rows, n) if len(a) and len(b)]

@@ -1,0 +1,1 @@
+"""What dstack does to any estimator: clone, seed, route metadata, relabel, cap its threads."""

@@ -1,0 +1,1 @@
+"""Scorers, the leaderboard, thresholds and intervals, all on plain values."""

@@ -1,0 +1,139 @@
+"""Stand-ins that answer a scorer from predictions already made, with the user's labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
+
+from dstack.data.labels import Classes, codes_of, decode_labels
+from dstack.models.columns import Kind, Seen, align, per_label
+from dstack.models.metadata import is_frozen
+
+Method = Callable[[Any], Any]
+
+
+class StandIn(BaseEstimator):
+    """Looks like a fitted estimator with exactly the given methods; `predict` gives codes."""
+
+    def __init__(self, methods: dict[str, Method], classes: Classes) -> None:
+        self.methods, self.classes = methods, classes
+        for name, method in methods.items():
+            setattr(self, name, _named(name, method))
+        if classes is not None:
+            self.classes_ = classes
+            self.predict = _named(
+                "predict", lambda X: decode_labels(methods["predict"](X), classes)
+            )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        if self.classes is None:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+        else:
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        return tags
+
+
+def _named(name: str, method: Method) -> Method:
+    """Scorers tell what an output means by its method's name."""
+
+    def call(X: Any) -> Any:
+        return method(X)
+
+    call.__name__ = name
+    return call
+
+
+def for_model(kind: Kind, classes: Classes) -> StandIn:
+    """Stand in for a base model. Its X is that model's meta-feature columns."""
+    if classes is None:
+        return StandIn({"predict": _squeezed}, None)
+    methods: dict[str, Method] = {"predict": partial(_codes, kind, classes)}
+    if kind == "probability":
+        methods["predict_proba"] = partial(_probabilities, classes)
+    elif kind == "margin":
+        methods["decision_function"] = _squeezed
+    elif kind == "value" and not _is_multiclass(classes):
+        methods["decision_function"] = lambda columns: _squeezed(columns) - 0.5
+    return StandIn(methods, classes)
+
+
+def for_level2(final: Any, seen: Seen, classes: Classes) -> StandIn:
+    """Stand in for a whole stack. Its X is all the meta-features."""
+
+    def respond(method: str, features: Any) -> Any:
+        output = align(getattr(final, method)(features), method, seen, classes)
+        if isinstance(classes, list) and method == "predict_proba":
+            return per_label(output, classes)
+        return output
+
+    names = ("predict", "predict_proba", "decision_function")
+    return StandIn(
+        {name: partial(respond, name) for name in names if hasattr(final, name)}, classes
+    )
+
+
+def in_codes(estimator: Any, kind: Kind, columns: np.ndarray, classes: Classes) -> np.ndarray:
+    """Return a model's columns with labels as codes. A frozen model's numbers are the user's."""
+    numbered = isinstance(classes, np.ndarray) and classes.dtype.kind in "iuf"
+    if not (kind == "label" and numbered and is_frozen(estimator)):
+        return columns
+    codes, known = columns.astype(float), ~np.isnan(columns)
+    codes[known] = codes_of(columns[known], np.asarray(classes))
+    return codes
+
+
+def perfect_columns(kind: Kind, y: np.ndarray, classes: Classes) -> np.ndarray:
+    """Return the columns of a model of this kind that is always right."""
+    by_class = kind in ("probability", "margin") and _is_multiclass(classes)
+    columns = np.eye(len(classes))[y] if by_class else y.reshape(len(y), -1).astype(float)  # type: ignore[arg-type]
+    return columns - 0.5 if kind == "margin" else columns
+
+
+def errors(kind: Kind, columns: np.ndarray, y: np.ndarray, classes: Classes) -> np.ndarray:
+    """Return predictions less the truth; for classes, on the scale of probabilities."""
+    if classes is not None and kind != "probability":
+        columns = perfect_columns("probability", _codes(kind, classes, columns), classes)
+    elif isinstance(classes, list):
+        columns = _probabilities(classes, columns)
+    return columns - perfect_columns("probability", y, classes)
+
+
+def _is_multiclass(classes: Classes) -> bool:
+    return isinstance(classes, np.ndarray) and len(classes) > 2
+
+
+def _squeezed(columns: np.ndarray) -> np.ndarray:
+    return columns[:, 0] if columns.shape[1] == 1 else columns
+
+
+def _probabilities(classes: Classes, columns: np.ndarray) -> np.ndarray:
+    """Return a column per class or, for a multilabel target, per label."""
+    if isinstance(classes, list):
+        return per_label(columns, classes)
+    columns = columns.astype(np.float64)
+    if _is_multiclass(classes):
+        # Single-precision probabilities do not quite sum to 1, and metrics complain of that.
+        return columns / columns.sum(axis=1, keepdims=True)
+    return np.hstack([1 - columns, columns])
+
+
+def _codes(kind: Kind, classes: Any, columns: np.ndarray) -> np.ndarray:
+    if _is_multiclass(classes) and kind in ("probability", "margin"):
+        if columns.shape[1] != len(classes):
+            raise ValueError(
+                f"{columns.shape[1]} margins do not name one of {len(classes)} classes. Ask the "
+                "model for one column per class."
+            )
+        return columns.argmax(axis=1)
+    multilabel = isinstance(classes, list)
+    if multilabel and kind == "probability":
+        columns = _probabilities(classes, columns)
+    codes = columns > 0 if kind == "margin" else np.rint(columns)
+    last = [len(labels) - 1 for labels in classes] if multilabel else len(classes) - 1
+    return _squeezed(np.clip(codes.astype(np.intp), 0, last))
