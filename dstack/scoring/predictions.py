@@ -1,4 +1,4 @@
-"""Stand-ins that answer a scorer from predictions already made, with the user's labels."""
+"""Estimators that answer a scorer from predictions already made, with the user's labels."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dstack.models.metadata import is_frozen
 Method = Callable[[Any], Any]
 
 
-class StandIn(BaseEstimator):
+class Precomputed(BaseEstimator):
     """Looks like a fitted estimator with exactly the given methods; `predict` gives codes."""
 
     def __init__(self, methods: dict[str, Method], classes: Classes) -> None:
@@ -40,7 +40,7 @@ class StandIn(BaseEstimator):
 
 
 def _named(name: str, method: Method) -> Method:
-    """Scorers tell what an output means by its method's name."""
+    """Return the method under this name, by which scorers tell what its output means."""
 
     def call(X: Any) -> Any:
         return method(X)
@@ -49,10 +49,10 @@ def _named(name: str, method: Method) -> Method:
     return call
 
 
-def for_model(kind: Kind, classes: Classes) -> StandIn:
-    """Stand in for a base model. Its X is that model's meta-feature columns."""
+def for_model(kind: Kind, classes: Classes) -> Precomputed:
+    """Return an estimator that answers as a base model did. Its X is that model's columns."""
     if classes is None:
-        return StandIn({"predict": _squeezed}, None)
+        return Precomputed({"predict": _squeezed}, None)
     methods: dict[str, Method] = {"predict": partial(_codes, kind, classes)}
     if kind == "probability":
         methods["predict_proba"] = partial(_probabilities, classes)
@@ -60,22 +60,46 @@ def for_model(kind: Kind, classes: Classes) -> StandIn:
         methods["decision_function"] = _squeezed
     elif kind == "value" and not _is_multiclass(classes):
         methods["decision_function"] = lambda columns: _squeezed(columns) - 0.5
-    return StandIn(methods, classes)
+    return Precomputed(methods, classes)
 
 
-def for_level2(final: Any, seen: Seen, classes: Classes) -> StandIn:
-    """Stand in for a whole stack. Its X is all the meta-features."""
+def for_output(classes: Classes) -> Precomputed:
+    """Return an estimator whose X is its answer: values, or a probability for each class."""
+    if classes is None:
+        return Precomputed({"predict": np.asarray}, None)
+    return Precomputed(
+        {"predict": partial(np.argmax, axis=1), "predict_proba": np.asarray}, classes
+    )
+
+
+def for_level2(
+    final: Any, seen: Seen, classes: Classes, threshold: float | None = None
+) -> Precomputed:
+    """Return an estimator that answers as a whole stack does. Its X is all the meta-features."""
 
     def respond(method: str, features: Any) -> Any:
+        if method == "predict" and threshold is not None:
+            return above(respond(score_method(final), features), threshold)
         output = align(getattr(final, method)(features), method, seen, classes)
         if isinstance(classes, list) and method == "predict_proba":
             return per_label(output, classes)
         return output
 
     names = ("predict", "predict_proba", "decision_function")
-    return StandIn(
+    return Precomputed(
         {name: partial(respond, name) for name in names if hasattr(final, name)}, classes
     )
+
+
+def score_method(estimator: Any) -> str:
+    """Return the name of the estimator's most informative method."""
+    names = ("predict_proba", "decision_function")
+    return next((name for name in names if hasattr(estimator, name)), "predict")
+
+
+def above(scores: np.ndarray, threshold: float) -> np.ndarray:
+    """Return code 1 where the second class's probability, or the margin, reaches the threshold."""
+    return (scores.reshape(len(scores), -1)[:, -1] >= threshold).astype(np.intp)
 
 
 def in_codes(estimator: Any, kind: Kind, columns: np.ndarray, classes: Classes) -> np.ndarray:
