@@ -1,18 +1,53 @@
-"""Apply a fitted model to a Dask collection, lazily."""
+"""Apply a fitted model to a Dask collection, lazily, and score it on one."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import dask
 import numpy as np
 from sklearn import config_context, get_config
+from sklearn.base import is_classifier
 
+from dstack.data.indexes import check_order, digest_index
 from dstack.data.labels import Classes
-from dstack.data.partitions import by_rows, header
+from dstack.data.partitions import by_rows, header, is_lazy
 from dstack.data.rows import n_rows
+from dstack.data.text_gaps import as_pandas_reads, gap_of
+
+
+def gather_labels(X: Any, labels: Mapping[str, Any]) -> dict[str, Any]:
+    """Return y, groups and the like with the Dask ones computed, to go with an X in memory.
+
+    A Dask one is refused if it has the index of X, or of another, in a different order.
+    """
+    found = _computed({"X": X, **labels})
+    return {name: found[name] for name in labels}
+
+
+def score_model(model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+    """Return the accuracy of a classifier, or the R² of a regressor. Any input may be Dask's."""
+    from sklearn.metrics import accuracy_score, r2_score
+
+    predicted = model.predict(X)
+    # Lazy predictions have the index of X, and spare bringing X itself here.
+    found = _computed({"X": predicted if is_lazy(X) else X, "y": y, "sample_weight": sample_weight})
+    predicted = np.asarray(found["X"]) if is_lazy(X) else predicted
+    metric = accuracy_score if is_classifier(model) else r2_score
+    y = np.asarray(found["y"]) if is_lazy(y) else y
+    return metric(y, predicted, sample_weight=found["sample_weight"])
+
+
+def _computed(values: dict[str, Any]) -> dict[str, Any]:
+    lazy = {name: value for name, value in values.items() if is_lazy(value)}
+    if not lazy:
+        return values
+    import dask
+
+    values = values | dict(zip(lazy, dask.compute(*lazy.values()), strict=True))
+    check_order({name: digest_index(value) for name, value in values.items()}, lazy)
+    return values
 
 
 def layout_of(
@@ -37,13 +72,15 @@ def respond_lazily(
     `columns` names the columns of the output; a single name stands for a vector. A `dtype` of
     None takes the types of the columns that X has too from X, and floats for the others.
     """
+    import dask
+
     X = by_rows("X", X)
     # As a task of its own the model goes to each worker once, and not with every partition.
     shared = dask.delayed(model, name=f"model-{uuid.uuid4().hex}", traverse=False)
     shape = () if isinstance(columns, str) else (len(columns),)
     if not hasattr(X, "chunks"):
         empty = _empty_frame(header(X), dtype, columns)
-        return X.map_partitions(_on_frame, shared, _Call(method, empty), meta=empty)
+        return X.map_partitions(_on_frame, shared, _Call(method, empty, gap_of(X)), meta=empty)
     import dask.array as da
 
     empty = np.empty((0, *shape), dtype or np.result_type(X.dtype, float))
@@ -59,8 +96,8 @@ def respond_lazily(
 class _Call:
     """What to do with each partition, in a form that Dask does not take for data."""
 
-    def __init__(self, method: str, empty: Any) -> None:
-        self.method, self.empty = method, empty
+    def __init__(self, method: str, empty: Any, gap: Any = None) -> None:
+        self.method, self.empty, self.gap = method, empty, gap
         # scikit-learn's configuration is per thread, so the caller's has to travel.
         self.config = get_config()
 
@@ -95,7 +132,7 @@ def _on_frame(X: Any, model: Any, call: _Call) -> Any:
     empty = call.empty
     if not len(X):
         return empty
-    output = call.output(model, X)
+    output = call.output(model, as_pandas_reads(X, call.gap))
     if empty.ndim == 1:
         return pd.Series(np.ravel(output), index=X.index, name=empty.name).astype(empty.dtype)
     frame = pd.DataFrame(output).set_axis(empty.columns, axis=1).set_axis(X.index)

@@ -2,6 +2,8 @@
 
 A recipe is the part of the graph that makes a partition. Following it again is how a partition is
 read again, so nothing has to be kept between passes.
+
+Dask is imported only where it is used, so that a fitted model can predict without it.
 """
 
 from __future__ import annotations
@@ -13,15 +15,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import dask
-import dask.threaded
 import numpy as np
-from dask.base import is_dask_collection
-from dask.core import flatten, get_dependencies, istask
-from dask.task_spec import DataNode, Task, TaskRef
-from dask.typing import Key
 from scipy import sparse
 
+Key = Any
 Graph = dict[Any, Any]
 Keys = list[dict[str, Key]]
 """For each partition, the key of each collection's piece of it."""
@@ -34,7 +31,7 @@ LINE_UP = (
 
 def is_lazy(value: Any) -> bool:
     """Whether this is a Dask collection."""
-    return hasattr(value, "__dask_graph__") and is_dask_collection(value)
+    return hasattr(value, "__dask_graph__") and sys.modules["dask"].is_dask_collection(value)
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,9 @@ class Recipe:
 
     def __call__(self, *resident: Any) -> dict[str, Any]:
         """Compute the pieces, in the calling thread."""
+        import dask
+        from dask.task_spec import DataNode
+
         given = {key: DataNode(key, v) for key, v in zip(self.resident, resident, strict=True)}
         values = dask.get(self.graph | given, list(self.keys.values()), callbacks=())
         if "pyarrow" in sys.modules:
@@ -78,9 +78,9 @@ def take_apart(collections: Mapping[str, Any]) -> tuple[Graph, Keys, bool]:
     graph, keys = _joint(whole)
     if _is_entangled(graph, keys):
         return graph, keys, True
-    lean = {name: getattr(each, "simplify", lambda c=each: c)() for name, each in whole.items()}
-    if all(each.npartitions == len(keys) for each in lean.values()):
-        graph, keys = _joint(lean)
+    simple = {name: c.simplify() if hasattr(c, "simplify") else c for name, c in whole.items()}
+    if all(each.npartitions == len(keys) for each in simple.values()):
+        graph, keys = _joint(simple)
     return graph, keys, False
 
 
@@ -94,6 +94,9 @@ def futures_in(graph: Graph) -> dict[Key, Any]:
 
 def spill(graph: Graph, keys: Sequence[Key], folder: str, threads: int) -> Graph:
     """Compute the keys into files, and return a graph that reads them."""
+    import dask.threaded
+    from dask.task_spec import Task, TaskRef
+
     paths = {key: os.path.join(folder, str(i)) for i, key in enumerate(keys)}
     writes = {path: Task(path, _write, TaskRef(key), path) for key, path in paths.items()}
     dask.threaded.get(graph | writes, list(writes), num_workers=threads)
@@ -141,6 +144,8 @@ def by_rows(name: str, collection: Any) -> Any:
 
 
 def _joint(collections: Mapping[str, Any]) -> tuple[Graph, Keys]:
+    from dask.core import flatten
+
     graph: Graph = {}
     keys = {}
     for name, collection in collections.items():
@@ -155,6 +160,8 @@ def _joint(collections: Mapping[str, Any]) -> tuple[Graph, Keys]:
 
 
 def _upstream(graph: Graph, keys: Iterable[Key]) -> dict[Key, None]:
+    from dask.core import get_dependencies
+
     found = dict.fromkeys(keys)
     todo = list(found)
     while todo:
@@ -168,18 +175,18 @@ def _upstream(graph: Graph, keys: Iterable[Key]) -> dict[Key, None]:
 
 
 def _is_entangled(graph: Graph, keys: Keys) -> bool:
+    from dask.core import istask
+    from dask.task_spec import DataNode
+
+    tasks = {key for key, node in graph.items() if istask(node) and not isinstance(node, DataNode)}
     done: set[Key] = set()
     for row in keys:
-        work = {key for key in _upstream(graph, row.values()) if _is_work(graph.get(key))}
+        work = tasks.intersection(_upstream(graph, row.values()))
         if not done.isdisjoint(work):
             return True
         done |= work
     # The tasks of a peer-to-peer shuffle run only under a cluster's own scheduler.
     return any(type(graph[key]).__module__.startswith("distributed.") for key in done)
-
-
-def _is_work(node: Any) -> bool:
-    return istask(node) and not isinstance(node, DataNode)
 
 
 def _is_future(node: Any) -> bool:

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 import dask
-from dask.typing import Key
 
-from dstack.data.partitions import Graph, Recipe, futures_in, spill, take_apart
+from dstack.data.partitions import Graph, Key, Recipe, futures_in, spill, take_apart
+from dstack.data.text_gaps import gap_of
 from dstack.engine.capacity import connected, identity
 from dstack.engine.job import Job, Plan, Settings
 from dstack.engine.run import count_cores, runs_on_cluster
@@ -24,6 +24,8 @@ class Sources:
 
     recipes: list[Recipe]
     futures: dict[Key, Any]
+    gap: Any
+    """What models get for a gap in the text of X; see `dstack.data.text_gaps`."""
 
     def plan(self, jobs: list[Job], inputs: Mapping[str, Any]) -> Plan:
         """Return a plan that has the values which its jobs read among its inputs."""
@@ -55,7 +57,7 @@ def open_sources(collections: Mapping[str, Any], settings: Settings, cleanup: Ex
         else:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dstack-"))
             graph = spill(graph, wanted, folder, count_cores(settings.n_jobs))
-    return Sources([Recipe.of(graph, row) for row in keys], futures)
+    return Sources([Recipe.of(graph, row) for row in keys], futures, gap_of(collections["X"]))
 
 
 def _name(key: Key) -> str:

@@ -16,9 +16,11 @@ import numpy as np
 from scipy import sparse
 
 from dstack.cache.fingerprint import Unfingerprintable, fingerprint
+from dstack.data.indexes import IndexDigest, check_order, digest_index, join_digests
 from dstack.data.labels import check_values, encode_labels
 from dstack.data.partitions import LINE_UP, Recipe, n_bytes
 from dstack.data.rows import indexable, is_per_row, n_rows, take
+from dstack.data.text_gaps import as_pandas_reads, has_gaps
 from dstack.engine.job import Done, Failed, Job, Settings
 from dstack.engine.run import run
 from dstack.partitioned.cuts import N_BUCKETS, buckets_of
@@ -41,6 +43,8 @@ class Partition:
     recipe: Recipe
     """Makes X, and the labels that are not in `given`."""
     given: Labels
+    gap: Any
+    """What models get for a gap in text."""
 
     @property
     def unknown(self) -> list[str]:
@@ -60,7 +64,7 @@ class Partition:
                 "are no longer in their folds. Seed any random step that makes it, or write the "
                 "data to Parquet and read that."
             )
-        return X
+        return as_pandas_reads(X, self.gap)
 
 
 @dataclass
@@ -81,6 +85,7 @@ class _Facts:
     n_bytes: int = 0
     mark: str | None = None
     digest: str | Unfingerprintable | None = None
+    indexes: dict[str, IndexDigest | None] = field(default_factory=dict)
     labels: Labels = field(default_factory=dict)
     tally: Tally | None = None
 
@@ -98,7 +103,7 @@ class Survey:
         self.buckets = np.zeros(N_BUCKETS, dtype=np.int64)
         self._tallies: dict[int, Tally] = {}
         few = 2 * keep // len(sources.recipes)
-        look = partial(_inspect, classifier=classifier, few=few, digest=digest)
+        look = partial(_inspect, classifier=classifier, few=few, digest=digest, gap=sources.gap)
         facts: dict[int, _Facts] = {}
         for i, each in self._run({i: (recipe, look) for i, recipe in enumerate(sources.recipes)}):
             facts[i] = each
@@ -109,16 +114,23 @@ class Survey:
         for i, recipe in enumerate(sources.recipes):
             if (each := facts[i]).length:
                 recipe = recipe.only(name for name in recipe.keys if name not in each.labels)
-                place = (i, self.n_rows, each.length)
-                self.partitions.append(Partition(*place, each.mark, recipe, dict(each.labels)))
+                place = (i, self.n_rows, each.length, each.mark)
+                self.partitions.append(Partition(*place, recipe, dict(each.labels), sources.gap))
                 self.n_rows += each.length
         if not self.n_rows:
             raise ValueError("Found array with 0 sample(s): X has no rows to learn from.")
         self.n_bytes = sum(each.n_bytes for each in facts.values())
         self.digests: list[Any] = [facts[each.number].digest for each in self.partitions]
+        self._indexes = {
+            name: join_digests(facts[each.number].indexes[name] for each in self.partitions)
+            for name in sources.recipes[0].keys
+        }
+        check_order(self._indexes, lazy=self._indexes)
 
     def share_out(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Give each partition its part of the labels that are in memory; return the rest."""
+        in_memory = {name: digest_index(value) for name, value in values.items()}
+        check_order(self._indexes | in_memory, lazy=self._indexes)
         others = {}
         for name, value in values.items():
             if is_per_row(name, value, self.n_rows):
@@ -189,14 +201,19 @@ def _on_labels(partition: Partition, body: Callable[[Labels], Any], pieces: Any)
     return body(partition.labels(pieces))
 
 
-def _inspect(pieces: dict[str, Any], *, classifier: bool, few: int, digest: bool) -> _Facts:
+def _inspect(
+    pieces: dict[str, Any], *, classifier: bool, few: int, digest: bool, gap: Any
+) -> _Facts:
     X = indexable(pieces.pop("X"))
     for name, piece in pieces.items():
         _check_lined_up(X, name, piece)
     if not (length := n_rows(X)):
         return _Facts(0)
     labels = {name: _as_array(piece) for name, piece in pieces.items()}
-    facts = _Facts(length, n_bytes(X), _mark(X), _digest(X, labels) if digest else None)
+    indexes = {name: digest_index(piece) for name, piece in {"X": X, **pieces}.items()}
+    facts = _Facts(
+        length, n_bytes(X), _mark(X), _digest(X, labels, gap) if digest else None, indexes
+    )
     if length <= few:
         return replace(facts, labels=labels)
     return replace(facts, tally=_tally(labels, classifier)) if "y" in labels else facts
@@ -207,14 +224,6 @@ def _check_lined_up(X: Any, name: str, piece: Any) -> None:
         raise ValueError(
             f"The partitions do not line up: one has {n_rows(X)} rows in X and {n_rows(piece)} in "
             f"{name}. {LINE_UP}"
-        )
-    if not (hasattr(X, "iloc") and hasattr(piece, "iloc")) or X.index.equals(piece.index):
-        return
-    # Unrelated indexes say nothing, as of two files that were read apart.
-    if X.index.isin(piece.index).all() and piece.index.isin(X.index).all():
-        raise ValueError(
-            f"The partitions do not line up: X and {name} have the same index in different "
-            f"orders. {LINE_UP}"
         )
 
 
@@ -230,9 +239,9 @@ def _mark(X: Any) -> str | None:
     return None
 
 
-def _digest(X: Any, labels: Labels) -> str | Unfingerprintable:
+def _digest(X: Any, labels: Labels, gap: Any) -> str | Unfingerprintable:
     try:
-        return fingerprint(X, labels)
+        return fingerprint(X, labels, repr(gap)) if has_gaps(X) else fingerprint(X, labels)
     except Unfingerprintable as error:
         return error
 

@@ -12,12 +12,11 @@ from sklearn.utils import Tags, check_consistent_length, column_or_1d, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from dstack.data.lazy import layout_of, respond_lazily
+from dstack.data.lazy import gather_labels, layout_of, respond_lazily
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, indexable, n_columns, take, take_metadata
 from dstack.models.metadata import final_route, plain_route, routing_enabled
 from dstack.models.threads import within_limit
-from dstack.partitioned.alone import fit_alone
 from dstack.partitioned.piecewise import Reading
 from dstack.partitioned.sampling import sample_rows
 from dstack.wrappers.wrapper import Wrapper
@@ -64,12 +63,15 @@ class PiecewiseWrapper(Wrapper):
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
         if is_lazy(X):
+            from dstack.partitioned.alone import fit_alone
+
             fitted = vars(fit_alone(self, X, y, metadata))
             self.__dict__.update(
                 {k: fitted[k] for k in fitted.keys() - self.get_params(deep=False)}
             )
         else:
-            self._fit_in_memory(reading, indexable(X), np.asarray(y), metadata)
+            metadata = gather_labels(X, {"y": y, **metadata})
+            self._fit_in_memory(reading, indexable(X), np.asarray(metadata.pop("y")), metadata)
         return self
 
     def _fit_in_memory(self, reading: Reading, X: Any, y: Any, metadata: dict[str, Any]) -> None:
