@@ -17,7 +17,7 @@ def encode_labels(y: Any) -> tuple[np.ndarray, Classes]:
     """Return the codes of a classification target, and its classes."""
     y = y.toarray() if sparse.issparse(y) else np.asarray(y)
     if y.dtype == object:
-        y = _narrowed(y)
+        y = _check_objects(y)
     check_classification_targets(y)
     if type_of_target(y) == "multilabel-indicator":
         columns = [np.unique(column, return_inverse=True) for column in y.T]
@@ -27,8 +27,8 @@ def encode_labels(y: Any) -> tuple[np.ndarray, Classes]:
     return codes_of(y, classes), classes
 
 
-def _narrowed(y: np.ndarray) -> np.ndarray:
-    """Refuse gaps, and give booleans that pandas holds as objects their own type."""
+def _check_objects(y: np.ndarray) -> np.ndarray:
+    """Refuse gaps and mixed types, and give booleans held as objects their own type."""
     import pandas as pd
 
     if (missing := pd.isna(y)).any():
@@ -36,12 +36,41 @@ def _narrowed(y: np.ndarray) -> np.ndarray:
             f"Input y contains NaN: {missing.sum()} labels are missing, the first in row "
             f"{np.argwhere(missing)[0, 0]}. Leave those rows out."
         )
-    return y.astype(bool) if pd.api.types.infer_dtype(y.ravel()) == "boolean" else y
+    kind = pd.api.types.infer_dtype(y.ravel())
+    if kind == "mixed-integer" and any(isinstance(label, str) for label in y.flat):
+        raise ValueError(
+            "Unknown label type: y mixes text with numbers. If -1 marks unlabelled rows, leave "
+            "them out: a stack needs a label for every row."
+        )
+    return y.astype(bool) if kind == "boolean" else y
 
 
-def check_values(y: Any) -> np.ndarray:
-    """Return a regression target as finite numbers: a vector, or a column per target."""
-    y = check_array(y, ensure_2d=False, ensure_min_samples=0, input_name="y")
+def declared_order(y: Any) -> list[Any] | None:
+    """Return the labels from lowest to highest, if y is an ordered Categorical or an Enum."""
+    dtype = getattr(y, "dtype", None)
+    if dtype is None and len(getattr(y, "dtypes", ())) == 1:
+        (dtype,) = y.dtypes
+    # Only pandas says `ordered`. The categories of a polars Enum always are.
+    if not getattr(dtype, "ordered", True):
+        return None
+    categories = getattr(dtype, "categories", None)
+    return categories.to_list() if hasattr(categories, "to_list") else None
+
+
+def check_values(y: Any, strict: bool = True) -> np.ndarray:
+    """Return a regression target as a vector, or a column per target.
+
+    It must be finite numbers if `strict`. Otherwise gaps, records, dates and texts are left for
+    the models to take or refuse.
+    """
+    try:
+        y = check_array(
+            y, ensure_2d=False, ensure_min_samples=0, ensure_all_finite=strict, input_name="y"
+        )
+    except (TypeError, ValueError):
+        if strict or not np.ndim(y):
+            raise
+        y = np.asarray(y)
     return y if y.ndim == 2 and y.shape[1] > 1 else column_or_1d(y, warn=True)
 
 

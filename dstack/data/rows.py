@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -47,13 +48,34 @@ def indexable(X: Any) -> Any:
             "This takes rows that are in memory, got a Dask DataFrame. Compute it first, or give "
             "it to StackingClassifier or StackingRegressor."
         )
-    if is_frame(X) or is_into_series(X) or hasattr(X, "iloc"):
+    if is_frame(X) or is_into_series(X) or hasattr(X, "iloc") or _slices_by_rows(X):
         return X
-    if not (hasattr(X, "__array__") or hasattr(X, "__getitem__")) or not np.ndim(np.asarray(X)):
-        raise TypeError(
-            f"Expected an array, a data frame, a sparse matrix or a list, got {type(X).__name__}."
-        )
-    return np.asarray(X)
+    if hasattr(X, "__array__"):
+        if (cells := np.asarray(X)).ndim:
+            return cells
+    elif all(hasattr(X, name) for name in ("__getitem__", "__len__")) and not isinstance(
+        X, str | bytes | Mapping
+    ):
+        # scikit-learn hands its folds a list of the items. Numbers are better off as an array.
+        items = [X[i] for i in range(len(X))]
+        with suppress(ValueError):
+            if (cells := np.asarray(items)).dtype.kind in "biuf":
+                return cells
+        return items
+    raise TypeError(
+        "Expected an array, a data frame, a sparse matrix, a list, or an object with a shape that "
+        f"slices by rows, got {type(X).__name__}."
+    )
+
+
+def _slices_by_rows(X: Any) -> bool:
+    """Whether X has a shape, and gives the rows at any positions, as a dict of arrays may."""
+    if not getattr(X, "shape", None) or hasattr(X, "__dask_graph__"):
+        return False
+    try:
+        return n_rows(X[np.array([n_rows(X) - 1, 0, 0])]) == 3
+    except Exception:  # What a container raises for an index that it cannot take is its own affair.
+        return False
 
 
 def take(X: Any, rows: Rows = None) -> Any:
@@ -71,6 +93,8 @@ def take(X: Any, rows: Rows = None) -> Any:
     if isinstance(X, list | tuple):
         items = X[rows] if isinstance(rows, slice) else [X[i] for i in rows.tolist()]
         return [item if isinstance(item, str) else copy.deepcopy(item) for item in items]
+    if not (is_frame(X) or is_into_series(X)):
+        return X[np.arange(n_rows(X))[rows]]  # A slice would be a view.
     if isinstance(rows, slice):
         rows = slice(*rows.indices(len(X)))  # Series in narwhals 2.0 refuse an open slice
     part = nw.from_native(X, eager_only=True, allow_series=True)[rows].to_native()
@@ -119,9 +143,10 @@ def take_metadata(metadata: Mapping[str, Any], rows: Rows, n: int) -> dict[str, 
 
 def is_per_row(name: str, value: Any, n: int) -> bool:
     """Whether a piece of metadata has one entry for each of `n` rows."""
-    if isinstance(value, str | bytes | Mapping | set) or name.endswith(_NEVER_PER_ROW):
+    if name.endswith(_NEVER_PER_ROW):
         return False
-    sized = bool(value.shape) if hasattr(value, "shape") else hasattr(value, "__len__")
+    sequence = hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping | set)
+    sized = bool(value.shape) if hasattr(value, "shape") else sequence
     return sized and n_rows(value) == n
 
 

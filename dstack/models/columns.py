@@ -36,7 +36,11 @@ def seen_in(y: np.ndarray, classes: Classes) -> Seen:
 
 def align(output: Any, method: str, seen: Seen, classes: Classes) -> Any:
     """Return the output of a model that saw only some classes as if it had seen them all."""
-    if seen is None or classes is None:
+    if (
+        seen is None
+        or classes is None
+        or (isinstance(seen, np.ndarray) and len(seen) == len(classes))
+    ):
         return output
     if isinstance(seen, list):
         if not isinstance(output, list):
@@ -47,6 +51,15 @@ def align(output: Any, method: str, seen: Seen, classes: Classes) -> Any:
     output = np.asarray(output)
     if method == "predict":
         return seen[output.astype(np.intp)]
+    if len(seen) == 2 and output.size == len(output):
+        # One score for two classes is the second's.
+        second = output.ravel()
+        output = np.column_stack([1 - second if method == "predict_proba" else -second, second])
+    if output.shape[1:] != seen.shape:
+        raise ValueError(
+            f"{method} gave the shape {output.shape} for {len(seen)} classes, so the classes "
+            "missing from this fold cannot be filled in. Ask for one column per class."
+        )
     if method == "decision_function":
         return _align_margins(output, seen, len(classes))
     full = np.zeros((len(output), len(classes)), dtype=output.dtype)
@@ -55,24 +68,31 @@ def align(output: Any, method: str, seen: Seen, classes: Classes) -> Any:
 
 
 def _align_margins(margins: np.ndarray, seen: np.ndarray, n_classes: int) -> np.ndarray:
-    if margins.ndim == 1:
-        margins = np.column_stack([-margins, margins])
-    if margins.shape[1] != len(seen):
-        raise ValueError(
-            f"decision_function gave {margins.shape[1]} columns for {len(seen)} classes, so the "
-            "classes missing from this fold cannot be filled in. Ask for one column per class."
-        )
     # One unit, the customary margin, below the least likely class that the model knows.
     full = np.repeat(np.minimum(margins.min(axis=1, keepdims=True), 0) - 1, n_classes, axis=1)
     full[:, seen] = margins
     return full[:, 1] if n_classes == 2 else full
 
 
-def to_columns(output: Any, method: str, classes: Classes) -> np.ndarray:
-    """Return a matrix, without the first of two probabilities, which the second implies."""
+def to_columns(output: Any, method: str, classes: Classes, n_rows: int | None = None) -> np.ndarray:
+    """Return a matrix, without the first of two probabilities, which the second implies.
+
+    Refuses an output that is no vector or matrix, or that does not have `n_rows` rows.
+    """
     if isinstance(output, list) and isinstance(classes, list):
-        return np.hstack([np.asarray(label)[:, 1:] for label in output])
-    output = output.toarray() if sparse.issparse(output) else np.asarray(output)
+        output = np.hstack([np.asarray(label)[:, 1:] for label in output])
+    else:
+        output = output.toarray() if sparse.issparse(output) else np.asarray(output)
+        if output.ndim not in (1, 2) or 0 in output.shape[1:]:
+            raise ValueError(
+                f"{method} returned the shape {output.shape}. A stack needs one value, or one row "
+                "of values, for each row of X."
+            )
+    if n_rows is not None and len(output) != n_rows:
+        raise ValueError(
+            f"{method} returned the shape {output.shape} for {n_rows} rows. A stack needs one "
+            "value, or one row of values, for each row of X."
+        )
     if output.dtype.kind in "OUS":
         # Only a model fitted outside the stack answers with the user's labels.
         labelled = method == "predict" and isinstance(classes, np.ndarray)
@@ -80,7 +100,7 @@ def to_columns(output: Any, method: str, classes: Classes) -> np.ndarray:
     if output.ndim == 1:
         return output.reshape(-1, 1)
     binary = isinstance(classes, np.ndarray) and len(classes) == 2
-    return output[:, 1:] if binary and method == "predict_proba" else output
+    return output[:, 1:] if binary and method == "predict_proba" and output.shape[1] > 1 else output
 
 
 def per_label(output: Any, classes: list[np.ndarray]) -> np.ndarray:

@@ -66,7 +66,7 @@ def _unset(estimator: Any) -> Iterator[tuple[str, Any, str]]:
         for name, value in parameters.items():
             if _shuffles_unseeded(value):
                 yield path, owner, name
-        if _shuffles_in_secret(owner, parameters):
+        if _has_unseeded_folds(owner, parameters):
             yield path, owner, "cv"
 
 
@@ -75,7 +75,7 @@ def _shuffles_unseeded(value: Any) -> bool:
     return unseeded and bool(getattr(value, "shuffle", True))
 
 
-def _shuffles_in_secret(owner: Any, parameters: dict[str, Any]) -> bool:
+def _has_unseeded_folds(owner: Any, parameters: dict[str, Any]) -> bool:
     """From scikit-learn 1.9, TargetEncoder's seed is deprecated but its default folds shuffle."""
     return (
         isinstance(owner, TargetEncoder)

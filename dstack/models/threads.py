@@ -1,77 +1,107 @@
-"""Keep apart the fits that would draw from one process-wide random generator.
+"""Hold a model to its job's share of the threads, and keep apart fits that share a generator.
 
-liblinear, and libsvm when it fits probabilities, seed a global generator and then release the
-GIL. Two such fits on threads of one process disturb each other's draws, whatever their seeds.
+liblinear, and libsvm when it fits probabilities, seed a process-wide random generator and then
+release the GIL. Two such fits on threads of one process disturb each other's draws, whatever
+their seeds, so they run one at a time.
 """
 
 from __future__ import annotations
 
+import numbers
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from joblib import parallel_config
 
 from dstack.engine.threads import current
-from dstack.models.parts import declared, parts
+from dstack.models.parts import declared, is_sklearns, parts
 
-TURN = threading.RLock()
+_GENERATOR_LOCK = threading.RLock()
 _THREAD_PARAMETERS = {"n_jobs", "thread_count"}
-
-
-def needs_turn(estimator: Any) -> bool:
-    """Whether fitting the estimator must hold `TURN`, and keep to one thread."""
-    found = list(parts(estimator))
-    # A stack's own jobs take their turns, perhaps on other threads, which would wait for ever.
-    if any("scheduler" in parameters for _, _, parameters in found):
-        return False
-    return any(_draws_globally(parameters) for _, _, parameters in found)
-
-
-def _draws_globally(parameters: dict[str, Any]) -> bool:
-    # Only the estimators built on liblinear have `dual`; some have other solvers too.
-    liblinear = "dual" in parameters and parameters.get("solver", "liblinear") == "liblinear"
-    return liblinear or parameters.get("probability") is True
+# LightGBM and XGBoost take these through **kwargs, and let them overrule `n_jobs`.
+_ALIASES = {"num_threads", "num_thread", "nthread", "nthreads", "n_threads"}
 
 
 @contextmanager
 def capped(estimator: Any) -> Iterator[None]:
-    """Lower the thread parameters of `estimator` and its parts to the budget, for one fit."""
-    threads = current()
+    """Lower the thread parameters of `estimator` and its parts to the job's share, for one fit."""
+    if (threads := current()) is None:
+        yield
+        return
+    found = [(owner, parameters) for _, owner, parameters in parts(estimator)]
     with ExitStack() as stack:
-        if threads is not None and needs_turn(estimator):
+        if _needs_lock([parameters for _, parameters in found]):
             threads = 1
-            stack.enter_context(TURN)
+            stack.enter_context(_GENERATOR_LOCK)
             stack.enter_context(parallel_config(n_jobs=threads))
-        for owner, name, value in [] if threads is None else list(_excess(estimator, threads)):
-            owner.set_params(**{name: threads})
-            stack.callback(_restore, owner, name, value)
+        for owner, parameters in found:
+            if excess := _excess(owner, parameters, threads):
+                stack.enter_context(_lowered(owner, excess, threads))
         yield
 
 
-def _restore(owner: Any, name: str, value: Any) -> None:
-    # CatBoost refuses any change once fitted; its predictions ignore this parameter.
-    with suppress(Exception):
-        owner.set_params(**{name: value})
+def _needs_lock(parameters: list[dict[str, Any]]) -> bool:
+    """Whether a model whose parts have these parameters draws from the process-wide generator."""
+    # A stack's own jobs take the lock, perhaps on other threads, which would wait for ever.
+    if any("scheduler" in own for own in parameters):
+        return False
+    # Only the estimators built on liblinear have `dual`; some have other solvers too.
+    return any(
+        ("dual" in own and own.get("solver", "liblinear") == "liblinear")
+        or own.get("probability") is True
+        for own in parameters
+    )
+
+
+@contextmanager
+def _lowered(owner: Any, excess: dict[str, Any], threads: int) -> Iterator[None]:
+    """Set thread parameters, and afterwards put back the entries that were there.
+
+    `set_params` will not do on a fitted model: XGBoost's rewrites all of the booster's settings,
+    some wrongly, and CatBoost's refuses.
+    """
+    before = {key: store.copy() for key, store in _stores(owner).items()}
+    owner.set_params(**dict.fromkeys(excess, threads))
+    try:
+        yield
+    finally:
+        for key, store in _stores(owner).items():
+            for name in excess.keys() & store.keys() if key in before else ():
+                if name in before[key]:
+                    store[name] = before[key][name]
+                else:
+                    del store[name]
+        if hasattr(owner, "get_booster") and owner.__sklearn_is_fitted__():
+            # XGBoost predicts with the booster's own setting, where 0 means all cores.
+            wanted = excess.get("nthread", excess.get("n_jobs"))
+            owner.get_booster().set_param("nthread", wanted or 0)
+
+
+def _stores(owner: Any) -> dict[str | None, dict[str, Any]]:
+    """Return where parameters are kept: the attributes and, for **kwargs, dicts among them."""
+    state = getattr(owner, "__dict__", {})
+    return {None: state} | {k: v for k, v in state.items() if type(v) is dict and k[-1] != "_"}
 
 
 def within_limit(fitted: Any) -> Any:
-    """Return a fitted model, or a shallow copy whose `n_jobs` is within the budget.
+    """Return a fitted model, or a shallow copy whose thread parameters are within the job's share.
 
     Several threads may be predicting with the model, so `capped`, which edits it, will not do.
     """
-    threads, changes = current(), {}
-    if threads is None:
+    if (threads := current()) is None:
         return fitted
-    state = getattr(fitted, "__dict__", {})
-    if "n_jobs" in state and _exceeds(fitted, state["n_jobs"], threads):
-        changes["n_jobs"] = threads
-    if (
-        "estimator_" in state
-        and (inner := within_limit(state["estimator_"])) is not state["estimator_"]
-    ):
-        changes["estimator_"] = inner
+    stores, changes = _stores(fitted), {}
+    state = stores.pop(None)
+    if "n_jobs" in state or not _ALIASES.isdisjoint(state):
+        changes = dict.fromkeys(_excess(fitted, state, threads).keys() & state.keys(), threads)
+    for key, store in stores.items():
+        if shared := changes.keys() & store.keys():
+            changes[key] = store | dict.fromkeys(shared, threads)  # type: ignore[index,assignment]
+    inner = state.get("estimator_")
+    if inner is not None and (limited := within_limit(inner)) is not inner:
+        changes["estimator_"] = limited
     if not changes:
         return fitted
     twin = object.__new__(type(fitted))
@@ -79,16 +109,14 @@ def within_limit(fitted: Any) -> Any:
     return twin
 
 
-def _excess(estimator: Any, threads: int) -> Iterator[tuple[Any, str, Any]]:
-    for _, owner, parameters in parts(estimator):
-        for name in _THREAD_PARAMETERS & declared(owner):
-            if _exceeds(owner, parameters.get(name), threads):
-                yield owner, name, parameters.get(name)
-
-
-def _exceeds(owner: Any, value: Any, threads: int) -> bool:
-    """Whether a thread parameter of `owner` with this value may use more than `threads`."""
-    if value is None:
-        # scikit-learn's None follows joblib's configuration; to the boosters it means all cores.
-        return not type(owner).__init__.__module__.startswith("sklearn.")
-    return not 1 <= value <= threads
+def _excess(owner: Any, parameters: Mapping[str, Any], threads: int) -> dict[str, Any]:
+    """Return the thread parameters that may use more than `threads`, with their values."""
+    given = {
+        name: parameters[name]
+        for name in (_THREAD_PARAMETERS | _ALIASES) & parameters.keys()
+        if isinstance(parameters[name], numbers.Real)
+    }
+    # scikit-learn's None follows joblib's configuration; to the boosters it means all cores.
+    if not given and not is_sklearns(owner):
+        return {n: None for n in _THREAD_PARAMETERS & declared(owner) if parameters.get(n) is None}
+    return {name: value for name, value in given.items() if not 1 <= value <= threads}

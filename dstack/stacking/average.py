@@ -11,8 +11,8 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import Classes
-from dstack.data.rows import indexable, take
-from dstack.models.columns import Seen, align
+from dstack.models.average import mean_output, predict_average
+from dstack.models.columns import Seen
 
 
 def _members_have(method: str) -> Callable[[FoldAverage], bool]:
@@ -51,38 +51,24 @@ class FoldAverage(BaseEstimator):
 
     def mean(self, method: str, respond: Callable[[Any], Any]) -> Any:
         """Average `respond(model)`, the output of `method`, over the fold models."""
-        outputs = [
-            align(respond(member), method, seen, self._classes)
-            for member, seen in zip(self.estimators_, self._seen, strict=True)
-        ]
-        if isinstance(outputs[0], list):
-            return [np.mean(label, axis=0) for label in zip(*outputs, strict=True)]
-        return np.mean(outputs, axis=0)
+        return mean_output(map(respond, self.estimators_), self._seen, self._classes, method)
 
-    def _mean_of(self, method: str, X: Any) -> Any:
-        return self.mean(method, lambda member: getattr(member, method)(take(indexable(X))))
+    def _respond(self, method: str, X: Any) -> Any:
+        return predict_average(self.estimators_, self._seen, self._classes, method, X)
 
     @available_if(_members_have("predict_proba"))
     def predict_proba(self, X: Any) -> Any:
         """Return the mean probabilities."""
-        return self._mean_of("predict_proba", X)
+        return self._respond("predict_proba", X)
 
     @available_if(_members_have("decision_function"))
     def decision_function(self, X: Any) -> Any:
         """Return the mean margins."""
-        return self._mean_of("decision_function", X)
+        return self._respond("decision_function", X)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the mean value, or the code of the class with the best mean score."""
-        if self._classes is None:
-            return self._mean_of("predict", X)
-        proba = hasattr(self, "predict_proba")
-        scores = self.predict_proba(X) if proba else self.decision_function(X)
-        if isinstance(scores, list):
-            return np.column_stack([label.argmax(axis=1) for label in scores])
-        if scores.ndim == 1 or isinstance(self._classes, list):
-            return (scores > (0.5 if proba else 0)).astype(int)
-        return scores.argmax(axis=1)
+        return self._respond("predict", X)
 
     def __sklearn_tags__(self) -> Tags:
         members = getattr(self, "estimators_", None)

@@ -251,3 +251,45 @@ def test_a_model_may_predict_nan_for_a_search_over_a_final_estimator_that_takes_
         for kind in (StackingRegressor, ensemble.StackingRegressor)
     )
     assert_allclose(ours, theirs)
+
+
+class Columns(dict):
+    """A dict of arrays that slices by rows."""
+
+    @property
+    def shape(self):
+        return (len(self["a"]),)
+
+    def __getitem__(self, key):
+        if isinstance(key, str):
+            return super().__getitem__(key)
+        return Columns({name: cells[key] for name, cells in self.items()})
+
+
+class Records:
+    """A data set that gives one row at a time."""
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, i):
+        return {"a": X[i, :2], "b": X[i, 2:]}
+
+
+def side_by_side(rows):
+    if isinstance(rows, Columns):
+        return np.hstack([rows["a"], rows["b"]])
+    return np.array([np.r_[rows[i]["a"], rows[i]["b"]] for i in range(len(rows))])
+
+
+@pytest.mark.parametrize("rows", [Columns(a=X[:, :2], b=X[:, 2:]), Records()])
+def test_any_object_that_slices_by_rows_reaches_the_models(rows, where):
+    model = make_pipeline(FunctionTransformer(side_by_side), Ridge())
+    stack = StackingRegressor([("m", model)], cv=2, **where).fit(rows, y)
+    expected = StackingRegressor([("m", Ridge())], cv=2, n_jobs=1).fit(X, y).predict(X)
+    assert_allclose(stack.predict(rows), expected)
+
+
+def test_a_plain_dict_has_no_rows():
+    with pytest.raises(TypeError, match="slices by rows, got dict"):
+        StackingRegressor([("m", Ridge())]).fit({"a": X}, y)
