@@ -9,17 +9,16 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_consistent_length, check_random_state
-from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import check_is_fitted, check_scalar, column_or_1d
 
 from dstack.data.labels import check_values, decode_labels, encode_labels
-from dstack.data.rows import indexable, take
-from dstack.models.cloning import fresh
+from dstack.data.lazy import gather_labels
+from dstack.data.rows import Rows, indexable, take
 from dstack.models.metadata import last_step
+from dstack.models.parts import fresh
 from dstack.models.relabel import relabel
-from dstack.plan.fit import apply_step
-from dstack.wrappers.boosters import Part, stopper_for
-from dstack.wrappers.validation_rows import validation_mask
+from dstack.wrappers.boosters import Part, class_factors, library_of
+from dstack.wrappers.validation_rows import validation_splits
 from dstack.wrappers.wrapper import Wrapper
 
 
@@ -41,6 +40,11 @@ class EarlyStopping(Wrapper):
         The share of the rows to stop on: stratified by class, or whole groups, or the latest.
     random_state : int, RandomState or None, default=None
         Seeds the choice of those rows.
+    n_splits : int or None, default=None
+        None keeps the booster that was stopped, which never learns from the validation rows. A
+        number stops it on that many disjoint validation sets, and then fits it on all the rows
+        for the mean of the best rounds. That takes `n_splits + 1` fits, and is steadier and more
+        accurate on small tables: try 3, with `validation_fraction=0.2`.
 
     Attributes
     ----------
@@ -48,6 +52,8 @@ class EarlyStopping(Wrapper):
         The fitted copy of `estimator`. It knows classes by their positions in `classes_`.
     n_iter_ : int
         The number of rounds kept.
+    feature_importances_ : ndarray
+        The booster's, if it has them. In a pipeline, those of the columns that reach it.
 
     Examples
     --------
@@ -63,17 +69,22 @@ class EarlyStopping(Wrapper):
     # Without these the validation rows would be wrong, so nobody should have to ask for them.
     __metadata_request__fit = {"sample_weight": True, "groups": True, "time_ordered": True}  # noqa: RUF012
 
+    n_splits: int | None = None  # Pickles from before this parameter lack it.
+
     def __init__(
         self,
         estimator: Any,
         n_iter_no_change: int = 50,
         validation_fraction: float = 0.1,
         random_state: Any = None,
+        *,
+        n_splits: int | None = None,
     ) -> None:
         self.estimator = estimator
         self.n_iter_no_change = n_iter_no_change
         self.validation_fraction = validation_fraction
         self.random_state = random_state
+        self.n_splits = n_splits
 
     def fit(
         self,
@@ -85,7 +96,7 @@ class EarlyStopping(Wrapper):
         time_ordered: bool = False,
         **booster_params: Any,
     ) -> Self:
-        """Set the validation rows aside, and boost on the others.
+        """Set validation rows aside, and boost on the others until the loss stops falling.
 
         Parameters
         ----------
@@ -104,6 +115,49 @@ class EarlyStopping(Wrapper):
         -------
         self
         """
+        self._check_parameters()
+        library = library_of(last_step(self.estimator))
+        if y is None:
+            raise ValueError("EarlyStopping requires y to be passed, but the target y is None.")
+        X = indexable(X)
+        given = gather_labels(X, {"y": y, "sample_weight": sample_weight, "groups": groups})
+        y, sample_weight, groups = given.values()
+        # XGBoost takes only codes, and LightGBM 4.7 codes y but not the validation labels.
+        y, classes = encode_labels(y) if is_classifier(self) else (check_values(y), None)
+        weight = None if sample_weight is None else column_or_1d(sample_weight, dtype=float)
+        check_consistent_length(X, y, weight, groups)
+        template = fresh(self.estimator)
+        if isinstance(classes, np.ndarray):
+            relabel(template, classes)
+        factors = None if classes is None else class_factors(last_step(template), y)
+
+        def part(rows: Rows, factors: np.ndarray | None = None) -> Part:
+            scales = [take(each, rows) for each in (weight, factors) if each is not None]
+            return Part(take(X, rows), take(y, rows), np.prod(scales, axis=0) if scales else None)
+
+        best = []
+        for train_rows, valid_rows in self._splits(y, weight, groups, time_ordered):
+            estimator = fresh(template)
+            booster, train, valid = _fit_steps(
+                estimator, part(train_rows), part(valid_rows, factors)
+            )
+            best.append(library.stop(booster, train, valid, self.n_iter_no_change, booster_params))
+        rounds = round(float(np.mean(best)))
+        if self.n_splits is not None:
+            fixed, estimator = library.fixed(booster, rounds), template
+            booster, train = _fit_steps(estimator, part(None))
+            booster.set_params(**fixed)
+        elif not library.keeps_best and rounds < booster.n_iter_:
+            # scikit-learn has no public way to drop the rounds after the best one.
+            booster.set_params(**library.fixed(booster, rounds))
+        else:
+            train = None
+        if train is not None:
+            booster.fit(train.X, train.y, sample_weight=train.weight, **booster_params)
+        self.estimator_, self.n_iter_, self._classes = estimator, rounds, classes
+        return self
+
+    def _check_parameters(self) -> None:
         check_scalar(self.n_iter_no_change, "n_iter_no_change", numbers.Integral, min_val=1)
         check_scalar(
             self.validation_fraction,
@@ -113,58 +167,40 @@ class EarlyStopping(Wrapper):
             max_val=1,
             include_boundaries="neither",
         )
-        stop = stopper_for(last_step(self.estimator))
-        if y is None:
-            raise ValueError("EarlyStopping requires y to be passed, but the target y is None.")
-        X = indexable(X)
-        # XGBoost takes only codes, and LightGBM 4.7 codes y but not the validation labels.
-        y, classes = encode_labels(y) if is_classifier(self) else (check_values(y), None)
-        weight = None if sample_weight is None else column_or_1d(sample_weight, dtype=float)
-        check_consistent_length(X, y, weight, groups)
+        if self.n_splits is None:
+            return
+        check_scalar(self.n_splits, "n_splits", numbers.Integral, min_val=1)
+        if self.n_splits * self.validation_fraction > 1 + 1e-9:
+            raise ValueError(
+                f"n_splits={self.n_splits} validation sets of validation_fraction="
+                f"{self.validation_fraction} would need more rows than there are. Lower either."
+            )
 
-        held = self._validation_mask(y, weight, groups, time_ordered)
-        train, valid = (
-            Part(take(X, rows), y[rows], None if weight is None else weight[rows])
-            for rows in (np.flatnonzero(~held), np.flatnonzero(held))
-        )
-        estimator = fresh(self.estimator)
-        if isinstance(classes, np.ndarray):
-            relabel(estimator, classes)
-        booster, train, valid = _through_steps(estimator, train, valid)
-        if (by_class := getattr(booster, "class_weight", None)) is not None:
-            # Judged without them, a booster that learns with class weights seems only to worsen.
-            factor = compute_sample_weight(by_class, y)[held]
-            valid = valid._replace(weight=factor if weight is None else factor * weight[held])
-        self.n_iter_ = int(stop(booster, train, valid, self.n_iter_no_change, booster_params))
-        self.estimator_, self._classes = estimator, classes
-        return self
-
-    def _validation_mask(self, y: np.ndarray, weight: Any, groups: Any, ordered: bool) -> Any:
+    def _splits(self, y: np.ndarray, weight: Any, groups: Any, ordered: bool) -> list[Any]:
         # A row of no weight cannot say when to stop, so the choice is among the others.
         counted = np.ones(len(y), dtype=bool) if weight is None else weight != 0
-        labels = _codes(y[counted]) if is_classifier(self) and y.ndim == 1 else None
-        groups = None if groups is None else _codes(np.asarray(groups)[counted])
-        held = np.zeros(len(y), dtype=bool)
-        if counted.sum() > 1:
-            held[counted] = validation_mask(
-                int(counted.sum()),
-                self.validation_fraction,
-                check_random_state(self.random_state),
-                labels=labels,
-                groups=groups,
-                time_ordered=ordered,
-            )
-        if not held.any():
-            among = "" if groups is None else f" in {len(np.unique(groups))} group(s)"
-            raise ValueError(
-                f"EarlyStopping can spare none of its {counted.sum()} sample(s) of non-zero weight"
-                f"{among} to stop on, since every class must be left to learn from. Give it more "
-                "rows or groups, or use the booster without the wrapper."
-            )
-        return held
+        groups = None if groups is None else np.asarray(groups)
+        splits = validation_splits(
+            counted,
+            self.n_splits or 1,
+            self.validation_fraction,
+            check_random_state(self.random_state),
+            labels=y if is_classifier(self) and y.ndim == 1 else None,
+            groups=groups,
+            time_ordered=ordered,
+        )
+        if found := list(splits):
+            return found
+        among = "" if groups is None else f" in {len(np.unique(groups[counted]))} group(s)"
+        raise ValueError(
+            f"EarlyStopping can spare none of its {counted.sum()} sample(s) of non-zero weight"
+            f"{among} to stop on, since every class must be left to learn from. Give it more "
+            "rows or groups, or use the booster without the wrapper."
+        )
 
     def _respond(self, method: str, X: Any) -> Any:
-        check_is_fitted(self)
+        if not hasattr(self, "estimator_"):  # The check reads the tags, slower than one row.
+            check_is_fitted(self)
         output = getattr(self.estimator_, method)(X)
         labelled = method == "predict" and self._classes is not None
         return decode_labels(output, self.classes_) if labelled else output
@@ -186,19 +222,21 @@ class EarlyStopping(Wrapper):
         """The names of those columns, where the booster records them."""
         return self.estimator_.feature_names_in_
 
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """The booster's importance of each column that it is given."""
+        return last_step(self.estimator_).feature_importances_
 
-def _codes(values: np.ndarray) -> np.ndarray:
-    return np.unique(values, return_inverse=True)[1]
 
-
-def _through_steps(estimator: Any, train: Part, valid: Part) -> tuple[Any, Part, Part]:
-    """Fit a pipeline's leading steps in place; return its booster and what that is given."""
+def _fit_steps(estimator: Any, train: Part, *others: Part) -> tuple[Any, ...]:
+    """Fit a pipeline's leading steps in place; return its booster, and the parts transformed."""
     if not isinstance(estimator, Pipeline):
-        return estimator, train, valid
+        return estimator, train, *others
     *steps, (name, last) = estimator.steps
     head = Pipeline([*steps, (name, "passthrough")], memory=estimator.memory)
     train = train._replace(X=head.fit_transform(train.X, train.y))
     estimator.steps = [*head.steps[:-1], (name, last)]
     for _, step in head.steps:
-        valid = valid._replace(X=apply_step(step, valid.X))
-    return _through_steps(last, train, valid)
+        if step is not None and not isinstance(step, str):
+            others = tuple(part._replace(X=step.transform(part.X)) for part in others)
+    return _fit_steps(last, train, *others)

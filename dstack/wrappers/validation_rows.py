@@ -2,7 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
+
+
+def validation_splits(
+    counted: np.ndarray,
+    n_splits: int,
+    fraction: float,
+    rng: np.random.RandomState,
+    *,
+    labels: np.ndarray | None = None,
+    groups: np.ndarray | None = None,
+    time_ordered: bool = False,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the rows to learn from and to stop on, for up to `n_splits` disjoint validation sets.
+
+    Only rows that are `counted` are stopped on. In time order, each set comes before the last,
+    and none is followed by its own training rows. The sets end when no row can be spared.
+    """
+    left, total = np.flatnonzero(counted), counted.sum()
+    usable = np.ones(len(counted), dtype=bool)
+    for _ in range(n_splits):
+        if len(left) < 2:
+            return
+        held = validation_mask(
+            len(left),
+            fraction * (total / len(left)),
+            rng,
+            labels=_codes(labels, left),
+            groups=_codes(groups, left),
+            time_ordered=time_ordered,
+        )
+        if not held.any():
+            return
+        valid, left = left[held], left[~held]
+        train = usable.copy()
+        train[valid] = False
+        yield np.flatnonzero(train), valid
+        usable = train if time_ordered else usable
+
+
+def _codes(values: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    return None if values is None else np.unique(values[rows], return_inverse=True)[1]
 
 
 def validation_mask(

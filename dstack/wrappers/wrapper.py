@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-import numpy as np
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
+
+from dstack.data.lazy import score_model
 
 
 def _inner_has(method: str) -> Any:
@@ -41,9 +41,7 @@ class Wrapper(MetaEstimatorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of a classifier, or the R² of a regressor."""
-        metric = accuracy_score if is_classifier(self) else r2_score
-        weight = None if sample_weight is None else np.asarray(sample_weight)
-        return metric(np.asarray(y), np.asarray(self.predict(X)), sample_weight=weight)
+        return score_model(self, X, y, sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, inner = super().__sklearn_tags__(), copy.deepcopy(get_tags(self.estimator))

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.datasets import make_classification, make_regression
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
@@ -14,7 +14,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from threadpoolctl import threadpool_limits
 
 from dstack.wrappers import EarlyStopping
-from dstack.wrappers.validation_rows import validation_mask
+from dstack.wrappers.validation_rows import validation_mask, validation_splits
 
 LIBRARIES = ["lightgbm", "xgboost", "catboost", "sklearn"]
 MOST = 400
@@ -153,6 +153,78 @@ def test_class_weights_count_in_the_validation_loss():
     assert output(by_class, X) == pytest.approx(output(by_row, X))
 
 
+@pytest.mark.parametrize(
+    ("library", "params"),
+    [
+        ("lightgbm", {"scale_pos_weight": 20}),
+        ("lightgbm", {"is_unbalance": True}),
+        ("xgboost", {"scale_pos_weight": 20}),
+        ("catboost", {"scale_pos_weight": 20}),
+        ("catboost", {"class_weights": [1, 20]}),
+        ("catboost", {"auto_class_weights": "Balanced"}),
+    ],
+)
+def test_a_booster_that_favours_the_rare_class_is_stopped_on_the_loss_that_it_learns(
+    library, params
+):
+    y = (np.arange(1050) % 21 == 0).astype(int)
+    X = np.random.default_rng(0).normal(size=(len(y), 3)) + y[:, None]
+    slow = {"learning_rate": 0.05, "max_depth": 2, **params}
+    model = EarlyStopping(booster(library, True, **slow), 10, 0.2).fit(X, y, time_ordered=True)
+
+    def loss(rounds):
+        proba = booster(library, True, rounds, **slow).fit(X[:840], y[:840]).predict_proba(X[840:])
+        return log_loss(y[840:], proba, sample_weight=1 + 19 * y[840:])
+
+    assert model.n_iter_ > 10
+    assert loss(model.n_iter_) < min(loss(model.n_iter_ + step) for step in (-1, 1))
+
+
+@pytest.mark.filterwarnings("error", "ignore:X does not have valid feature names, but LGBM")
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_with_splits_it_learns_from_all_rows_for_the_mean_of_the_best_rounds(library):
+    X, y = data(2)
+    weight = np.random.default_rng(0).exponential(size=len(y))
+    piped = make_pipeline(StandardScaler(), booster(library, True))
+    model = EarlyStopping(piped, 5, 0.2, n_splits=2)
+    model.fit(X, y, sample_weight=weight, time_ordered=True)
+    best = [
+        EarlyStopping(piped, 5, 60 / n)
+        .fit(X[:n], y[:n], sample_weight=weight[:n], time_ordered=True)
+        .n_iter_
+        for n in (300, 240)
+    ]
+    scaled = StandardScaler().fit_transform(X)
+    plain = booster(library, True, model.n_iter_).fit(scaled, y, sample_weight=weight)
+    assert model.n_iter_ == round(np.mean(best))
+    assert output(model, X) == pytest.approx(output(plain, scaled), rel=1e-5)
+    assert hasattr(model, "feature_importances_") == (library != "sklearn")
+    if library != "sklearn":
+        assert model.feature_importances_ == pytest.approx(plain.feature_importances_)
+
+
+@pytest.mark.filterwarnings("ignore:Found `")
+def test_the_refit_overrules_other_names_for_the_rounds_and_the_patience():
+    lightgbm = booster("lightgbm", False, num_iterations=MOST, early_stopping_round=5)
+    model = EarlyStopping(lightgbm, 5, random_state=0, n_splits=1).fit(*data(0))
+    assert model.estimator_.booster_.num_trees() == model.n_iter_ < MOST
+
+
+def test_catboost_is_refitted_at_the_rate_that_it_was_stopped_at():
+    catboost = booster("catboost", False, MOST, learning_rate=None)
+    stopped, refitted = (
+        EarlyStopping(catboost, 5, random_state=0, n_splits=n).fit(*data(0)) for n in (None, 1)
+    )
+    assert refitted.estimator_.tree_count_ == stopped.n_iter_ < MOST
+    assert refitted.estimator_.learning_rate_ == pytest.approx(stopped.estimator_.learning_rate_)
+
+
+def test_a_pickle_that_lacks_n_splits_can_be_cloned():
+    model = EarlyStopping(Ridge())
+    del model.n_splits
+    assert clone(model).n_splits is None
+
+
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     rows=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 8)), min_size=2, max_size=60),
@@ -162,16 +234,22 @@ def test_class_weights_count_in_the_validation_loss():
 )
 def test_every_class_is_left_to_learn_from_and_no_group_is_cut(rows, fraction, grouped, ordered):
     labels, groups = (np.unique(column, return_inverse=True)[1] for column in np.array(rows).T)
-    held = validation_mask(
-        len(rows),
+    splits = validation_splits(
+        np.ones(len(rows), dtype=bool),
+        3,
         fraction,
         np.random.RandomState(0),
         labels=labels,
         groups=groups if grouped else None,
         time_ordered=ordered,
     )
-    assert set(labels[~held]) == set(labels)
-    assert not (grouped and not ordered and set(groups[held]) & set(groups[~held]))
+    stopped_on = set()
+    for train, valid in splits:
+        assert set(labels[train]) == set(labels)
+        assert not (grouped and not ordered and set(groups[valid]) & set(groups[train]))
+        assert not set(valid) & {*train, *stopped_on}
+        assert not (ordered and stopped_on & set(train))
+        stopped_on.update(valid)
 
 
 def mask(**keywords):
@@ -200,6 +278,8 @@ def test_a_giant_group_is_kept_for_learning():
         ({"estimator": Ridge()}, {}, TypeError, "cannot stop Ridge"),
         ({"n_iter_no_change": 0}, {}, ValueError, "n_iter_no_change == 0"),
         ({"validation_fraction": 1}, {}, ValueError, "validation_fraction == 1"),
+        ({"n_splits": 0}, {}, ValueError, "n_splits == 0"),
+        ({"n_splits": 11}, {}, ValueError, "more rows than there are"),
         ({}, {"groups": ["a"] * 300}, ValueError, "in 1 group"),
         ({}, {"groups": [1, 2]}, ValueError, "inconsistent numbers"),
         ({}, {"sample_weight": np.zeros(300)}, ValueError, "non-zero weight"),
