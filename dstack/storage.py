@@ -107,12 +107,18 @@ def load(path: str | os.PathLike[str]) -> Any:
         )
     try:
         with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
-            return pickle.loads(pickled)
+            model = pickle.loads(pickled)
     except Exception as error:
         raise ValueError(
             f"The model in {path} cannot be rebuilt here: {error!r}. It needs the libraries and "
             f"modules that it was saved with{f' ({changes})' if changes else ''}."
         ) from error
+    # Version 0.1.0 kept the types that `dstack fit` chose in the manifest alone.
+    if "target" in manifest and getattr(model, "_schema", None) is None:
+        from dstack.data.schema import Schema
+
+        model._schema = Schema.from_manifest(manifest)
+    return model
 
 
 def read_manifest(path: str | os.PathLike[str]) -> Manifest:
@@ -137,6 +143,7 @@ def describe(model: Any) -> Manifest:
         "classes": [str(label) for label in model.classes_] if hasattr(classes, "dtype") else None,
         "leaderboard": board,
         "weights": getattr(model, "weights_", None) if board else None,
+        **(schema.to_manifest() if (schema := getattr(model, "_schema", None)) else {}),
     }
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import click
 
 import dstack
-from dstack.cli.console import Mistake, some, warn
+from dstack.cli.console import Mistake, note, warn
 from dstack.cli.options import DEFAULT_MODELS, MODELS, Dialect, Request
+from dstack.data.messages import DataError, DataMessage, DataNote, DataWarning, some
 
 _EXTRA = ("jinja2", "lightgbm", "matplotlib", "skrub")
 # A small fold has fewer rows than landmarks, and uses them all; LightGBM 4.6 names columns itself.
@@ -48,6 +49,10 @@ def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
                      help="Lines above the header, such as a title."),
         click.option("--dates", type=click.Choice(["dmy", "mdy", "ymd"]),
                      help="The order of day, month and year in 01/02/24."),
+        click.option("--missing", metavar="MARK", multiple=True,
+                     help="Also means a missing value, such as -200. Repeat for more."),
+        click.option("--not-missing", metavar="MARK", multiple=True,
+                     help="Is a label and no missing value, such as NA. Repeat for more."),
     ]  # fmt: skip
     for option in reversed(options):
         command = option(command)
@@ -64,13 +69,21 @@ def _plain_messages(*needs: str) -> Iterator[None]:
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _HARMLESS)
-        warnings.showwarning = lambda message, *where, **more: warn(str(message))
+        warnings.simplefilter("always", DataWarning)
+        warnings.showwarning = _show_warning
         try:
             yield
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
+        except DataError as error:
+            raise Mistake(error.for_command_line) from error
         except OSError as error:
             raise Mistake(str(error)) from error
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    text = message.for_command_line if isinstance(message, DataMessage) else str(message)
+    (note if isinstance(message, DataNote) else warn)(text)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -11,7 +11,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
-from dstack.cli.columns import Column
+from dstack.data.columns import Column
 
 _ONE_HOTS = 32
 _WIDTHS = {"number": 1, "date": 5, "text": 16}

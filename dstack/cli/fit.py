@@ -9,23 +9,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from sklearn.model_selection import TimeSeriesSplit
 
 import dstack
 from dstack import storage
 from dstack.cli import training
-from dstack.cli.columns import Column
 from dstack.cli.console import Mistake, note, say, warn
 from dstack.cli.folds import choose_folds
-from dstack.cli.notation import Notation
 from dstack.cli.options import Dialect, Request
-from dstack.cli.output import check_outputs
-from dstack.cli.parquet_table import ParquetTable
 from dstack.cli.portfolio import base_models
 from dstack.cli.show import describe_columns, describe_results, describe_task
-from dstack.cli.sources import open_table
+from dstack.cli.tables.output import check_outputs
+from dstack.cli.tables.parquet import ParquetTable
+from dstack.cli.tables.sources import open_table
 from dstack.cli.training import Training
+from dstack.data.messages import DataError
+from dstack.data.notation import Notation
 from dstack.engine import threads as thread_limits
 from dstack.storage import Manifest
 
@@ -33,7 +32,7 @@ from dstack.storage import Manifest
 def run(request: Request, dialect: Dialect) -> None:
     """Fit and save a stack. The model is on disk before anything optional is begun."""
     _check(request)
-    data = _read(request, dialect)
+    data = read_table(request, dialect)
     cv, folds = choose_folds(request, data)
     facts = _facts(request, data) | {"folds": folds}
     say(f"{describe_columns(facts)}\n\n{describe_task(facts)}\n")
@@ -46,7 +45,8 @@ def run(request: Request, dialect: Dialect) -> None:
         stack = _stack(request, data, cv, memory)
         note(f"Fitting {', '.join(name for name, _ in stack.estimators)}.")
         with _failures(request):
-            stack.fit(data.X, data.y, **data.metadata)
+            stack.fit(data.table.X, data.y, **data.metadata)
+        stack._schema = data.table.schema
         # These mean nothing where the model is used, and its file must not name this package.
         stack.set_params(memory=None, scheduler=None, verbose=0)
         if request.time is not None:
@@ -80,10 +80,14 @@ def _check(request: Request) -> None:
     check_outputs([request.out, request.report], [Path(request.table)])
 
 
-def _read(request: Request, dialect: Dialect) -> Training:
+def read_table(request: Request, dialect: Dialect) -> Training:
+    """Read, type and check the training table. Large Parquet stays on disk."""
     table = open_table(request.table, dialect)
     roles = training.assign_roles(table, request)
-    notation = Notation(table.sep, dialect.decimal, dialect.dates)
+    notation = Notation(
+        table.sep, dialect.decimal, dialect.dates,
+        missing=dialect.missing, not_missing=dialect.not_missing,
+    )  # fmt: skip
     if isinstance(table, ParquetTable) and sum(table.sizes) * len(roles.used) > training.MAX_CELLS:
         from dstack.cli.large import read_lazily
 
@@ -112,7 +116,7 @@ def _verdict(request: Request, data: Training, stack: Any) -> str | None:
     note("Evaluating the stack by nested cross-validation.")
     try:
         with _failures(request):
-            return str(dstack.evaluate(stack, data.X, data.y, **data.metadata))
+            return str(dstack.evaluate(stack, data.table.X, data.y, **data.metadata))
     except Mistake as error:
         warn(f"The model is saved, but there is no verdict. {error.message}")
         return None
@@ -134,7 +138,8 @@ def _failures(request: Request) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:
-        text = " ".join([str(error), *getattr(error, "__notes__", [])[:1]])
+        said = error.for_command_line if isinstance(error, DataError) else str(error)
+        text = " ".join([said, *getattr(error, "__notes__", [])[:1]])
         if isinstance(error, TimeoutError) and request.time_limit is not None:
             text += " Raise --time-limit, or choose quicker --models."
         raise Mistake(f"The fit failed: {text}") from error
@@ -147,19 +152,7 @@ def _facts(request: Request, data: Training) -> Manifest:
         "target": data.target.name,
         "task": data.target.task,
         "class_rows": data.target.classes,
-        "rows": data.rows,
+        "rows": data.table.rows,
         "rows_without_target": data.unlabelled,
-        "dates": data.notation.dates,
-        "columns": [_summary(column, data.sample[column.name]) for column in data.columns],
+        **data.table.schema.to_manifest(),
     }
-
-
-def _summary(column: Column, values: pd.Series) -> dict[str, Any]:
-    missing = values == "" if column.type == "text" else values.isna()
-    entry = column.to_manifest() | {"missing": float(missing.mean())}
-    if column.type in ("number", "date") and not missing.all():
-        ends = values.min(), values.max()
-        entry["range"] = [
-            float(end) if column.type == "number" else str(end.date()) for end in ends
-        ]
-    return entry

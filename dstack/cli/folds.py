@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
-from dstack.cli.console import Mistake, count
+from dstack.cli.console import Mistake
 from dstack.cli.options import Request
 from dstack.cli.training import Training
+from dstack.data.messages import count
 
 
 def choose_folds(request: Request, data: Training) -> tuple[Any, str]:
@@ -26,7 +27,7 @@ def choose_folds(request: Request, data: Training) -> tuple[Any, str]:
             )
         return folds, f"{count(n, 'fold')} in the order of {request.time!r}"
     words = f"{k} folds" + (f" that keep each {request.group!r} whole" if request.group else "")
-    if not data.in_memory:
+    if not data.table.in_memory:
         return k, words
     if request.group is not None:
         splitter = model_selection.StratifiedGroupKFold if classify else model_selection.GroupKFold

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import dask
 import dask.dataframe as dd
-import numpy as np
 import pandas as pd
 
-from dstack.cli.columns import Column, Converter
-from dstack.cli.console import Mistake, count, note
-from dstack.cli.notation import Notation
+from dstack.auto import table_checks as checks
+from dstack.auto.table import REMEDIES, SAMPLE_CELLS, sampled_partitions, type_columns
+from dstack.cli.console import Mistake, note
 from dstack.cli.options import Request
-from dstack.cli.parquet_table import ParquetTable, read_piece
-from dstack.cli.suspects import warn_of_suspects
-from dstack.cli.target import MAX_CLASSES, Target, choose_target, has_target
-from dstack.cli.training import REMEDY, Roles, Training, check_size, choose_columns, metadata_of
-
-_SAMPLE_CELLS = 4_000_000
-_SAMPLE_PIECES = 32
+from dstack.cli.tables.parquet import ParquetTable, read_piece
+from dstack.cli.target import Target, choose_target, has_target
+from dstack.cli.training import Roles, Training, check_size, metadata_of
+from dstack.data.columns import Column
+from dstack.data.convert import Converter
+from dstack.data.messages import count
+from dstack.data.notation import Notation
 
 
 def read_lazily(
@@ -40,16 +40,16 @@ def read_lazily(
     starts = itertools.accumulate(table.sizes, initial=0)
     pieces = [pair for *pair, size in zip(table.pieces, starts, table.sizes, strict=False) if size]
 
-    counts, rows = _count_targets(table, roles.target)
+    counts, rows = _count_targets(table, roles.target, notation)
     check_size(rows, roles, request)
-    cells = _sample(table, pieces, roles, request.seed)
+    cells = _sample(table, pieces, roles, notation, request.seed)
     notation.settle_decimal(roles.amounts(cells))
     # Every worker must read numbers alike, whatever its own rows suggest.
     notation.decimal = notation.decimal or "."
-    target = choose_target(counts, cells[roles.target], request, notation)
-    columns = choose_columns(cells, roles, notation)
-    X = Converter(columns, notation, REMEDY)(cells)
-    warn_of_suspects(X, target.convert(cells[roles.target], notation), columns, target)
+    target = choose_target(cells[roles.target], request.task, notation, counts)
+    typed = type_columns(cells, roles.features, notation, roles.categories)
+    columns, y = list(typed.columns), target.convert(cells[roles.target], notation)
+    checks.warn_of_ids_and_leaks(typed.X, y, columns, classify=target.classes is not None)
     weights = metadata_of(cells, roles, notation).get("sample_weight", pd.Series([1.0]))
 
     reader = _Reader(table.schema, roles, columns, target, notation, weights.mean() or 1.0)
@@ -58,10 +58,8 @@ def read_lazily(
         frame = dd.from_map(reader, pieces, meta=reader.convert(cells).iloc[:0], label="read")
     extras = {"groups": roles.group, "sample_weight": roles.weight}
     metadata = {keyword: frame[name] for keyword, name in extras.items() if name is not None}
-    features, unlabelled = frame[[column.name for column in columns]], sum(table.sizes) - rows
-    return Training(
-        features, frame[roles.target], metadata, columns, target, notation, rows, unlabelled, X
-    )
+    typed = replace(typed, X=frame[[column.name for column in columns]], rows=rows)
+    return Training(typed, frame[roles.target], metadata, target, sum(table.sizes) - rows)
 
 
 class _Reader:
@@ -76,11 +74,11 @@ class _Reader:
 
     def __call__(self, piece: list[Any]) -> pd.DataFrame:
         cells = read_piece(piece[0], self.schema, self.roles.used, piece[1])
-        return self.convert(cells[has_target(cells[self.roles.target])])
+        return self.convert(cells[has_target(cells[self.roles.target], self.notation)])
 
     def convert(self, cells: pd.DataFrame) -> pd.DataFrame:
         roles = self.roles
-        frame = Converter(self.columns, self.notation, REMEDY)(cells)
+        frame = Converter(self.columns, self.notation, REMEDIES)(cells)
         frame[roles.target] = self.target.convert(cells[roles.target], self.notation)
         metadata = metadata_of(cells, roles, self.notation)
         if roles.group is not None:
@@ -90,26 +88,28 @@ class _Reader:
         return frame.reset_index(drop=True)
 
 
-def _count_targets(table: ParquetTable, name: str) -> tuple[pd.Series, int]:
+def _count_targets(table: ParquetTable, name: str, notation: Notation) -> tuple[pd.Series, int]:
     """Count the rows that have a target, and each value while there are few enough for classes."""
     counts, rows = None, 0
     for batch in table.batches([name]):
-        cells = batch[name][has_target(batch[name])]
+        cells = batch[name][has_target(batch[name], notation)]
         rows += len(cells)
         if counts is None:
             counts = cells.value_counts()
-        elif len(counts) <= 10 * MAX_CLASSES:
+        elif len(counts) <= 10 * checks.MAX_CLASSES:
             counts = counts.add(cells.value_counts(), fill_value=0)
     return counts, rows
 
 
-def _sample(table: ParquetTable, pieces: list[Any], roles: Roles, seed: int) -> pd.DataFrame:
+def _sample(
+    table: ParquetTable, pieces: list[Any], roles: Roles, notation: Notation, seed: int
+) -> pd.DataFrame:
     """Return random labelled rows, from row groups all over the table."""
-    chosen = np.unique(np.linspace(0, len(pieces) - 1, _SAMPLE_PIECES).astype(int))
-    each = max(1, _SAMPLE_CELLS // len(roles.used) // len(chosen))
+    chosen = sampled_partitions(len(pieces))
+    each = max(1, SAMPLE_CELLS // len(roles.used) // len(chosen))
     parts = []
     for piece, start in (pieces[i] for i in chosen):
         cells = read_piece(piece, table.schema, roles.used, start)
-        cells = cells[has_target(cells[roles.target])]
+        cells = cells[has_target(cells[roles.target], notation)]
         parts.append(cells.sample(min(each, len(cells)), random_state=seed).sort_index())
     return pd.concat(parts)

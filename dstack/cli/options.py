@@ -26,6 +26,8 @@ class Dialect(NamedTuple):
     encoding: str = "utf-8"
     skip: int = 0
     dates: str | None = None
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
 
 
 class Request(NamedTuple):
@@ -34,18 +36,18 @@ class Request(NamedTuple):
     table: str
     target: str
     out: Path
-    group: str | None
-    time: str | None
-    weight: str | None
-    drop: tuple[str, ...]
-    category: tuple[str, ...]
-    task: str
-    models: tuple[str, ...]
-    folds: int
-    evaluate: bool
-    time_limit: float | None
-    cache: Path | None
-    scheduler: str | None
-    jobs: int
-    seed: int
-    report: Path | None
+    group: str | None = None
+    time: str | None = None
+    weight: str | None = None
+    drop: tuple[str, ...] = ()
+    category: tuple[str, ...] = ()
+    task: str = "auto"
+    models: tuple[str, ...] = DEFAULT_MODELS
+    folds: int = 5
+    evaluate: bool = False
+    time_limit: float | None = None
+    cache: Path | None = None
+    scheduler: str | None = None
+    jobs: int = -1
+    seed: int = 0
+    report: Path | None = None

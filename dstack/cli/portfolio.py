@@ -27,7 +27,7 @@ _LANDMARKS = 300
 def base_models(request: Request, data: Training) -> list[tuple[str, Any]]:
     """Return the models that were asked for, set for this table."""
     maker = _Maker(request, data)
-    leaves = int(np.clip(np.sqrt(data.rows) / 2, 24, 255))
+    leaves = int(np.clip(np.sqrt(data.table.rows) / 2, 24, 255))
     # Gamma loss makes effects multiply, as they do in prices and durations.
     ratios = {"objective": "gamma", "metric": "l2"} if maker.skewed else {}
     recipes = {
@@ -60,12 +60,12 @@ class _Maker:
         self.classes = len(data.target.classes or ())
         self.kind = "Classifier" if self.classes else "Regressor"
         self.skewed = (
-            data.in_memory
+            data.table.in_memory
             and not self.classes
             and data.y.min() > 0
             and pd.Series(data.y).skew() > 1
         )
-        self.labels, self.one_hots, self.numbers = widths(data.columns)
+        self.labels, self.one_hots, self.numbers = widths(data.table.columns)
 
     def booster(self, patience: int, **settings: Any) -> Any:
         import lightgbm
@@ -76,7 +76,7 @@ class _Maker:
             n_estimators=2000, reg_lambda=1, min_data_per_group=20, cat_smooth=20,
             max_cat_to_onehot=8, force_col_wise=True, verbose=-1, **settings,
         )  # fmt: skip
-        steps = [as_codes(self.data.columns, self.seed), EarlyStopping(booster, patience)]
+        steps = [as_codes(self.data.table.columns, self.seed), EarlyStopping(booster, patience)]
         return self._within(_MATRIX_CELLS // (self.labels + self.numbers), *steps)
 
     def forest(self, family: str, max_features: float) -> Any:
@@ -87,7 +87,7 @@ class _Maker:
             max_features=max_features,
             # Larger leaves keep the model file from growing with the rows and the classes.
             min_samples_leaf=max(
-                2, min(self.data.rows, _FOREST_ROWS) * (10 + self.classes) // 50_000
+                2, min(self.data.table.rows, _FOREST_ROWS) * (10 + self.classes) // 50_000
             ),
         )
         most = min(_FOREST_ROWS, _MATRIX_CELLS // (self.one_hots + self.numbers))
@@ -95,7 +95,7 @@ class _Maker:
 
     def linear(self) -> Any:
         ranks = QuantileTransformer(n_quantiles=50, random_state=self.seed)
-        curves = as_dense(self.data.columns, self.seed, ranks, SplineTransformer(4, 2))
+        curves = as_dense(self.data.table.columns, self.seed, ranks, SplineTransformer(4, 2))
         most = _MATRIX_CELLS // (self.one_hots + 5 * self.numbers) // 4  # ridge makes copies
         return self._within(most, curves, self._ridge(1))
 
@@ -106,7 +106,7 @@ class _Maker:
         return self._within(most, self._scaled(), features, self._ridge(20))
 
     def _scaled(self) -> Any:
-        return as_dense(self.data.columns, self.seed, StandardScaler())
+        return as_dense(self.data.table.columns, self.seed, StandardScaler())
 
     def _ridge(self, C: float) -> Any:
         if self.classes:
@@ -123,5 +123,5 @@ class _Maker:
         """Return a pipeline that learns from a sample, where all the rows would be too many."""
         *middle, last = steps
         pipeline = Pipeline([("encode", encoder), *(("map", s) for s in middle), ("model", last)])
-        fits = self.data.in_memory and self.data.rows <= most_rows
+        fits = self.data.table.in_memory and self.data.table.rows <= most_rows
         return pipeline if fits else Subsample(pipeline, most_rows)

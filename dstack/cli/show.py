@@ -10,7 +10,8 @@ from typing import Any
 from tabulate import tabulate
 
 from dstack import storage
-from dstack.cli.console import Mistake, count, say, some
+from dstack.cli.console import Mistake, say
+from dstack.data.messages import count, some
 from dstack.storage import Manifest
 
 SCORES = {"classification": "negative log loss", "regression": "negative RMSE"}
@@ -18,7 +19,7 @@ SCORES = {"classification": "negative log loss", "regression": "negative RMSE"}
 
 def run(path: Path) -> None:
     """Print what the manifest says."""
-    with understanding(path):
+    with reading_manifest(path):
         manifest = storage.read_manifest(path)
         libraries = {"Python": manifest["python"], **manifest["libraries"]}
         parts = [
@@ -32,7 +33,7 @@ def run(path: Path) -> None:
 
 
 @contextmanager
-def understanding(path: Path) -> Iterator[None]:
+def reading_manifest(path: Path) -> Iterator[None]:
     """Turn whatever is wrong with a model file into a message."""
     try:
         yield

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from dstack.cli.columns import Column, Converter, infer, labels_of
-from dstack.cli.console import Mistake, count, quoted, some
-from dstack.cli.notation import Notation
-from dstack.cli.options import Request
-from dstack.cli.table import place
-from dstack.cli.text import is_text, key, keys, spellings
+from dstack.auto.table_checks import check_classes, rare_classes
+from dstack.cli.console import Mistake
+from dstack.data.cells import is_text, key
+from dstack.data.columns import Column, infer, merged_labels
+from dstack.data.convert import Converter
+from dstack.data.messages import DataError, place, quoted
+from dstack.data.notation import Notation
 
-MAX_CLASSES = 100
 _FEW = 10
 
 
@@ -34,74 +34,64 @@ class Target:
     def convert(self, cells: pd.Series, notation: Notation) -> pd.Series:
         """Return the cells as the stack's y."""
         if self.classes is None:
-            return _amounts(cells, notation)
-        labels = keys(cells).map({key(label): label for label in self.classes})
+            return amounts(cells, notation)
+        labels = _classes_of(cells, self.classes, notation)
         whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
         return labels.astype("int64" if whole else object)
 
 
-def has_target(cells: pd.Series) -> pd.Series:
+def has_target(cells: pd.Series, notation: Notation) -> pd.Series:
     """Return whether each row has a value."""
     if cells.dtype.kind in "iuf":
-        return Notation().numbers(cells)[0].notna()
-    filled = spellings(cells).notna()
-    numbers, others = Notation(decimal=".").numbers(cells)
+        return notation.numbers(cells)[0].notna()
     # Among amounts, "-" or "none" is a gap; among labels it is a class.
-    amounts = is_text(cells) and others.empty and numbers.nunique() > _FEW
-    return numbers.notna() if amounts else filled
+    if is_text(cells) and notation.numbers(cells.iloc[:50])[1].empty:
+        numbers, others = notation.numbers(cells)
+        if others.empty and numbers.nunique() > _FEW:
+            return numbers.notna()
+    return notation.keys(cells).notna()
 
 
 def choose_target(
-    counts: pd.Series, cells: pd.Series, request: Request, notation: Notation
+    cells: pd.Series, task: str, notation: Notation, counts: pd.Series | None = None
 ) -> Target:
-    """Decide the task from some of the `cells`, and from how often each value is in the table."""
+    """Decide the task. If the cells are a sample, `counts` has each value's rows in the table."""
     name, kind = str(cells.name), infer(cells, notation).type
-    if kind == "date" and request.task != "classification":
+    if kind == "date" and task != "classification":
         raise Mistake(f"The target {quoted(name)} holds dates. Give it as a number, such as days.")
-    if request.task == "regression" or (
-        request.task == "auto" and _is_amount(cells, kind, notation)
+    if task == "regression" or (
+        task == "auto" and kind == "number" and _is_amount(cells, notation)
     ):
-        values = _amounts(cells, notation)
-        if values.nunique() == 1:
+        if amounts(cells, notation).nunique() == 1:
             raise Mistake(f"{place(cells)} and in every other: there is nothing to predict.")
         return Target(name, None)
 
-    spelled = counts.groupby(spellings(counts.index.to_series()).to_numpy()).sum()
+    counts = cells.value_counts() if counts is None else counts
+    spelled = counts.groupby(notation.labels(counts.index.to_series()).to_numpy()).sum()
     sizes = spelled.groupby(key).sum()
-    if len(sizes) > MAX_CLASSES:
-        raise Mistake(
-            f"The target {quoted(name)} has {len(sizes):,} different values, such as "
-            f"{some(spelled.index, 3)}, and the limit is {MAX_CLASSES} classes. Merge some, or "
-            "for amounts pass --task regression."
-        )
-    classes = {label: int(sizes[key(label)]) for label in labels_of(spelled)}
-    if len(classes) == 1:
-        raise Mistake(
-            f"The target {quoted(name)} has a single class, {some(classes)}. Add rows of another."
-        )
-    if rare := [label for label, n in classes.items() if n < 3]:
-        example = cells[keys(cells) == key(rare[0])]
-        raise Mistake(
-            f"{place(example) if len(example) else quoted(rare[0])}: a class of only "
-            f"{count(classes[rare[0]], 'row')}, and each needs 3. Correct, merge or delete "
-            f"{some(rare)}; or for amounts pass --task regression."
-        )
+    classes = {label: int(sizes[key(label)]) for label in merged_labels(spelled)}
+    check_classes(name, classes)
+    if message := rare_classes(classes, _classes_of(cells, classes, notation)):
+        raise DataError(*message)
     return Target(name, classes)
 
 
-def _is_amount(cells: pd.Series, kind: str | None, notation: Notation) -> bool:
-    if kind != "number":
-        return False
+def amounts(cells: pd.Series, notation: Notation) -> pd.Series:
+    """Return the target of a regression, and refuse any cell that is no finite number."""
+    name = str(cells.name)
+    remedies = "", "If the values are classes, pass --task classification."
+    values = Converter([Column(name, "number")], notation, remedies)(cells.to_frame())[name]
+    if values.isna().any():
+        raise Mistake(f"{place(cells[values.isna()])}. A target must be a finite number, or empty.")
+    return values
+
+
+def _classes_of(cells: pd.Series, classes: dict[str, int], notation: Notation) -> pd.Series:
+    return notation.keys(cells).map({key(label): label for label in classes})
+
+
+def _is_amount(cells: pd.Series, notation: Notation) -> bool:
     numbers, others = notation.numbers(cells)
     distinct = numbers.dropna().unique()
     fractions = len(distinct) > 2 and others.empty and bool((distinct != np.round(distinct)).any())
     return len(distinct) > _FEW or fractions
-
-
-def _amounts(cells: pd.Series, notation: Notation) -> pd.Series:
-    name = str(cells.name)
-    remedy = " If the values are classes, pass --task classification."
-    values = Converter([Column(name, "number")], notation, remedy)(cells.to_frame())[name]
-    if values.isna().any():
-        raise Mistake(f"{place(cells[values.isna()])}. A target must be a finite number, or empty.")
-    return values

@@ -9,28 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dstack.cli.columns import Column, Converter, as_category, infer
-from dstack.cli.console import Mistake, count, note, quoted, warn
-from dstack.cli.notation import Notation
+from dstack.auto import table_checks as checks
+from dstack.auto.table import TypedTable, type_columns
+from dstack.cli.console import Mistake, note, warn
 from dstack.cli.options import Request
-from dstack.cli.suspects import (
-    ends_in_total,
-    is_useless,
-    warn_if_misread,
-    warn_of_summaries,
-    warn_of_suspects,
-)
-from dstack.cli.table import Table, place
+from dstack.cli.tables.table import Table
 from dstack.cli.target import Target, choose_target, has_target
-from dstack.cli.text import keys
+from dstack.data.columns import infer
+from dstack.data.messages import count, place, quoted
+from dstack.data.notation import Notation
 
 MAX_CELLS = 50_000_000
 """The most that are held in memory. Parquet past this is left on disk; text is refused."""
 MAX_TEXT_BYTES = 1 << 30
 MAX_COLUMNS = 5_000
 MIN_ROWS_PER_FOLD = 4
-
-REMEDY = " --category COL reads the column as labels, and --drop COL leaves it out."
 
 
 class Roles(NamedTuple):
@@ -56,20 +49,11 @@ class Roles(NamedTuple):
 class Training:
     """What a stack is fitted on: pandas objects, or Dask's for a large table."""
 
-    X: Any
+    table: TypedTable
     y: Any
     metadata: dict[str, Any]
-    columns: list[Column]
     target: Target
-    notation: Notation
-    rows: int
     unlabelled: int
-    sample: pd.DataFrame
-    """X, or some of its rows."""
-
-    @property
-    def in_memory(self) -> bool:
-        return isinstance(self.X, pd.DataFrame)
 
 
 def assign_roles(table: Table, request: Request) -> Roles:
@@ -102,32 +86,37 @@ def read_training(table: Table, roles: Roles, request: Request, notation: Notati
     """Read a whole table into memory, and check it."""
     cells = _read(table, roles.used)
     notation.settle_decimal(roles.amounts(cells))
-    if ends_in_total(cells, notation.numbers(cells[roles.target])[0]):
+    if checks.total_labels(cells) or _ends_in_sum(cells[roles.target], notation):
         warn(f"Left out {cells.index.name} {cells.index[-1]}, which looks like a row of totals.")
         cells = cells.iloc[:-1]
-    labelled = has_target(cells[roles.target])
-    cells, unlabelled = cells[labelled], int((~labelled).sum())
+    given = cells[roles.target]
+    labelled = has_target(given, notation)
+    if unlabelled := int((~labelled).sum()):
+        checks.note_respellings(given[~labelled], notation)
+        cells = cells[labelled]
     check_size(len(cells), roles, request)
-    warn_of_summaries(cells)
-    target = choose_target(
-        cells[roles.target].value_counts(), cells[roles.target], request, notation
-    )
+    if request.task != "regression" and infer(cells[roles.target], notation).type != "number":
+        checks.note_respellings(cells[roles.target], notation)
+    target = choose_target(cells[roles.target], request.task, notation)
     if roles.time is not None:
-        times = _times(cells[roles.time], notation).sort_values(kind="stable")
+        times = times_of(cells[roles.time], notation).sort_values(kind="stable")
         cells = cells.loc[times.index]
-    columns = choose_columns(cells, roles, notation)
-    converter = Converter(columns, notation, REMEDY)
-    X, y = converter(cells), target.convert(cells[roles.target], notation)
+    typed = type_columns(cells, roles.features, notation, roles.categories)
+    y = target.convert(cells[roles.target], notation).to_numpy()
     metadata = {
         name: values.to_numpy() for name, values in metadata_of(cells, roles, notation).items()
     }
     _check_metadata(metadata, request)
     if roles.time is not None:
         metadata["groups"] = pd.factorize(times)[0]
-    converter.warn()
-    X = X.reset_index(drop=True)
-    warn_of_suspects(X, y, [c for c in columns if c.name != roles.time], target)
-    return Training(X, y.to_numpy(), metadata, columns, target, notation, len(X), unlabelled, X)
+    columns = [column for column in typed.columns if column.name != roles.time]
+    checks.warn_of_ids_and_leaks(typed.X, y, columns, classify=target.classes is not None)
+    return Training(typed, y, metadata, target, unlabelled)
+
+
+def _ends_in_sum(cells: pd.Series, notation: Notation) -> bool:
+    last_is_number = notation.numbers(cells.iloc[-1:])[0].notna().all()
+    return last_is_number and checks.ends_in_sum(notation.numbers(cells)[0])
 
 
 def check_size(rows: int, roles: Roles, request: Request) -> None:
@@ -139,26 +128,11 @@ def check_size(rows: int, roles: Roles, request: Request) -> None:
         )
 
 
-def choose_columns(cells: pd.DataFrame, roles: Roles, notation: Notation) -> list[Column]:
-    """Give each feature its type, and leave out those that nothing can be learnt from."""
-    columns = [
-        as_category(cells[name]) if name in roles.categories else infer(cells[name], notation)
-        for name in roles.features
-    ]
-    columns = [c for c in columns if not is_useless(c, cells[c.name], notation)]
-    if not columns:
-        raise Mistake(f"No column is left to predict {quoted(roles.target)} from. Add some.")
-    for column in columns:
-        if column.type in ("category", "text") and column.name not in roles.categories:
-            warn_if_misread(cells[column.name], notation)
-    return columns
-
-
 def metadata_of(cells: pd.DataFrame, roles: Roles, notation: Notation) -> dict[str, pd.Series]:
     """Return the groups and the weights, under the names by which `fit` takes them."""
     metadata = {}
     if roles.group is not None:
-        groups = keys(cells[roles.group])
+        groups = notation.keys(cells[roles.group])
         _require(groups.notna(), cells[roles.group], "--group needs a value")
         # A hash gives a group the same number in every partition of a large table.
         metadata["groups"] = pd.util.hash_pandas_object(groups, index=False).astype("int64")
@@ -183,8 +157,9 @@ def _check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
         metadata["sample_weight"] = metadata["sample_weight"] / metadata["sample_weight"].mean()
 
 
-def _times(cells: pd.Series, notation: Notation) -> pd.Series:
-    read = notation.numbers if infer(cells, notation).type == "number" else notation.moments
+def times_of(cells: pd.Series, notation: Notation) -> pd.Series:
+    """Return the numbers or dates that `--time` orders the rows by."""
+    read = notation.numbers if infer(cells, notation).type == "number" else notation.datetimes
     times, _ = read(cells)
     _require(times.notna(), cells, "--time needs a date or a number")
     return times

@@ -252,3 +252,25 @@ def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch
     assert isinstance(load(fit.out).estimators[0][1], Subsample)
     assert (predictions(fit.out, folder)["prediction"] == frame["churn"]).mean() > 0.7
     assert "--evaluate needs" in fit(folder, "--evaluate", status=2).stderr
+
+
+def test_classes_that_are_dropped_or_merged_are_named_and_a_mark_can_be_a_class(fit):
+    frame = customers().assign(churn=["NA", "a", "A", "b", "a"] * 12)
+    said = fit(frame).stderr
+    assert "'churn' has 'NA' in 12 rows; treated as missing" in said
+    assert "--not-missing 'NA'" in said
+    assert "'a', 'A' are read as one label" in said
+    fit(frame, "--not-missing", "NA")
+    assert list(load(fit.out).classes_) == ["NA", "a", "b"]
+
+
+def test_a_mark_added_in_fit_is_missing_wherever_the_model_predicts(fit, tmp_path):
+    frame = customers()
+    gaps = frame.assign(visits=frame["visits"].mask(frame.index % 5 == 0))
+    marked = gaps.fillna(-200)
+    fit(gaps)
+    expected = load(fit.out).predict_proba(gaps)
+    fit(marked, "--missing", "-200")
+    np.testing.assert_allclose(load(fit.out).predict_proba(marked), expected)
+    found = predictions(fit.out, tmp_path / "table.csv", "--proba")
+    np.testing.assert_allclose(found.iloc[:, 1:].astype(float), expected)

@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 from dstack import load, save
-from dstack.cli import output, text_table
+from dstack.cli.tables import output, text
 from tests.cli.conftest import customers, dstack, predictions, refusal, write
 
 
@@ -38,7 +40,7 @@ def test_a_missing_column_is_named(model, tmp_path):
 def test_text_in_a_late_batch_is_named_and_the_earlier_output_survives(
     model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("dstack.cli.table.BATCH_CELLS", 400)
+    monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", 400)
     frame = customers().astype({"visits": str})
     frame.loc[50, "visits"] = "many"
     out = tmp_path / "out.csv"
@@ -54,17 +56,17 @@ def test_rows_stream_in_order_and_unseen_categories_are_counted(model, tmp_path,
     frame.loc[[1, 30, 59], "city"] = "Oslo"
     table = write(frame, tmp_path / "t.csv")
     whole = predictions(model, table, "--keep", "id")
-    monkeypatch.setattr("dstack.cli.table.BATCH_CELLS", 400)
-    events, inert = [], output._as_inert
-    batches = text_table.TextTable.batches
+    monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", 400)
+    events, inert = [], output._escape_formulas
+    batches = text.TextTable.batches
 
     def reading(table, names):
         for batch in batches(table, names):
             events.append("read")
             yield batch
 
-    monkeypatch.setattr(text_table.TextTable, "batches", reading)
-    monkeypatch.setattr(output, "_as_inert", lambda c: events.append(c.name) or inert(c))
+    monkeypatch.setattr(text.TextTable, "batches", reading)
+    monkeypatch.setattr(output, "_escape_formulas", lambda c: events.append(c.name) or inert(c))
     result = dstack("predict", model, table, "--keep", "id", "--out", tmp_path / "out.csv")
     assert [e for e in events if e in ("read", "prediction")] == ["read", "prediction"] * 3
     assert "in 3 rows, such as 'Oslo'" in result.stderr
@@ -78,7 +80,7 @@ def test_kept_text_is_as_typed_and_formulas_stay_text_in_csv(model, tmp_path):
     frame = customers(11).assign(**{"=note": harmless + formulas})
     frame.to_csv(table := tmp_path / "t.csv", index=False, lineterminator="\r\n")
     kept = predictions(model, table, "--keep", "=note")["'=note"]
-    assert kept.tolist() == harmless + ["'" + text for text in formulas]
+    assert kept.tolist() == harmless + ["'" + formula for formula in formulas]
     dstack("predict", model, table, "--keep", "=note", "--out", tmp_path / "out.parquet")
     assert pd.read_parquet(tmp_path / "out.parquet")["=note"].tolist() == harmless + formulas
 
@@ -116,6 +118,7 @@ def test_a_table_with_no_rows_gives_a_header_and_a_warning(model, tmp_path):
         (["--out", "t.csv"], "would overwrite"),
         (["--out", "nowhere/out.csv"], "no folder"),
         (["--out", "out.xlsx"], "cannot write .xlsx"),
+        (["--out", "out.json"], "cannot write .json"),
         (["--keep", "prediction"], "clash"),
         (["--keep", "id"], "no column 'id'"),
     ],
@@ -142,3 +145,43 @@ def test_rows_that_a_model_from_python_refuses_are_a_mistake(tmp_path, options):
     save(LogisticRegression().fit(frame[["visits"]], frame["churn"]), tmp_path / "m.dstack")
     table = write(frame.assign(visits=frame["city"]), tmp_path / "t.csv")
     assert "cannot predict" in refusal("predict", tmp_path / "m.dstack", table, *options)
+
+
+@pytest.mark.parametrize("cells", [400, 500_000])
+@pytest.mark.parametrize("label", ["Total", ""])
+def test_a_last_row_of_totals_gets_no_prediction(model, tmp_path, monkeypatch, label, cells):
+    monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", cells)
+    frame = customers()
+    frame.insert(0, "id", range(60))
+    frame.loc[60] = [label, "", 5 if label else frame["income"].sum(), "", ""]
+    result = dstack("predict", model, write(frame, tmp_path / "t.csv"))
+    assert "Left out line 62, which looks like a row of totals" in result.stderr
+    assert len(result.stdout.splitlines()) == 1 + 60
+
+
+def test_a_category_called_total_is_predicted_for(fit, tmp_path):
+    frame = customers().replace("Köln", "Total")
+    fit(frame)
+    last = pd.concat([frame[frame["city"] != "Total"], frame[frame["city"] == "Total"][:1]])
+    assert len(predictions(fit.out, write(last, tmp_path / "t.csv"))) == len(last)
+
+
+def test_a_model_keeps_its_types_in_python_and_when_it_is_saved_again(model, tmp_path):
+    frame = customers()
+    shouted = frame.assign(city=frame["city"].str.upper())
+    expected = predictions(model, write(frame, tmp_path / "t.csv"), "--proba")
+    save(load(model), tmp_path / "again.dstack")
+    table = write(shouted, tmp_path / "upper.csv")
+    assert predictions(tmp_path / "again.dstack", table, "--proba").equals(expected)
+    np.testing.assert_allclose(
+        load(model).predict_proba(shouted), expected.iloc[:, 1:].astype(float)
+    )
+
+
+def test_a_plain_estimator_gets_booleans_and_its_text_as_it_is_spelled(tmp_path):
+    X = pd.DataFrame({"on": [True, False] * 4, "code": ["a  b", "a  b", "1.0", "1.0"] * 2})
+    y = X["on"] * 100 + (X["code"] == "1.0")
+    model = make_pipeline(OneHotEncoder(), LinearRegression()).fit(X, y)
+    save(model, tmp_path / "m.dstack")
+    found = predictions(tmp_path / "m.dstack", write(X, tmp_path / "t.csv"))["prediction"]
+    np.testing.assert_allclose(found.astype(float), y, atol=1e-9)

@@ -2,13 +2,17 @@ import gzip
 import lzma
 import os
 import zipfile
+from unittest import mock
 
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dstack.cli.console import Mistake
 from dstack.cli.options import Dialect
-from dstack.cli.sources import open_table
+from dstack.cli.tables import text
+from dstack.cli.tables.sources import open_table
 
 CLEAN = "city,n\nKöln,01\nOslo,2\n"
 
@@ -98,3 +102,62 @@ def test_parquet_parts_are_read_in_order_with_their_folders_as_columns(tmp_path)
     pd.DataFrame({"m": [1]}).to_parquet(tmp_path / "city=Oslo/part.11.parquet")
     with pytest.raises(Mistake, match="the same columns"):
         read(tmp_path)
+
+
+def test_hidden_parquet_files_add_no_rows_and_a_padded_folder_stays_text(tmp_path):
+    for folder in ("city=007/year=2024", "city=12/year=2024"):
+        (tmp_path / folder).mkdir(parents=True)
+        for name in ("part.0", "_tmp_part.0", ".part.0"):
+            pd.DataFrame({"n": [1]}).to_parquet(tmp_path / folder / f"{name}.parquet")
+    assert read(tmp_path) == read(tmp_path / "**" / "*.parquet") == [["007", 1], ["12", 1]]
+    assert len(read(tmp_path / "*" / "*" / "_tmp*")) == 2
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_batches_are_bounded_in_bytes(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("dstack.cli.tables.table.BATCH_BYTES", 10_000)
+    frame = pd.DataFrame({"n": range(50), "note": [f"{n:>1000}" for n in range(50)]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_parquet(tmp_path / "t.parquet")
+    sizes = [len(batch) for batch in open_table(str(tmp_path / name), Dialect()).batches(["note"])]
+    assert sum(sizes) == 50
+    assert max(sizes) <= 10
+
+
+def outcome(path):
+    try:
+        batches = open_table(str(path), Dialect()).batches(["a", "b"])
+        return [row for batch in batches for row in batch.reset_index().to_numpy().tolist()]
+    except Mistake as error:
+        return error.message
+
+
+CELLS = ["1", "x y", "", " ", " é", '"q"', '"a,b"', '"a""b"', '"a\nb"', '"\r\n"', 'a"b', "\ufeff"]
+LINES = st.lists(st.sampled_from([*CELLS * 4, '"', '"a"b']), min_size=2, max_size=2).map(",".join)
+ENDS = st.sampled_from(["\n"] * 9 + ["\r\n", "\r", "\n\n", "\n \n", ",\n", ""])
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(["a,b\n", "a, b\n"]),
+    st.lists(st.tuples(LINES, ENDS).map("".join), max_size=6),
+    st.sampled_from([3, 20, 1000]),
+)
+def test_blocks_give_the_cells_lines_and_errors_of_the_csv_module(
+    tmp_path_factory, header, lines, size
+):
+    path = tmp_path_factory.getbasetemp() / "blocks.csv"
+    path.write_bytes("".join([header, *lines]).encode())
+    with mock.patch.object(text, "split_block", return_value=None):
+        expected = outcome(path)
+    with mock.patch.multiple(text, BLOCK_CHARACTERS=size, _HEAD_LINES=50 if size == 20 else 1):
+        found = outcome(path)
+    assert found == expected or expected.startswith(found)
+
+
+def test_an_ordinary_file_is_not_read_a_record_at_a_time(tmp_path):
+    (tmp_path / "t.csv").write_bytes(b'a,b\r\n"x\r\n""y""",1\r\n\r\nz,2')
+    record = text.TextTable._record
+    with mock.patch.object(text.TextTable, "_record", autospec=True, side_effect=record) as slow:
+        assert outcome(tmp_path / "t.csv") == [[2, 'x\r\n"y"', "1"], [5, "z", "2"]]
+    assert slow.call_count == 1  # the header

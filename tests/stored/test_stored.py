@@ -26,6 +26,8 @@ NAMES_IN_PICKLES = {
     "dstack.combine.greedy.GreedyRegressor",
     "dstack.combine.pool.PoolClassifier",
     "dstack.combine.pool.PoolRegressor",
+    "dstack.data.columns.Column",
+    "dstack.data.schema.Schema",
     "dstack.plan.fit.OnlyClass",
     "dstack.stacking.average.FoldAverage",
     "dstack.stacking.classifier.StackingClassifier",

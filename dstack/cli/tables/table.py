@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
+import pyarrow as pa
 
-from dstack.cli.console import Mistake, quoted, some
-from dstack.cli.text import key
+from dstack.cli.console import Mistake
+from dstack.data.cells import key
+from dstack.data.messages import quoted, some
 
 BATCH_CELLS = 500_000
+BATCH_BYTES = 32 << 20
 
 
-def batch_rows(width: int) -> int:
+def batch_rows(width: int, row_bytes: float = 1) -> int:
     """Return the rows of a batch. A model can widen even a narrow table to hundreds of columns."""
-    return max(1, BATCH_CELLS // max(width, 20))
+    return max(1, min(BATCH_CELLS // max(width, 20), int(BATCH_BYTES / max(1, row_bytes))))
+
+
+def rebatched(tables: Iterable[pa.Table], width: int) -> Iterator[pa.Table]:
+    """Yield the same rows in batches that are bounded in rows and in bytes."""
+    held = None
+    for table in tables:
+        held = table if held is None else pa.concat_tables([held, table])
+        while len(held) >= (size := batch_rows(width, held.nbytes / max(1, len(held)))):
+            yield held.slice(0, size)
+            held = held.slice(size)
+    if held is not None and len(held):
+        yield held
 
 
 class Table(ABC):
@@ -55,11 +70,3 @@ class Table(ABC):
     @abstractmethod
     def batches(self, names: Sequence[str]) -> Iterator[pd.DataFrame]:
         """Yield these columns of every row, in order."""
-
-
-def place(cells: pd.Series) -> str:
-    """Say where the first of some cells is, and what it holds."""
-    return (
-        f"Column {quoted(cells.name)} has {quoted(cells.iloc[0])} "
-        f"in {cells.index.name} {cells.index[0]}"
-    )

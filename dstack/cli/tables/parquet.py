@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 
-from dstack.cli.console import Mistake, some
-from dstack.cli.table import Table, batch_rows
+from dstack.cli.console import Mistake
+from dstack.cli.tables.table import Table, batch_rows
+from dstack.data.messages import some
+
+_PADDED = re.compile(r"([^/\\=]+)=-?0\d+(?=[/\\])")
 
 
 class ParquetTable(Table):
@@ -19,9 +23,7 @@ class ParquetTable(Table):
 
     def __init__(self, source: str, files: list[str], root: str) -> None:
         with _readable(source):
-            dataset = pyarrow.dataset.dataset(
-                files, format="parquet", partitioning="hive", partition_base_dir=root
-            )
+            dataset = _dataset(files, root)
             fragments = list(dataset.get_fragments())
             for fragment in fragments:
                 # Arrow would fill a column that a file lacks with nulls, and say nothing.
@@ -45,7 +47,7 @@ class ParquetTable(Table):
                 for batch in piece.to_batches(
                     schema=self.schema,
                     columns=list(names),
-                    batch_size=batch_rows(len(names)),
+                    batch_size=batch_rows(len(names), _row_bytes(piece, names)),
                     batch_readahead=0,
                 ):
                     if len(batch):
@@ -57,6 +59,31 @@ def read_piece(piece: Any, schema: pa.Schema, names: Sequence[str], start: int) 
     """Return a row group, whose first row is number `start` of the table."""
     with _readable(piece.path):
         return _frame(piece.to_table(schema=schema, columns=list(names)), start)
+
+
+def _dataset(files: list[str], root: str) -> Any:
+    """Open the files. A folder such as `shop=007` stays text, where Arrow would make it 7."""
+    dataset = pyarrow.dataset.dataset(
+        files, format="parquet", partitioning="hive", partition_base_dir=root
+    )
+    padded = {name for f in files for name in _PADDED.findall(f.removeprefix(root))}
+    if not (padded := padded - set(next(dataset.get_fragments()).physical_schema.names)):
+        return dataset
+    fields = [
+        f.with_type(pa.string()) if f.name in padded else f for f in dataset.partitioning.schema
+    ]
+    folders = pyarrow.dataset.partitioning(pa.schema(fields), flavor="hive")
+    return pyarrow.dataset.dataset(
+        files, format="parquet", partitioning=folders, partition_base_dir=root
+    )
+
+
+def _row_bytes(piece: Any, names: Sequence[str]) -> float:
+    """Return the bytes that some columns of a row group take for each row, uncompressed."""
+    group, wanted = piece.row_groups[0].metadata, set(names)
+    chunks = map(group.column, range(group.num_columns))
+    total = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in wanted)
+    return total / max(1, group.num_rows)
 
 
 def _frame(rows: Any, start: int) -> pd.DataFrame:

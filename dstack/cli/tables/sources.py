@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dstack.cli.console import Mistake
 from dstack.cli.options import Dialect
-from dstack.cli.table import Table
-from dstack.cli.text_table import TextTable
+from dstack.cli.tables.table import Table
+from dstack.cli.tables.text import TextTable
 
 PARQUET = (".parquet", ".parq", ".pq")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
@@ -33,18 +33,22 @@ def open_table(source: str, dialect: Dialect) -> Table:
         files = [Path(name) for name in glob.glob(source, recursive=True)]
         if not files:
             raise Mistake(f"There is no file {source}. Check the name and the folder.")
-    names = sorted((os.path.abspath(f) for f in files if _is_part(f, root)), key=_natural)
+    names = sorted((os.path.abspath(f) for f in files if _is_part(f, root, path)), key=_natural)
     if not names:
         raise Mistake(f"{source} holds no .parquet file. Several CSV files must be joined first.")
 
-    from dstack.cli.parquet_table import ParquetTable
+    from dstack.cli.tables.parquet import ParquetTable
 
     return ParquetTable(source, names, os.path.abspath(root))
 
 
-def _is_part(file: Path, root: Path) -> bool:
-    # Writers keep their logs and unfinished work under such names.
-    hidden = any(part.startswith((".", "_")) for part in file.relative_to(root).parent.parts)
+def _is_part(file: Path, root: Path, given: Path) -> bool:
+    """Whether a file holds rows. Writers hide logs and unfinished work under "." and "_"."""
+    *folders, name = file.relative_to(root).parts
+    asked_for = given != root and given.name.startswith((".", "_"))
+    hidden = any(
+        part.startswith((".", "_")) for part in (folders if asked_for else [*folders, name])
+    )
     return file.suffix.lower() in PARQUET and file.is_file() and not hidden
 
 

@@ -1,12 +1,29 @@
+import re
+from contextlib import contextmanager
+
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dstack.cli.columns import Column, Converter, infer
-from dstack.cli.console import Mistake
-from dstack.cli.notation import Notation
+from dstack.data.cells import tidy
+from dstack.data.columns import Column, infer
+from dstack.data.convert import Converter
+from dstack.data.messages import DataError, DataWarning
+from dstack.data.notation import Notation
+from dstack.data.numbers import plain_numbers, read_numbers
+
+pytestmark = pytest.mark.filterwarnings("ignore::dstack.data.messages.DataNote")
+
+
+@contextmanager
+def refused(pattern):
+    """Expect an error whose wording for the command line matches."""
+    with pytest.raises(DataError) as caught:
+        yield
+    assert re.search(pattern, caught.value.for_command_line)
+    assert "--" not in str(caught.value)
 
 
 def cells(*texts):
@@ -59,24 +76,24 @@ def test_amounts_survive_any_locale(cents, marks):
     ("text", "sep", "point", "comma"), [("1,234", ",", 1234, 1.234), ("1.234", ";", 1.234, 1234)]
 )
 def test_a_mark_that_could_be_either_needs_the_option(text, sep, point, comma):
-    with pytest.raises(Mistake, match=r"line 3.*--decimal"):
+    with refused(r"line 3.*--decimal"):
         read("12", text, sep=sep)
     assert read("12", text, sep=sep, decimal=".")[1] == [12, point]
     assert read("12", text, sep=sep, decimal=",")[1] == [12, comma]
 
 
 def test_both_decimal_marks_in_one_file_are_refused():
-    with pytest.raises(Mistake, match=r"'1,5' in line 2.*'2.5' in line 3"):
+    with refused(r"'1,5' in line 2.*'2.5' in line 3"):
         read("1,5", "2.5")
 
 
 def test_a_wrong_decimal_option_does_not_turn_numbers_into_labels():
-    with pytest.raises(Mistake, match=r"'1,5' in line 2.*decimal mark '\.'"):
+    with refused(r"'1,5' in line 2.*decimal mark '\.'"):
         read("1,5", "2,25", "3,75", decimal=".")
 
 
 def test_a_stray_word_among_numbers_is_refused_with_its_line():
-    with pytest.raises(Mistake, match=r"'x' has 'about 3' in line 4"):
+    with refused(r"'x' has 'about 3' in line 4"):
         read("1", "2", "about 3")
 
 
@@ -98,12 +115,12 @@ def test_a_date_is_read_however_it_is_spelled(text):
 def test_one_date_settles_the_order_of_day_and_month_for_all():
     assert read("01/02/2024", "13/02/2024")[1][0] == pd.Timestamp("2024-02-01")
     assert read("01/02/2024", "02/13/2024")[1][0] == pd.Timestamp("2024-01-02")
-    with pytest.raises(Mistake, match="'02/13/2024' in line 3"):
+    with refused("'02/13/2024' in line 3"):
         read("13/02/2024", "02/13/2024")
 
 
 def test_dates_that_could_be_either_need_the_option():
-    with pytest.raises(Mistake, match="--dates dmy or --dates mdy"):
+    with refused("--dates dmy or --dates mdy"):
         read("01/02/2024")
     assert read("01/02/2024", dates="mdy")[1] == [pd.Timestamp("2024-01-02")]
     assert read("01/02/2024", usual_dates="dmy")[1] == [pd.Timestamp("2024-02-01")]
@@ -111,7 +128,7 @@ def test_dates_that_could_be_either_need_the_option():
 
 def test_a_year_that_could_come_first_needs_the_option():
     days = ["24-03-23", "24-03-05", "23-11-17"]
-    with pytest.raises(Mistake, match="--dates ymd"):
+    with refused("--dates ymd"):
         read(*days)
     expected = list(pd.to_datetime(["2024-03-23", "2024-03-05", "2023-11-17"]))
     assert read(*days, dates="ymd")[1] == read(*days, usual_dates="ymd")[1] == expected
@@ -125,11 +142,11 @@ def test_eight_digits_are_a_date_only_if_all_of_them_are():
     assert read("20240131", "20241399") == ("number", [20240131, 20241399])
 
 
-def test_a_dash_among_numbers_is_warned_of_since_it_may_be_zero(capsys):
+def test_a_dash_among_numbers_is_warned_of_since_it_may_be_zero():
     converter = Converter([Column("x", "number")], Notation())
     converter(cells("1", " - ", "", "-2").to_frame())
-    converter.warn()
-    assert "has a dash in 1 row" in capsys.readouterr().err
+    with pytest.warns(DataWarning, match="has a dash in 1 row"):
+        converter.warn()
 
 
 @pytest.mark.parametrize("unit", ["s", "ms", "ns"])
@@ -142,3 +159,32 @@ def test_labels_take_their_commonest_spelling_and_none_is_a_label():
     kind, values = read("Köln", "Köln", " KÖLN ", "Ko\u0308ln", "Köln\u200b", "None", "N/A")
     assert (kind, values[:6]) == ("category", ["Köln"] * 5 + ["None"])
     assert np.isnan(values[6])
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [("18.00.00", "19.00.00"), ("10.05.12", "11.12.07", "18.45.00"), ("40-47-84", "20-00-00")],
+)
+def test_times_and_codes_in_the_shape_of_dates_are_labels(texts):
+    assert read(*texts) == ("category", list(texts))
+
+
+def test_an_added_mark_is_missing_however_it_is_spelled():
+    values = read("-200", "-200,0", "1,5", "n.d.", sep=";", missing=("-200", "N.D."))[1]
+    np.testing.assert_array_equal(values, [np.nan, np.nan, 1.5, np.nan])
+    assert pd.isna(read("a", "b", "-200.0", missing=("-200",))[1]).tolist() == [False, False, True]
+
+
+def test_an_exempt_mark_is_a_label_and_still_no_number():
+    assert read("NA", "DE", not_missing=("na",)) == ("category", ["NA", "DE"])
+    np.testing.assert_array_equal(read("NA", "1", not_missing=("NA",))[1], [np.nan, 1])
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.text("019.,+-eEinfaxd_ ", max_size=5), st.sampled_from(".,"))
+def test_the_quick_reading_of_numbers_agrees_with_the_full_one(text, mark):
+    column = cells(text, "1")
+    if (quick := plain_numbers(column, mark)) is not None:
+        full = read_numbers(tidy(column), mark)
+        np.testing.assert_array_equal(quick, full)
+        assert full.isna().equals(tidy(column).isna())

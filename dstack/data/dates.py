@@ -9,9 +9,8 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from dstack.cli.console import Mistake
-from dstack.cli.table import place
-from dstack.cli.text import contains, matches, tidy
+from dstack.data.cells import contains, matches, tidy
+from dstack.data.messages import DataError, place
 
 ORDERS = {
     "dmy": ("day", "month", "year"),
@@ -32,6 +31,10 @@ _YEAR, _FULL_YEAR = r"(?P<year>\d{4}|\d\d)", r"(?P<year>\d{4})"
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?" + _CLOCK + r"|(19|20)\d\d-(0[1-9]|1[0-2])"
 # 1.2.10 is more often a version than a date.
 _ANY_ORDER = r"(\d\d?[-/]\d\d?[-/](\d\d)?\d\d|\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d)" + _CLOCK
+_A_DAY, _A_MONTH = r"(0?[1-9]|[12]\d|3[01])", r"(0?[1-9]|1[0-2])"
+_POSSIBLE = rf"({_A_DAY}\D+{_A_MONTH}\D|{_A_MONTH}\D+{_A_DAY}\D|\d+\D+{_A_MONTH}\D+{_A_DAY}\b).*"
+_DOTTED_TIME = r"([01]\d|2[0-4])\.[0-5]\d\.[0-5]\d"
+_TO_DATETIME = "Convert the column with pandas.to_datetime, giving its format."
 _COMPACT = r"(?P<year>(19|20)\d\d)(?P<month>0[1-9]|1[0-2])(?P<day>0[1-9]|[12]\d|3[01])(\.0)?"
 _OWN_ORDER = (
     f"{_WEEKDAY}{_DAY}[-/ ]?{_MONTH},?[-/ ]?{_YEAR}{_CLOCK}",
@@ -48,8 +51,12 @@ def share_of_dates(cells: pd.Series) -> float:
     text = tidy(cells).dropna()
     if not contains(text, r"\d").any():
         return 0
-    dated = np.any([matches(text, each) for each in (_YEAR_FIRST, _ANY_ORDER, *_OWN_ORDER)], axis=0)
-    return dated.mean()
+    # Times such as 18.00.00, and codes such as 40-47-84, have the shape of a date.
+    possible = matches(text, _ANY_ORDER) & matches(text, _POSSIBLE)
+    if possible.mean() < 0.9 and matches(text, _DOTTED_TIME).all():
+        return 0
+    others = [matches(text, each) for each in (_YEAR_FIRST, *_OWN_ORDER)]
+    return np.any([possible, *others], axis=0).mean()
 
 
 def date_order(text: pd.Series, usual: str | None) -> str | None:
@@ -64,18 +71,20 @@ def date_order(text: pd.Series, usual: str | None) -> str | None:
             return usual
         # A table has more different days than years.
         if first.max() > 31 or first.nunique() < third.nunique():
-            raise Mistake(
-                f"{place(text)}, and the year could come first or last. Give the order, with "
-                "--dates ymd, --dates dmy or --dates mdy."
+            raise DataError(
+                f"{place(text)}, and the year could come first or last.",
+                _TO_DATETIME,
+                "Give the order, with --dates ymd, --dates dmy or --dates mdy.",
             )
     if first.max() > 12 or second.max() > 12:
         return "dmy" if first.max() > 12 else "mdy"
     if matches(text, r"\d+\..*").all():
         return "dmy"
     if usual not in ("dmy", "mdy"):
-        raise Mistake(
-            f"{place(text)}, and no date shows whether the day or the month comes first. "
-            "Say which, with --dates dmy or --dates mdy."
+        raise DataError(
+            f"{place(text)}, and no date shows whether the day or the month comes first.",
+            _TO_DATETIME,
+            "Say which, with --dates dmy or --dates mdy.",
         )
     return usual
 

@@ -15,8 +15,13 @@ from fsspec.utils import infer_compression
 
 from dstack import storage
 from dstack.cli.console import Mistake
-from dstack.cli.sources import PARQUET, SPREADSHEETS
+from dstack.cli.tables.sources import PARQUET, SPREADSHEETS
 
+_OTHER_FORMATS = (
+    ".json", ".jsonl", ".ndjson", ".xml", ".html", ".htm", ".yaml", ".yml", ".md", ".pdf",
+    ".feather", ".arrow", ".ipc", ".orc", ".avro", ".h5", ".hdf5", ".npy", ".npz", ".pkl",
+    ".pickle", ".db", ".sqlite", ".dta", ".sav", ".rds", ".dstack",
+)  # fmt: skip
 _FORMULA = r"\s*[=+\-@]|[\t\r]"
 _NUMBER = r" *[+-]([\d.,]*\d[\d.,]*([eE][+-]?\d+)?%?)? *"
 
@@ -33,11 +38,16 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> Non
         taken.append(path)
 
 
+def check_format(out: Path | None) -> None:
+    """Refuse a name that promises a format which `write_table` does not write."""
+    suffix = "" if out is None else out.suffix.lower()
+    if suffix in (*SPREADSHEETS, *_OTHER_FORMATS) or infer_compression(f"file{suffix}"):
+        raise Mistake(f"--out cannot write {suffix} files. Use .csv, .tsv or .parquet.")
+
+
 def write_table(batches: Iterator[pd.DataFrame], names: Sequence[str], out: Path | None) -> int:
     """Write the batches to a file, or to standard output; return the number of rows."""
     suffix = "" if out is None else out.suffix.lower()
-    if suffix in SPREADSHEETS or infer_compression(f"file{suffix}"):
-        raise Mistake(f"--out cannot write {suffix} files. Use .csv, .tsv or .parquet.")
     first = next(batches, pd.DataFrame(columns=names, dtype="string"))
     every = itertools.chain([first], batches)
     with nullcontext(sys.stdout.buffer) if out is None else storage.replacing(out) as file:
@@ -60,8 +70,8 @@ def _write_parquet(batches: Iterable[pd.DataFrame], schema: pa.Schema, file: IO[
 def _write_text(batches: Iterable[pd.DataFrame], sep: str, file: IO[bytes]) -> int:
     rows = 0
     for batch in batches:
-        safe = pd.DataFrame({name: _as_inert(cells) for name, cells in batch.items()})
-        header = _as_inert(batch.columns.to_series()).tolist() if not rows else False
+        safe = pd.DataFrame({name: _escape_formulas(cells) for name, cells in batch.items()})
+        header = _escape_formulas(batch.columns.to_series()).tolist() if not rows else False
         # Only with this line end does the csv module quote a lone carriage return.
         end = "\r\n" if any(_has_return(cells) for _, cells in safe.items()) else "\n"
         file.write(safe.to_csv(sep=sep, header=header, index=False, lineterminator=end).encode())
@@ -70,7 +80,7 @@ def _write_text(batches: Iterable[pd.DataFrame], sep: str, file: IO[bytes]) -> i
     return rows
 
 
-def _as_inert(cells: pd.Series) -> pd.Series:
+def _escape_formulas(cells: pd.Series) -> pd.Series:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if cells.dtype.kind in "iufbM":
         return cells

@@ -1,0 +1,1 @@
+"""AutoStack: a raw table in, the best stack that the time allows out."""

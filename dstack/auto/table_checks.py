@@ -1,0 +1,212 @@
+"""Data checks on a training table: totals, constants, ids, misread amounts, leaks, bad targets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dstack.data.cells import as_text, is_text, key, label, matches
+from dstack.data.columns import MAX_CATEGORIES, Column
+from dstack.data.messages import DataError, count, note, place, quoted, some, warn
+from dstack.data.notation import Notation
+
+MAX_CLASSES = 100
+MIN_CLASS_ROWS = 3
+
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|rownames)$)|[a-z]I[dD]$")
+_DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|day|when|since|at|on)($|[\W_]))|[a-z]Date")
+_TOTAL = r"((grand|sub)[- ]?)?(total[se]?|totaal|sum|summe|gesamt|gesamtergebnis):?"
+_SUMMARY = rf"{_TOTAL}|.+ total|zwischensumme|(average|avg|mean):?"
+_PLAINLY = "If it holds amounts or dates, write them like 1234.5 or 2024-01-31."
+_SAMPLE = 3_000
+_GIVEN_AWAY = 0.97
+
+
+def total_labels(cells: pd.DataFrame) -> dict[str, str]:
+    """Return the columns in which the last row alone is labelled as a total, with that label."""
+    return {
+        name: str(cell)
+        for name, cell in cells.iloc[-1].items()
+        if re.fullmatch(_TOTAL, key(str(cell))) and (cells[name] == cell).sum() == 1
+    }
+
+
+def ends_in_sum(amounts: pd.Series, earlier: float = 0) -> bool:
+    """Whether the last amount is the sum of the others, and of those that came `earlier`."""
+    others = amounts.iloc[:-1]
+    rest = earlier + others.sum()
+    if not np.isclose(rest, amounts.iloc[-1]) or abs(rest) <= others.abs().max():
+        return False
+    return bool(earlier) or amounts.nunique() > 10
+
+
+def warn_of_summaries(cells: pd.DataFrame, columns: Sequence[Column]) -> None:
+    """Warn of rows that are labelled as totals or averages, and are emptier than most or alone."""
+    amounts = {column.name for column in columns if column.type in ("number", "date")}
+    for name, column in cells.items():
+        if name in amounts or not is_text(column):
+            continue
+        labelled = matches(as_text(column), rf"(?i)\s*({_SUMMARY})\s*")
+        if not 0 < labelled.sum() <= len(cells) / 3:
+            continue
+        gaps = sum(each.isna().astype(int) + each.isin([""]) for _, each in cells.items())
+        if labelled.sum() == 1 or gaps[labelled].min() > gaps.median():
+            warn(f"{place(column[labelled])}. Delete such rows if they sum up others.")
+            return
+
+
+def note_respellings(cells: pd.Series, notation: Notation) -> None:
+    """Name the labels of a column that count as missing, and those that count as one."""
+    spellings: dict[Any, dict[str, int]] = {}
+    for text, n in as_text(cells).value_counts().items():
+        if key(text):
+            found = spellings.setdefault(notation.key(text), {})
+            found[label(text)] = found.get(label(text), 0) + n
+    name = quoted(cells.name)
+    gaps = spellings.pop(None, {})
+    if marks := {mark: n for mark, n in gaps.items() if mark not in notation.missing}:
+        note(
+            f"Column {name} has {some(marks)} in {count(sum(marks.values()), 'row')}; treated as "
+            "missing.",
+            "To keep it as a label, rename it.",
+            f"To keep it as a label, pass --not-missing {quoted(next(iter(marks)))}.",
+        )
+    if merged := [found for found in spellings.values() if len(found) > 1]:
+        more = f", and likewise for {count(len(merged) - 1, 'more label')}" * (len(merged) > 1)
+        note(
+            f"In column {name}, {some(merged[0])} are read as one label{more}. Letter case does "
+            "not count: rename labels that differ by nothing else."
+        )
+
+
+def warn_if_misread(cells: pd.Series, notation: Notation) -> None:
+    """Warn of labels that may be numbers, or dates in a spelling that is not known."""
+    sample = as_text(cells.iloc[:: max(1, len(cells) // _SAMPLE)])
+    if sample.nunique() <= 10:
+        return
+    numbers, others = notation.numbers(sample)
+    labels = set(others.unique())
+    patterns = {re.sub(r"\d+", "0", text) for text in labels}
+    mixed = numbers.count() > len(others) / 9 and numbers.nunique() > 10
+    if len(others) and (mixed or len(labels) > max(10, 2 * len(patterns))):
+        warn(
+            f"{place(others)}, and is read as labels. {_PLAINLY} If not,",
+            'the dtype "category" ends this warning.',
+            f"--category {quoted(cells.name)} ends this warning.",
+        )
+
+
+def is_useless(column: Column, cells: pd.Series, notation: Notation) -> bool:
+    """Whether a column is the same in every row, or a different label in each; says so if it is."""
+    if column.type == "number":
+        constant = all(_one_number(part, notation) for part in (cells.iloc[:50], cells))
+    elif column.type == "category":
+        constant = len(column.categories) < 2 and notation.keys(cells).nunique(dropna=False) == 1
+        many = len(column.categories) >= min(MAX_CATEGORIES, 0.95 * len(cells))
+        if many and notation.labels(cells).nunique() > 0.95 * len(cells):
+            warn(
+                f"Left out {quoted(column.name)}, which looks like an id: each row has its own, "
+                f"such as {quoted(column.categories[0])}. {_PLAINLY}"
+            )
+            return True
+    else:
+        constant = cells.nunique(dropna=False) == 1
+    if constant:
+        note(f"Left out {quoted(column.name)}, which is empty or the same in every row.")
+    return constant
+
+
+def _one_number(cells: pd.Series, notation: Notation) -> bool:
+    numbers, others = notation.numbers(cells)
+    return others.empty and numbers.nunique(dropna=False) == 1
+
+
+def warn_of_ids_and_leaks(
+    X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool
+) -> None:
+    """Warn of row numbers and, if there is a y, of any column that predicts it by itself."""
+    rows = np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False)
+    truth = None
+    if y is not None and len(rows) >= 10:
+        some_y = pd.Series(np.asarray(y)[rows])
+        # Ranks keep a few huge amounts from deciding the matter.
+        truth = (pd.get_dummies(some_y) if classify else some_y.rank().to_frame()).to_numpy(float)
+    for column in columns:
+        name, values = quoted(column.name), X[column.name]
+        if column.type == "number" and _is_row_number(values):
+            warn(
+                f"Column {name} looks like an id, and a model that learns from ids scores better "
+                "than it will predict.",
+                "Leave it out.",
+                f"Leave it out with --drop {name}.",
+            )
+        dated = column.type == "number" and _DATE_NAME.search(column.name)
+        if dated and 20_000 < values.min() < values.max() < 60_000:
+            warn(
+                f"Column {name} may hold a spreadsheet's day numbers, and is read as numbers. "
+                "To have it read as dates, format it as dates before saving."
+            )
+        if truth is not None and (share := _explained(values.iloc[rows], truth)) >= _GIVEN_AWAY:
+            warn(
+                f"Column {name} may give the target away: alone it explains {share:.0%} of it. If "
+                "it is not known at the time of predicting,",
+                "leave it out.",
+                f"leave it out with --drop {name}.",
+            )
+
+
+def _is_row_number(values: pd.Series) -> bool:
+    numbers = values.to_numpy()
+    if not (
+        (numbers == numbers.round()).all() and values.iloc[:1000].is_unique and values.is_unique
+    ):
+        return False
+    dense = values.max() - values.min() < 1.5 * len(values)
+    return bool(dense or values.is_monotonic_increasing or _ID_NAME.search(str(values.name)))
+
+
+def _explained(values: pd.Series, truth: np.ndarray) -> float:
+    """Return the R² on half of the rows of a tree that was grown on the other half."""
+    from sklearn.tree import DecisionTreeRegressor
+
+    codes = pd.factorize(values, sort=True)[0].astype(np.float32)[:, None]
+    half = len(codes) // 2
+    tree = DecisionTreeRegressor(max_leaf_nodes=128, random_state=0).fit(codes[:half], truth[:half])
+    held = truth[half:]
+    spread = ((held - held.mean(axis=0)) ** 2).sum()
+    missed = ((held - tree.predict(codes[half:]).reshape(held.shape)) ** 2).sum()
+    return float(1 - missed / spread) if spread else 0.0
+
+
+def check_classes(name: str, sizes: Mapping[Any, int]) -> None:
+    """Refuse a target with too many classes, or with one."""
+    if len(sizes) > MAX_CLASSES:
+        raise DataError(
+            f"The target {quoted(name)} has {len(sizes):,} different values, such as "
+            f"{some(sizes, 3)}, and the limit is {MAX_CLASSES} classes. Merge some, or for amounts",
+            "use AutoStackRegressor.",
+            "pass --task regression.",
+        )
+    if len(sizes) == 1:
+        raise DataError(
+            f"The target {quoted(name)} has a single class, {some(sizes)}. Nothing can be learnt "
+            "from one class: add rows of another."
+        )
+
+
+def rare_classes(sizes: Mapping[Any, int], cells: pd.Series) -> tuple[str, str, str] | None:
+    """Return the message for classes with too few rows, if any. `cells` are some of the labels."""
+    if not (rare := [each for each, n in sizes.items() if n < MIN_CLASS_ROWS]):
+        return None
+    example = cells[cells == rare[0]]
+    return (
+        f"{place(example) if len(example) else quoted(rare[0])}: a class of only "
+        f"{count(sizes[rare[0]], 'row')}, and each needs {MIN_CLASS_ROWS}. Correct, merge or "
+        f"delete {some(rare)}; or for amounts",
+        "use AutoStackRegressor.",
+        "pass --task regression.",
+    )

@@ -1,0 +1,135 @@
+"""A model file and a table to apply it to, as `predict` and `score` read and check them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dstack import storage
+from dstack.auto.table_checks import ends_in_sum, total_labels
+from dstack.cli.console import Mistake, note, warn
+from dstack.cli.options import Dialect
+from dstack.cli.show import reading_manifest
+from dstack.cli.tables.sources import open_table
+from dstack.data.cells import key
+from dstack.data.columns import Column, infer
+from dstack.data.convert import Converter
+from dstack.data.drift import RowChecks
+from dstack.data.messages import some
+from dstack.data.notation import Notation
+from dstack.data.schema import Schema
+
+
+class Inputs:
+    """A model, and a table that has its columns."""
+
+    def __init__(self, path: Path, source: str, dialect: Dialect) -> None:
+        with reading_manifest(path):
+            self.manifest = storage.read_manifest(path)
+            self._names = [entry["name"] for entry in self.manifest.get("columns") or ()]
+        if not self._names:
+            raise Mistake(
+                f"{path} was fitted on data without column names, so a table cannot be matched to "
+                "it. Fit it on a DataFrame, or predict from Python."
+            )
+        self.table = open_table(source, dialect)
+        self._needed = self.table.find(self._names, "the model needs")
+        with reading_manifest(path):
+            self.model = storage.load(path)
+        untyped = Schema(tuple(Column(name, None, dtype="object") for name in self._names))
+        self.schema: Schema = getattr(self.model, "_schema", None) or untyped
+        self.notation = Notation(
+            self.table.sep,
+            dialect.decimal,
+            dialect.dates,
+            usual_dates=self.schema.dates,
+            missing=(*self.schema.missing, *dialect.missing),
+            not_missing=(*self.schema.not_missing, *dialect.not_missing),
+        )
+        self.checks = RowChecks(self.schema.columns)
+
+    def batches(self, others: Sequence[str] = ()) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """Yield the model's input and the `others` cells of the same rows, and then warn."""
+        # A row of totals often has its label in the first column, which the model may not use.
+        first = self.table.names[:1] if self.table.sep else []
+        batches = self.table.batches(list(dict.fromkeys([*self._needed, *others, *first])))
+        converter, sums = None, Counter[str]()
+        while (cells := next(batches, None)) is not None:
+            inputs = cells[self._needed].set_axis(self._names, axis=1)
+            if converter is None:
+                columns = _with_types(self.schema.columns, inputs, self.notation)
+                converter = Converter(columns, self.notation, from_file=True)
+                self.checks = RowChecks(columns)
+            labelled = self._labelled_as_total(cells)
+            X = None if labelled else converter(inputs)
+            if X is None or any(ends_in_sum(x, sums[name]) for name, x in _amounts(X).items()):
+                if (following := next(batches, None)) is None:
+                    place = f"{cells.index.name} {cells.index[-1]}"
+                    warn(f"Left out {place}, which looks like a row of totals.")
+                    cells, inputs = cells.iloc[:-1], inputs.iloc[:-1]
+                else:
+                    batches = itertools.chain([following], batches)
+                X = converter(inputs) if X is None else X.iloc[: len(cells)]
+            sums.update(_amounts(X).sum().to_dict())
+            self.checks.add(X)
+            if len(X):
+                yield X, cells[list(others)]
+        if converter is None:
+            warn(f"{self.table.source} has a header and no rows.")
+        else:
+            self.checks.warn()
+            converter.warn()
+
+    def ask(self, method: Callable[..., Any], X: pd.DataFrame, *arguments: Any) -> Any:
+        """Return what a method of the model gives for a batch."""
+        try:
+            return method(self.schema.in_library(X), *arguments)
+        except (ValueError, TypeError) as error:
+            raise Mistake(f"The model cannot predict for these rows: {error}") from error
+
+    def _labelled_as_total(self, cells: pd.DataFrame) -> bool:
+        """Whether the last row has a label such as "Total" that the model does not know."""
+        columns = dict(zip(self._needed, self.schema.columns, strict=True))
+        return cells.index[-1] > 3 and any(
+            name not in columns or key(label) not in _known_labels(columns[name])
+            for name, label in total_labels(cells).items()
+        )
+
+
+def _known_labels(column: Column) -> set[str]:
+    return {key(str(label)) for label in (*column.categories, *column.summary.get("common", ()))}
+
+
+def _amounts(X: pd.DataFrame) -> pd.DataFrame:
+    return X.select_dtypes("number", exclude="timedelta").astype(float)
+
+
+def _with_types(columns: Sequence[Column], cells: pd.DataFrame, notation: Notation) -> list[Column]:
+    """Give each column that has no type the one that `pandas.read_csv` would have given it."""
+    # Parquet has types of its own for what is neither numbers nor text.
+    names = [c.name for c in columns if c.type is None and cells[c.name].dtype.kind not in "mM"]
+    if not names:
+        return list(columns)
+    notation.settle_decimal(cells[names])
+    guessed = {name: _guess(cells[name], notation) for name in names}
+    numbers = [name for name in names if guessed[name]["type"] == "number"]
+    note(
+        f"The model file has no type for {some(names)}. "
+        f"Reading as numbers: {some(numbers, 20) or 'none'}."
+    )
+    return [replace(c, **guessed.get(c.name, {})) for c in columns]
+
+
+def _guess(cells: pd.Series, notation: Notation) -> dict[str, Any]:
+    column = infer(cells, notation)
+    if column.type == "number":
+        return {"type": "number", "dtype": "float64"}
+    if column.type == "category" and column.codes.keys() <= {"true", "false"}:
+        return {"type": "boolean", "dtype": "bool"}
+    return {"type": "text", "dtype": "object"}

@@ -1,0 +1,1 @@
+"""Read tables from files as people save them, and write predictions to files."""

@@ -1,0 +1,114 @@
+"""Cells as text: which spellings are the same label, and which mean that there is no value."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api import types
+
+from dstack.data.messages import DataError, quoted
+
+TEXT = pd.StringDtype("pyarrow")
+
+MISSING = frozenset({
+    "", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "\\n", ".", "?",
+    "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!",
+})  # fmt: skip
+DASHES = ("-", "--", "\u2013", "\u2014")
+# These can be real labels, but never real numbers or dates.
+_NO_VALUE = (*MISSING, *DASHES, "none", "nil", "missing", "unknown")
+# Padding, and the marks that come along with text copied from a page or another file.
+_INVISIBLE = "\0\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
+_WITHOUT_INVISIBLE = str.maketrans("", "", _INVISIBLE)
+_WHOLE = re.compile(r"\s*(-?\d+)[.,]0{1,2}\s*")
+
+
+def key(text: str) -> str:
+    """Return a name or a category without its letter case, stray spaces or Unicode spelling."""
+    plain = unicodedata.normalize("NFKC", text).translate(_WITHOUT_INVISIBLE)
+    return " ".join(plain.casefold().split())
+
+
+def label(text: str) -> str:
+    """Return a cell without stray spaces, and 12 for the 12.0 that a table with gaps writes."""
+    whole = _WHOLE.fullmatch(text)
+    return whole[1] if whole else " ".join(text.split())
+
+
+def is_text(cells: pd.Series) -> bool:
+    """Whether cells are still to be interpreted, unlike Parquet's numbers and dates."""
+    return cells.dtype.kind not in "iufmM" and not types.is_numeric_dtype(cells)
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    """Return the cells of any plain type as text."""
+    if cells.dtype == TEXT:
+        return cells
+    if isinstance(cells.dtype, pd.CategoricalDtype | pd.SparseDtype):
+        cells = cells.astype(object)
+    try:
+        if cells.dtype == object and types.infer_dtype(cells) not in ("string", "empty"):
+            cells = cells.map(_scalar_text, na_action="ignore").astype(object)
+        text = pc.cast(pa.array(cells), pa.string())
+    except (pa.ArrowException, TypeError) as error:
+        raise DataError(
+            f"Column {quoted(cells.name)} holds {cells.dtype}, which is not numbers, dates or "
+            f"text ({error}).",
+            "Convert it, or leave it out.",
+            "Convert it, or leave it out of the fit with --drop.",
+        ) from error
+    return _like(cells, text)
+
+
+def _scalar_text(value: Any) -> str:
+    """Spell one of a column's mixed objects as Arrow spells a column of its type."""
+    if not types.is_scalar(value):
+        raise TypeError(f"each argument must be a string or a number, not {type(value).__name__}")
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
+
+
+def tidy(cells: pd.Series, missing: tuple[str, ...] = ()) -> pd.Series:
+    """Return lower-case text in plain characters; missing where it can be no number or date."""
+    plain = pc.utf8_normalize(pa.array(as_text(cells)), "NFKC")
+    plain = pc.utf8_lower(pc.utf8_trim(plain, " \t\r\n" + _INVISIBLE))
+    gaps = pc.is_in(plain, pa.array([*_NO_VALUE, *missing], plain.type))
+    return _like(cells, pc.if_else(gaps, None, plain))
+
+
+def _like(cells: pd.Series, text: Any) -> pd.Series:
+    return pd.Series(pd.array(text, dtype=TEXT), index=cells.index, name=cells.name)
+
+
+def matches(text: pd.Series, pattern: str) -> pd.Series:
+    """Return whether each text is spelled like the pattern, from its start to its end."""
+    return contains(text, f"^(?:{pattern})$")
+
+
+def contains(text: pd.Series, pattern: str) -> pd.Series:
+    """Return whether the pattern is anywhere in each text."""
+    found = pc.match_substring_regex(pa.array(text), pattern).fill_null(False)
+    return pd.Series(np.asarray(found), index=text.index)
+
+
+def map_distinct(
+    cells: pd.Series, function: Callable[[str], Any], gap: Any = np.nan, dtype: Any = object
+) -> np.ndarray:
+    """Apply a function once to the text of each distinct cell, and give `gap` for the missing."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        codes, distinct = cells.array.codes, cells.dtype.categories
+    else:
+        plain = cells.dtype == object and types.infer_dtype(cells) in ("string", "empty")
+        codes, distinct = pd.factorize(cells.to_numpy() if plain else as_text(cells).array)
+    texts = distinct.tolist()
+    if not all(isinstance(text, str) for text in texts):
+        texts = as_text(pd.Series(distinct, name=cells.name)).tolist()
+    return np.array([*map(function, texts), gap], dtype=dtype)[codes]

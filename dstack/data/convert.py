@@ -1,0 +1,245 @@
+"""Turn cells into the values that a model takes, by the types of its columns."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from dstack.data.cells import DASHES, MISSING, as_text, is_text, key, map_distinct, matches
+from dstack.data.columns import Column
+from dstack.data.messages import DataError, count, place, quoted, some, warn
+from dstack.data.notation import Notation
+
+GAPS = {"nan": np.nan, "None": None, "<NA>": pd.NA}
+_LARGEST = float(np.finfo(np.float32).max)  # the forests work in single precision
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_UNKNOWN = -2
+
+
+class Converter:
+    """Converts batches of cells, and counts the values that it had to treat as missing.
+
+    `remedies` end the error for a stray value, in Python and on the command line; COL stands for
+    the column. Cells `from_file` are text in which marks such as "NA" have yet to be recognised.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        notation: Notation,
+        remedies: tuple[str, str] = ("", ""),
+        *,
+        from_file: bool = False,
+    ) -> None:
+        self.columns, self.notation = columns, notation
+        self._remedies, self._from_file = remedies, from_file
+        self._infinite: Counter[str] = Counter()
+        self._dashes: Counter[str] = Counter()
+        self._unseen: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = defaultdict(list)
+
+    def __call__(self, cells: pd.DataFrame) -> pd.DataFrame:
+        """Convert a batch that has the columns under the model's names for them."""
+        given = [(column, cells[column.name]) for column in self.columns]
+        if spelled := [c.name for c, values in given if c.type == "number" and is_text(values)]:
+            self.notation.settle_decimal(cells[spelled])
+        return pd.DataFrame({c.name: self.convert(c, values) for c, values in given}, cells.index)
+
+    def convert(self, column: Column, cells: pd.Series) -> Any:
+        """Return one column's values, as an array or a Series."""
+        if column.dtype is not None:
+            return self._as_fitted(column, cells)
+        if column.type == "number":
+            return self._finite(cells)
+        if column.type == "date":
+            return self._datetimes(cells)
+        if column.type == "text":
+            return map_distinct(cells, lambda text: self.notation.key(text) or "", "")
+        return self._categories(column, cells)
+
+    def warn(self) -> None:
+        """Warn of the values that were treated as missing."""
+        for name, n in (+self._infinite).items():
+            warn(f"Column {quoted(name)} is infinite in {count(n, 'row')}; treated as missing.")
+        for name, n in (+self._dashes).items():
+            warn(
+                f"Column {quoted(name)} has a dash in {count(n, 'row')}; treated as missing. "
+                "If it stands for zero, as in a spreadsheet's accounting format, write 0."
+            )
+        for name, n in (+self._unseen).items():
+            warn(
+                f"Column {quoted(name)} has a category that the model does not know in "
+                f"{count(n, 'row')}, such as {some(self._examples[name])}; treated as missing."
+            )
+
+    def _finite(self, cells: pd.Series) -> np.ndarray:
+        values = self._numbers(cells)
+        if (infinite := np.abs(values) > _LARGEST).any():
+            self._infinite[cells.name] += int(infinite.sum())
+            return np.where(infinite, np.nan, values)
+        return values
+
+    def _numbers(self, cells: pd.Series) -> np.ndarray:
+        plain = isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiu"
+        if plain and not self.notation.missing:  # a few microseconds, for one row
+            return cells.to_numpy().astype(float, copy=False)
+        values, others = self.notation.numbers(cells)
+        self._refuse(others, f"numbers, with the decimal mark {self.notation.decimal or '.'!r}")
+        if is_text(cells) and (gaps := values.isna()).any():
+            self._dashes[cells.name] += int(as_text(cells[gaps]).str.strip().isin(DASHES).sum())
+        return values.to_numpy()
+
+    def _datetimes(self, cells: pd.Series) -> np.ndarray:
+        if isinstance(cells.dtype, np.dtype) and cells.dtype.kind == "M":
+            return cells.to_numpy().astype("datetime64[us]", copy=False)
+        values, others = self.notation.datetimes(cells)
+        order = f" (in the order {self.notation.dates})" if self.notation.dates else ""
+        self._refuse(others, f"dates{order}, such as 2024-01-31")
+        return values.to_numpy()
+
+    def _categories(self, column: Column, cells: pd.Series) -> Any:
+        if cells.dtype is column.categorical:
+            return cells.array
+
+        def code(text: str) -> int:
+            found = self.notation.key(text)
+            if found is None or found in column.codes:
+                return column.codes.get(found, -1)
+            # A model that learnt its codes from integers knows 007 as 7.
+            return (
+                column.codes.get(found.lstrip("0") or "0", _UNKNOWN)
+                if found.isdigit()
+                else _UNKNOWN
+            )
+
+        codes = map_distinct(cells, code, -1, int)
+        if (unseen := codes == _UNKNOWN).any():
+            codes[unseen] = -1
+            self._unseen[column.name] += int(unseen.sum())
+            examples = self._examples[column.name]
+            examples[:] = list(dict.fromkeys([*examples, *cells[unseen].unique()[:3]]))[:3]
+        return pd.Categorical.from_codes(codes, dtype=column.categorical, validate=False)
+
+    def _as_fitted(self, column: Column, cells: pd.Series) -> pd.Series:
+        """Give cells the dtype that the user's own models were fitted on. Text is not respelled."""
+        if column.type == "category":
+            return self._in_categories(column, cells)
+        if column.type == "number":
+            return _cast(self._exact_numbers(cells), column, spelled=is_text(cells))
+        if column.type == "boolean":
+            return _cast(self._booleans(cells), column)
+        if column.type == "date":
+            return self._as_fitted_dates(column, cells)
+        return _cast(self._texts(column, cells), column) if column.type == "text" else cells
+
+    def _exact_numbers(self, cells: pd.Series) -> pd.Series:
+        """Return numbers, whole ones as integers, since floats round long ids."""
+        if types.is_numeric_dtype(cells):
+            return cells
+        values = pd.Series(self._numbers(cells), cells.index, name=cells.name)
+        if (values.abs() > 2**53).any():
+            text = as_text(cells).mask(values.isna())
+            if matches(text.dropna(), r"-?\d+").all():
+                with suppress(ValueError):  # beyond 64 bits
+                    return text.astype("int64[pyarrow]")
+        return values
+
+    def _booleans(self, cells: pd.Series) -> pd.Series:
+        keys = self.notation.keys(cells)
+        self._refuse(cells[keys.notna() & ~keys.isin(_TRUTHS)], "True or False")
+        return keys.map(_TRUTHS).astype("boolean")
+
+    def _as_fitted_dates(self, column: Column, cells: pd.Series) -> pd.Series:
+        if cells.dtype.kind == "M" and isinstance(cells.dtype, np.dtype | pd.DatetimeTZDtype):
+            return _cast(cells, column)
+        times = pd.Series(self._datetimes(cells), cells.index, name=cells.name)
+        if column.dtype == "object":
+            return _cast(times.dt.date if (times.dropna().dt.normalize() == times.dropna()).all()
+                         else times, column)  # fmt: skip
+        zone = getattr(types.pandas_dtype(column.dtype), "tz", None)
+        if zone is not None:
+            # A time with no offset is in the zone of the training column.
+            offset = matches(as_text(cells), r"(?i).*\d:\d\d.*(z|utc|gmt|[+-]\d\d(:?\d\d)?)\s*")
+            local = times.mask(offset).dt.tz_localize(zone, "NaT", "shift_forward")
+            times = local.mask(offset, times.dt.tz_localize("UTC").dt.tz_convert(zone))
+        return _cast(times, column)
+
+    def _texts(self, column: Column, cells: pd.Series) -> pd.Series:
+        if types.is_bool_dtype(cells):
+            return cells.astype(object).map(str, na_action="ignore")
+        if not self._from_file:
+            return cells if is_text(cells) else as_text(cells)
+        added = self.notation.marks - MISSING
+
+        def value(text: str) -> Any:
+            mark = key(text) in self.notation.marks and text not in column.literal_marks
+            return np.nan if mark or (added and self.notation.key(text) in added) else text
+
+        return pd.Series(map_distinct(cells, value), cells.index, name=cells.name, dtype=object)
+
+    def _in_categories(self, column: Column, cells: pd.Series) -> pd.Series:
+        """Put unknown values after the known categories, whose codes must not move."""
+        known = column.categorical.categories
+        if len(known) and not isinstance(cells.dtype, pd.CategoricalDtype):
+            if types.is_bool_dtype(known):
+                cells = self._booleans(cells)
+            elif types.is_numeric_dtype(known):
+                cells = self._exact_numbers(cells)
+            elif known.dtype.kind == "M":
+                cells = self._as_fitted_dates(Column("", "date", dtype=str(known.dtype)), cells)
+            elif self._from_file or not is_text(cells):
+                by_text = {str(category): category for category in known}
+                cells = self._texts(column, cells).map(lambda text: by_text.get(text, text))
+        values = cells.astype(object).where(cells.notna(), np.nan)
+        new = values[values.notna() & (known.get_indexer(values.tolist()) < 0)].unique().tolist()
+        dtype = pd.CategoricalDtype([*known, *new], column.categorical.ordered)
+        dtype = dtype if new else column.categorical
+        codes = dtype.categories.get_indexer(values.tolist())
+        return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype), cells.index)
+
+    def _refuse(self, others: pd.Series, rule: str) -> None:
+        if len(others):
+            more = f" (and {count(len(others) - 1, 'more such value')})" if len(others) > 1 else ""
+            raise DataError(
+                f"{place(others)}{more}, but it holds {rule}. Mend the value or leave it empty, "
+                f"or delete the {others.index.name or 'row'} if it is not data.",
+                *(remedy.replace("COL", quoted(others.name)) for remedy in self._remedies),
+            )
+
+
+def _cast(values: pd.Series, column: Column, *, spelled: bool = False) -> pd.Series:
+    """Return values in the column's dtype where that loses nothing, and else in NumPy's nearest.
+
+    Floats keep their precision, unless they were `spelled` as text, which has none.
+    """
+    # Before pandas 3, the dtype "str" would turn a gap into the text "nan".
+    dtype = types.pandas_dtype(column.dtype)
+    if dtype.kind == "U" or (column.dtype == "object" and column.type != "number"):
+        gap = GAPS.get(str(column.gap), np.nan)
+        return values.astype(object).where(values.notna(), gap)
+    plain = isinstance(values.dtype, np.dtype)
+    if values.dtype.kind == dtype.kind == "f" and isinstance(dtype, np.dtype):
+        return values.astype(dtype) if spelled else values if plain else _floats(values)
+    gaps = values.isna()
+    if not (isinstance(dtype, np.dtype) and dtype.kind in "iub" and gaps.any()):
+        try:
+            with np.errstate(invalid="ignore"):
+                cast = values.astype(dtype)
+            if (spelled and dtype.kind == "f") or (cast[~gaps] == values[~gaps]).all():
+                return cast
+        except (TypeError, ValueError, OverflowError):
+            pass
+    if plain or column.type not in ("number", "boolean"):
+        return values
+    # This is what pandas.read_csv gives for such a column.
+    return values.astype(object).mask(gaps, np.nan) if column.type == "boolean" else _floats(values)
+
+
+def _floats(values: pd.Series) -> pd.Series:
+    return pd.Series(values.to_numpy(float, na_value=np.nan), values.index, name=values.name)

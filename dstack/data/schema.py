@@ -1,0 +1,293 @@
+"""The columns that a model was fitted on, and how to make other rows look like them.
+
+A stack of the user's own models remembers each column's dtype, and restores it where no value
+changes by that. AutoStack chose the types itself, so its schema also reads numbers and dates from
+text, merges the spellings of a category, and picks its columns from any table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.api import types
+from sklearn.utils import check_array
+
+from dstack.data.cells import MISSING, key
+from dstack.data.columns import Column
+from dstack.data.convert import GAPS, Converter
+from dstack.data.drift import summarize
+from dstack.data.messages import DataError, count, some
+from dstack.data.notation import Notation
+from dstack.data.rows import column_names, is_frame
+
+_SAMPLE = 5_000
+_TYPE_OF_KIND = {"i": "number", "u": "number", "f": "number", "b": "boolean", "M": "date"}
+_TYPE_OF_OBJECTS = {
+    "string": "text",
+    "boolean": "boolean",
+    "date": "date",
+    **dict.fromkeys(["integer", "floating", "mixed-integer-float"], "number"),
+}
+_UNKNOWN_CATEGORIES = ["__UNKNOWN_CATEGORIES__"]  # in the header of a Dask DataFrame
+_SPELLED_MARKS = {"NaN", "NaT", *(case(m) for m in MISSING for case in (str, str.upper, str.title))}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A model's input columns. Pickled stacks name this class."""
+
+    columns: tuple[Column, ...]
+    inputs: tuple[str, ...] = ()
+    """The names of all the training table's columns, with those that were left out."""
+    named: bool = True
+    """False if the training table was an array, whose columns are known by position."""
+    decimal: str | None = None
+    dates: str | None = None
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    library: str = "pandas"
+    arrow_schema: bytes = b""
+    """The exact types of a frame that was not pandas'."""
+
+    @property
+    def inferred(self) -> bool:
+        """Whether dstack chose the types, rather than record a frame's dtypes."""
+        return self.columns[0].dtype is None
+
+    def conform(self, X: Any) -> Any:
+        """Return in-memory rows with the types of the training table. X itself is not changed."""
+        if self.inferred:
+            converter = Converter(self.columns, self.notation())
+            converted = converter(self._select(X))
+            converter.warn()
+            return converted
+        if isinstance(X, pd.DataFrame):
+            return self._restore_dtypes(X)
+        return self._restore_arrow_types(X) if self.arrow_schema and is_frame(X) else X
+
+    def notation(self) -> Notation:
+        """Return the training table's notation, for rows that may be too few to show their own."""
+        return Notation(
+            dates=self.dates,
+            usual_decimal=self.decimal,
+            missing=self.missing,
+            not_missing=self.not_missing,
+        )
+
+    def in_library(self, X: pd.DataFrame) -> Any:
+        """Return a pandas frame as a frame of the library that the model was fitted with."""
+        if not self.arrow_schema:
+            return X
+        fields = pa.ipc.read_schema(pa.py_buffer(self.arrow_schema))
+        arrays, kept = [], []
+        for name, values in X.items():
+            array, field = pa.array(values), fields.field(name)
+            with suppress(pa.ArrowException):
+                array = array.cast(field.type)
+            arrays.append(array)
+            kept.append(field if field.type == array.type else pa.field(name, array.type))
+        return nw.from_arrow(pa.table(arrays, pa.schema(kept)), backend=self.library).to_native()
+
+    def to_manifest(self) -> dict[str, Any]:
+        """Return what a manifest says of the schema."""
+        return {
+            "columns": [_entry(column) for column in self.columns],
+            "dates": self.dates,
+            "missing": list(self.missing),
+            "not_missing": list(self.not_missing),
+        }
+
+    @classmethod
+    def from_manifest(cls, manifest: dict[str, Any]) -> Schema:
+        """Return the schema of a file from `dstack fit` 0.1.0, whose pickle holds none."""
+        columns = tuple(
+            Column(c["name"], c["type"], c.get("categories", []), _pick(c, "missing", "range"))
+            for c in manifest["columns"]
+        )
+        return cls(columns, tuple(c.name for c in columns), dates=manifest.get("dates"))
+
+    def _select(self, X: Any) -> pd.DataFrame:
+        """Return a pandas frame that has the model's columns under the model's names."""
+        by_name = self.named and column_names(X) is not None
+        frame = as_pandas(X)
+        if not by_name:
+            if frame.shape[1] != len(self.inputs):
+                raise DataError(
+                    f"X has {frame.shape[1]} features, but the model is expecting "
+                    f"{len(self.inputs)} features as input: {some(self.inputs)}."
+                )
+            return frame.set_axis(self.inputs, axis=1)
+        if all(column.name in frame.columns for column in self.columns):
+            return frame
+        by_key = {key(name): name for name in frame.columns} | {n: n for n in frame.columns}
+        found = {c.name: by_key.get(c.name, by_key.get(key(c.name))) for c in self.columns}
+        if absent := [name for name, given in found.items() if given is None]:
+            raise DataError(
+                f"X has no column {some(absent)}, which the model needs. It has "
+                f"{count(frame.shape[1], 'column')}: {some(frame.columns, 20)}."
+            )
+        return frame[list(found.values())].set_axis(list(found), axis=1)
+
+    def _restore_dtypes(self, X: pd.DataFrame) -> pd.DataFrame:
+        dtypes = dict(zip(X.columns.tolist(), X.dtypes.tolist(), strict=True))
+        changed = [c for c in self.columns if c.name in dtypes and _differs(c, dtypes[c.name], X)]
+        if not changed or len(dtypes) < X.shape[1]:
+            return X
+        X, converter = X.copy(deep=False), Converter(changed, Notation(decimal="."))
+        for column in changed:
+            # What cannot be converted is for the models to judge: they may not use the column.
+            with suppress(DataError):
+                X[column.name] = converter.convert(
+                    column, X[column.name].reset_index(drop=True)
+                ).array
+        return X
+
+    def _restore_arrow_types(self, X: Any) -> Any:
+        frame = nw.from_native(X, eager_only=True)
+        if frame.implementation.value != self.library:
+            return X
+        then, now = pa.ipc.read_schema(pa.py_buffer(self.arrow_schema)), _arrow_schema(frame)
+        if now.equals(then):
+            return X
+        changed = [
+            f.name for f in now if f.name in then.names and f.type != then.field(f.name).type
+        ]
+        if not changed:
+            return X
+        restored = self.in_library(self._restore_dtypes(frame.select(changed).to_pandas()))
+        return frame.with_columns(*nw.from_native(restored).iter_columns()).to_native()
+
+
+def schema_of(X: Any) -> Schema | None:
+    """Return the schema of a frame with named columns, which may have no rows; None for others."""
+    names = column_names(X)
+    if names is None or len(set(names)) < len(names):
+        return None
+    rows = np.sort(np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False))
+    if isinstance(X, pd.DataFrame):
+        return Schema(tuple(_recorded(values, rows) for _, values in X.items()), tuple(names))
+    frame = nw.from_native(X, eager_only=True)
+    try:
+        sample, fields = frame[rows].to_pandas(), _arrow_schema(frame)
+    except (pa.ArrowException, TypeError, ValueError):  # columns of Python objects
+        return None
+    return Schema(
+        tuple(_recorded(values, slice(None)) for _, values in sample.items()),
+        tuple(names),
+        library=frame.implementation.value,
+        arrow_schema=fields.serialize().to_pybytes(),
+    )
+
+
+def inferred_schema(
+    columns: Sequence[Column], X: pd.DataFrame, notation: Notation, inputs: Sequence[str]
+) -> Schema:
+    """Return the schema of columns that dstack typed, given their converted values."""
+    return Schema(
+        tuple(replace(column, summary=summarize(column, X[column.name])) for column in columns),
+        tuple(inputs),
+        decimal=notation.decimal,
+        dates=notation.dates,
+        missing=notation.missing,
+        not_missing=notation.not_missing,
+    )
+
+
+def as_pandas(X: Any) -> pd.DataFrame:
+    """Return a frame, an array or a list of rows in pandas. Nameless columns are x0, x1..."""
+    names = column_names(X)
+    if names is not None and len(set(names)) < len(names):
+        twice = pd.Index(names)[pd.Index(names).duplicated()].unique()
+        raise DataError(f"X has two columns called {some(twice)}. Rename one.")
+    if isinstance(X, list | tuple):  # NumPy would turn numbers into text beside a text
+        X = np.array(X, dtype=object)
+    if not is_frame(X):
+        X = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False)).infer_objects()
+    elif not isinstance(X, pd.DataFrame):
+        X = nw.from_native(X, eager_only=True).to_pandas()
+    return X.set_axis([f"x{i}" for i in range(X.shape[1])], axis=1) if names is None else X
+
+
+def _recorded(values: pd.Series, rows: Any) -> Column:
+    """Describe a column as it is. Its summary comes from the given rows."""
+    name, dtype = values.name, values.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        categories = dtype.categories.tolist()
+        column = Column(
+            name,
+            None if categories == _UNKNOWN_CATEGORIES else "category",
+            categories,
+            dtype="ordered category" if dtype.ordered else "category",
+            literal_marks=tuple(c for c in categories if isinstance(c, str) and key(c) in MISSING),
+        )
+    elif types.is_object_dtype(dtype) or types.is_string_dtype(dtype):
+        column = _recorded_objects(values)
+    else:
+        plain = not isinstance(dtype, pd.SparseDtype) and _can_name(dtype)
+        column = Column(name, _TYPE_OF_KIND.get(dtype.kind) if plain else None, dtype=str(dtype))
+    return replace(column, summary=summarize(column, values.iloc[rows]))
+
+
+def _recorded_objects(values: pd.Series) -> Column:
+    if not len(values):  # A Dask header does not tell how the partitions hold text and gaps.
+        return Column(values.name, None if values.dtype == object else "text", dtype="object")
+    kind = _TYPE_OF_OBJECTS.get(types.infer_dtype(values))
+    gaps = {str(gap) for gap in values[values.isna()].tolist()} or {"nan"}
+    marks = values[values.isin(_SPELLED_MARKS)].unique() if kind == "text" else ()
+    return Column(
+        values.name,
+        kind,
+        dtype=str(values.dtype) if _can_name(values.dtype) else "object",
+        gap=gaps.pop() if len(gaps) == 1 and gaps <= GAPS.keys() else None,
+        literal_marks=tuple(sorted(marks)),
+    )
+
+
+def _can_name(dtype: Any) -> bool:
+    """Whether a dtype can be had again from its name, which is all that a schema keeps."""
+    try:
+        return bool(types.pandas_dtype(str(dtype)) is not None)
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def _differs(column: Column, dtype: Any, X: pd.DataFrame) -> bool:
+    """Whether a column of X, which has this dtype, is held otherwise than in training."""
+    if column.type is None:
+        return False
+    if column.type == "category":
+        known = column.categorical.categories
+        return not (isinstance(dtype, pd.CategoricalDtype) and dtype.categories.equals(known))
+    if column.dtype != "object":
+        return not (
+            dtype == column.dtype if isinstance(dtype, np.dtype) else str(dtype) == column.dtype
+        )
+    if not types.is_object_dtype(dtype):
+        return column.gap is not None or not types.is_string_dtype(dtype)
+    cells = X[column.name].to_numpy()
+    if _TYPE_OF_OBJECTS.get(types.infer_dtype(cells), column.type) != column.type:
+        return True
+    return column.gap is not None and any(str(gap) != column.gap for gap in cells[pd.isna(cells)])
+
+
+def _arrow_schema(frame: Any) -> pa.Schema:
+    return frame.head(0).to_arrow().schema
+
+
+def _entry(column: Column) -> dict[str, Any]:
+    """Return a column as an entry of a manifest."""
+    entry = {"name": column.name, "type": column.type, **column.summary}
+    if column.type == "category":
+        entry["categories"] = [str(category) for category in column.categories]
+    return entry if column.dtype is None else entry | {"dtype": column.dtype}
+
+
+def _pick(entry: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {name: entry[name] for name in keys if name in entry}
