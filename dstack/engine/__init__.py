@@ -1,4 +1,12 @@
-"""Run a plan's jobs as Dask tasks and yield their outcomes. Knows nothing of stacking.
+"""Run jobs as Dask tasks, on this machine or on a cluster. Knows nothing of stacking.
 
-Worker processes import this package, so it imports nothing itself: `run.run` is the way in.
+    job         what goes in (jobs, plans, settings) and what comes out (events)
+    run         the way in: `start` chooses where the jobs run
+    base        `Run`, the interface that all schedulers share
+    job_queue   which jobs are waiting, ready and running; `ordering` picks the next
+    attempt     calls one job, within its `threads` and collecting its `warnings`
+    local/      the calling thread, or a pool of threads and processes
+    cluster/    a Dask cluster
+
+Worker processes import this package, so it imports nothing itself.
 """

@@ -1,11 +1,13 @@
-"""Run one job where it stands, and turn whatever happens into an outcome."""
+"""Call one job in this thread, and turn whatever happens into an outcome."""
 
 from __future__ import annotations
 
 import dataclasses
+import threading
 import time
 import traceback
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from tblib import pickling_support
@@ -14,6 +16,16 @@ from dstack.engine import serialize
 from dstack.engine import threads as thread_limits
 from dstack.engine import warnings as job_warnings
 from dstack.engine.job import Done, Failed, Job
+
+CANCELLED: ContextVar[threading.Event] = ContextVar("cancelled")
+
+
+def cancellation() -> threading.Event:
+    """In an `in_caller` job of a cluster's run, return the event that its cancellation sets.
+
+    Anywhere else the event is never set.
+    """
+    return CANCELLED.get(threading.Event())
 
 
 def attempt(
@@ -38,7 +50,7 @@ def portable(outcome: Done | Failed) -> Done | Failed:
     try:
         serialize.unpack(serialize.pack(error))
     except serialize.Unportable:
-        # The exception holds something that cannot travel, so only its words do.
-        stand_in = RuntimeError("".join(traceback.format_exception(error)))
-        return dataclasses.replace(outcome, error=stand_in)
+        # The exception holds something that cannot be pickled, so only its text is sent.
+        as_text = RuntimeError("".join(traceback.format_exception(error)))
+        return dataclasses.replace(outcome, error=as_text)
     return outcome

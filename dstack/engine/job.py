@@ -1,4 +1,4 @@
-"""What the engine is given (a plan of jobs) and what it gives back (outcomes)."""
+"""What the engine is given (a plan of jobs) and what it gives back (events)."""
 
 from __future__ import annotations
 
@@ -32,7 +32,18 @@ class Job:
     durable: bool = False
     """Whether the value, though not gathered, is small and must outlive the loss of a worker."""
     failure_group: str | None = None
-    """The jobs of a failure group end with the first of them that fails."""
+    """The jobs of a failure group end, with no outcome, when one of them fails."""
+    priority: float = 0
+    """Ready jobs of higher priority start first. A job that others need has the best of theirs."""
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """What the job holds while it runs, as Dask's workers declare it: `{"GPU": 1}`."""
+    in_caller: bool = False
+    """Whether the job runs on a thread of the calling process, unpickled, on every scheduler.
+
+    Inputs reach it as they were given. The values of other jobs are fetched for it.
+    """
+    exclusive: bool = False
+    """Whether no other job of the run may run beside it. Among equal priorities it goes last."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,15 @@ class Plan:
 
     jobs: tuple[Job, ...]
     inputs: Mapping[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Started:
+    """The job has been handed to a worker. A job that is started again is announced again."""
+
+    key: str
+    at: float
+    """A reading of `time.monotonic`."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +96,7 @@ class Expired:
 
 
 Outcome = Done | Failed | Expired
+Event = Started | Done | Failed
 
 
 @dataclass(frozen=True)
@@ -85,6 +106,12 @@ class Settings:
     scheduler: str | None = None
     n_jobs: int | None = -1
     deadline: float | None = None
-    """A reading of `time.monotonic`."""
+    """A reading of `time.monotonic`.
+
+    A run ends nothing at the deadline. It orders the jobs for it, and runs them in processes that
+    can be ended.
+    """
     isolate: bool = False
     """Whether a job that crashes must not take the caller with it."""
+    dask_tasks: bool = True
+    """False calls local jobs directly, so that Dask is not imported. Prediction does that."""

@@ -1,102 +1,85 @@
-"""Choose where a plan runs."""
+"""Start a run on the scheduler that the settings ask for."""
 
 from __future__ import annotations
 
-import os
 import sys
 import time
-import warnings
 from collections.abc import Generator
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
 
 from joblib import cpu_count
 from joblib.parallel import get_active_backend
 
-from dstack.engine import threads as thread_limits
-from dstack.engine.agenda import Agenda
-from dstack.engine.attempt import attempt
-from dstack.engine.job import Done, Outcome, Plan, Settings
-from dstack.engine.local.pool import run_locally
+from dstack.engine.base import Run
+from dstack.engine.job import Expired, Failed, Outcome, Plan, Settings, Started
+from dstack.engine.local.caller import CallerRun
+from dstack.engine.local.pool import PoolRun
+from dstack.engine.threads import worker_threads
 
 LOCAL_SCHEDULERS = ("threads", "processes")
 ADDRESS_SCHEMES = ("tcp://", "tls://")
 
 
-def run(plan: Plan, settings: Settings) -> Generator[Outcome, None, None]:
-    """Yield outcomes as jobs end. Closing the generator cancels what is left."""
-    if not plan.jobs:
-        return
+def start(settings: Settings) -> Run:
+    """Return a run, for a `with` statement. Its workers start when it is first given jobs."""
+    cores = count_cores(settings.n_jobs)
     if runs_on_cluster(settings):
-        from dstack.engine.cluster import run_on_cluster
+        from dstack.engine.cluster.dispatch import ClusterRun
 
-        yield from run_on_cluster(plan, settings)
-    elif _runs_here(settings):
-        yield from _run_here(plan, settings.deadline)
-    else:
-        yield from run_locally(plan, settings, count_cores(settings.n_jobs))
+        return ClusterRun(settings, cores)
+    needs_pool = cores > 1 or settings.isolate or settings.deadline is not None
+    if settings.scheduler is None and (_keeps_to_caller(settings) or not needs_pool):
+        return CallerRun(settings)
+    return PoolRun(settings, cores)
+
+
+def run(plan: Plan, settings: Settings) -> Generator[Outcome, None, None]:
+    """Yield a plan's outcomes as its jobs end. Closing the generator cancels what is left."""
+    jobs = [replace(job, failure_group=job.failure_group or job.cost_class) for job in plan.jobs]
+    left = {job.key: job.failure_group for job in jobs}
+    with start(settings) as live:
+        live.add(Plan(tuple(jobs), plan.inputs))
+        while not live.finished:
+            seconds = None if settings.deadline is None else settings.deadline - time.monotonic()
+            if seconds is not None and seconds <= 0:
+                yield from map(Expired, left)
+                return
+            for event in live.wait(seconds):
+                if not isinstance(event, Started):
+                    name = left.pop(event.key)
+                    if isinstance(event, Failed):
+                        left = {key: other for key, other in left.items() if other != name}
+                    yield event
 
 
 def runs_on_cluster(settings: Settings) -> bool:
-    """Whether a plan with these settings goes to a cluster."""
+    """Whether a run with these settings goes to a cluster."""
     if settings.scheduler is not None:
         return settings.scheduler not in LOCAL_SCHEDULERS
-    return not _runs_here(settings) and _active_client() is not None
-
-
-def _runs_here(settings: Settings) -> bool:
-    alone = count_cores(settings.n_jobs) == 1 or worker_threads() is not None
-    return settings.scheduler is None and alone
+    return not _keeps_to_caller(settings) and _has_active_client()
 
 
 def count_cores(n_jobs: int | None) -> int:
     """Read `n_jobs` as joblib does: None follows its configuration, -1 is every core."""
-    if n_jobs is None:
-        n_jobs = get_active_backend()[1] or 1
+    n_jobs = _configured(n_jobs)
     return max(1, cpu_count() + 1 + n_jobs) if n_jobs < 0 else n_jobs
 
 
-def worker_threads() -> int | None:
-    """Return the threads that the caller may use if it is itself a worker, else None."""
-    if (threads := thread_limits.current()) is not None:
-        return threads
-    if get_active_backend()[0].nesting_level or _distributed("get_worker") is not None:
-        # joblib and Dask both tell a worker process its share through this variable.
-        share = os.environ.get("OMP_NUM_THREADS", "")
-        return int(share) if share.isdigit() else 1
-    return None
+def _configured(n_jobs: int | None) -> int:
+    return (get_active_backend()[1] or 1) if n_jobs is None else n_jobs
 
 
-def _active_client() -> Any:
-    return _distributed("default_client")
+def _keeps_to_caller(settings: Settings) -> bool:
+    """Whether one job was asked for, or the caller is itself a worker. One CPU is not enough."""
+    return _configured(settings.n_jobs) == 1 or worker_threads() is not None
 
 
-def _distributed(getter: str) -> Any:
-    """There is no client and no worker unless distributed is imported, which is slow."""
-    if "distributed" not in sys.modules:
-        return None
-    import distributed
+def _has_active_client() -> bool:
+    # There is no client unless distributed is imported, which is slow.
+    if "distributed" in sys.modules:
+        from distributed import default_client
 
-    try:
-        return getattr(distributed, getter)()
-    except ValueError:
-        return None
-
-
-def _run_here(plan: Plan, deadline: float | None) -> Generator[Outcome, None, None]:
-    """Run the jobs one by one in the calling thread, where a debugger can follow."""
-    agenda = Agenda(plan, deadline)
-    values = dict(plan.inputs)
-    threads = worker_threads()
-    while (job := agenda.take(slots=1)) is not None:
-        if deadline is not None and time.monotonic() >= deadline:
-            yield from agenda.expire()
-            return
-        with warnings.catch_warnings():
-            outcome = attempt(
-                job, [values[key] for key in job.needs], "caller", threads, blas=False
-            )
-        if isinstance(outcome, Done) and not job.gather:
-            values[job.key], outcome = outcome.value, outcome.without_value()
-        yield from agenda.settle(outcome)
-        for key in agenda.spent():
-            del values[key]
+        with suppress(ValueError):
+            return default_client() is not None
+    return False

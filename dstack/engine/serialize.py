@@ -3,8 +3,9 @@
 Large buffers stay outside the pickle, so they can be shared or sent without a copy.
 
 Classes and functions that cannot be imported (those of a script or a notebook) travel by value,
-with a token. When one comes home, the token stands for the live object. Plain cloudpickle would
-overwrite the live class's methods with copies that no longer see the module's globals.
+with a token. When one is sent back, the token is resolved to the live object.
+Plain cloudpickle would overwrite the live class's methods with copies that no longer see the
+module's globals.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import io
 import pickle
 import uuid
 import weakref
+from collections.abc import Iterable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,6 +28,9 @@ _defined_here: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictiona
 
 class Unportable(pickle.PickleError):
     """A value cannot be pickled here, or unpickled there."""
+
+
+PICKLING_ADVICE = "Only scheduler='threads' and n_jobs=1 work without pickling."
 
 
 class Serialized(NamedTuple):
@@ -72,9 +78,33 @@ def pack(value: Any, *, whole: bool = False) -> Serialized:
     return Serialized(stream.getvalue(), buffers)
 
 
-def unpack(parcel: Serialized) -> Any:
-    """Rebuild a value; its large arrays are views of the parcel's buffers."""
+def unpack(packed: Serialized) -> Any:
+    """Rebuild a value; its large arrays are views of the buffers."""
     try:
-        return pickle.loads(parcel.data, buffers=parcel.buffers)
+        return pickle.loads(packed.data, buffers=packed.buffers)
     except Exception as error:
         raise Unportable(f"It cannot be unpickled in another process: {error!r}") from error
+
+
+def samples(values: Iterable[Any]) -> list[bytes]:
+    """Pickle those of `values` that can be pickled. Loading them imports what they need."""
+    pickles = []
+    for value in values:
+        with suppress(Unportable):
+            pickles.append(pack(value, whole=True).data)
+    return pickles
+
+
+def load_samples(pickles: Iterable[bytes]) -> list[str]:
+    """Import what the samples need, and return the modules that are missing.
+
+    Any other fault is reported by the job that it concerns, when that runs.
+    """
+    missing = []
+    for data in pickles:
+        try:
+            unpack(Serialized(data, []))
+        except Unportable as error:
+            if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name:
+                missing.append(cause.name)
+    return missing

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
-from joblib.parallel import ThreadingBackend, parallel_config
+from joblib.parallel import ThreadingBackend, get_active_backend, parallel_config
 from threadpoolctl import ThreadpoolController
 
 from dstack.engine import warnings as job_warnings
 
 _thread = threading.local()
+_blas_lock = threading.Lock()
+_blas_limits: dict[object, int | None] = {}
+"""The limits in force, oldest first."""
+_blas_defaults: dict[str, int] = {}
+"""Each library's threads before the oldest limit."""
 
 
-class _Helpers(ThreadingBackend):
+class _JobThreads(ThreadingBackend):
     """The threads that a model starts through joblib. Their warnings are the job's."""
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Any:
@@ -29,15 +35,69 @@ def current() -> int | None:
     return getattr(_thread, "threads", None)
 
 
+def worker_threads() -> int | None:
+    """Return the threads that the caller may use if it is itself a worker, else None."""
+    if (threads := current()) is not None:
+        return threads
+    if get_active_backend()[0].nesting_level or _in_dask_worker():
+        # joblib and Dask both tell a worker process its share through this variable.
+        share = os.environ.get("OMP_NUM_THREADS", "")
+        return int(share) if share.isdigit() else 1
+    return None
+
+
+def _in_dask_worker() -> bool:
+    # There is no worker unless distributed is imported, which is slow.
+    if "distributed" in sys.modules:
+        from distributed import get_worker
+
+        with suppress(ValueError):
+            return get_worker() is not None
+    return False
+
+
 @functools.lru_cache(maxsize=1)
-def _controller(n_modules: int) -> ThreadpoolController:
-    """Finding the native libraries takes milliseconds, and only an import can add one."""
-    return ThreadpoolController()
+def _controllers(n_modules: int) -> dict[str, ThreadpoolController]:
+    """Find the native libraries. That takes milliseconds, and only an import can add one."""
+    found = ThreadpoolController()
+    return {api: found.select(user_api=api) for api in ("blas", "openmp")}
 
 
-def limit_native(threads: int, api: str) -> Any:
+def limit_native(threads: int, api: str) -> AbstractContextManager[Any]:
     """Return a context that limits "blas" (in the whole process) or "openmp" (in this thread)."""
-    return _controller(len(sys.modules)).select(user_api=api).limit(limits=threads)
+    if api == "blas":
+        return limit_blas(threads)
+    return _controllers(len(sys.modules))[api].limit(limits=threads)
+
+
+@contextmanager
+def limit_blas(threads: int | None) -> Iterator[None]:
+    """Limit BLAS in the whole process; with None, only undo what others do to it meanwhile.
+
+    Calls may overlap in any order. The newest limit holds, and the last call to leave restores
+    what the first one found.
+    """
+    token = object()
+    try:
+        with _blas_lock:
+            _blas_limits[token] = threads
+            _apply_blas_limit()
+        yield
+    finally:
+        with _blas_lock:
+            del _blas_limits[token]
+            _apply_blas_limit()
+            if not _blas_limits:
+                _blas_defaults.clear()
+
+
+def _apply_blas_limit() -> None:
+    newest = next(filter(None, reversed(_blas_limits.values())), None)
+    for library in _controllers(len(sys.modules))["blas"].lib_controllers:
+        found = library.num_threads
+        default = _blas_defaults.setdefault(library.filepath, found)
+        if found != (newest or default):
+            library.set_num_threads(newest or default)
 
 
 @contextmanager
@@ -49,8 +109,8 @@ def limit(threads: int | None, *, blas: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(setattr, _thread, "threads", current())
         _thread.threads = threads
-        stack.enter_context(parallel_config(backend=_Helpers(), n_jobs=threads))
+        stack.enter_context(parallel_config(backend=_JobThreads(), n_jobs=threads))
         stack.enter_context(limit_native(threads, "openmp"))
         if blas:
-            stack.enter_context(limit_native(threads, "blas"))
+            stack.enter_context(limit_blas(threads))
         yield

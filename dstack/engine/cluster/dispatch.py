@@ -1,166 +1,291 @@
-"""Keep one job in flight per worker thread, and start jobs again when their workers are lost.
+"""Keep one job submitted per worker thread, and start jobs again when their workers are lost.
 
-Nobody knows why a worker died, so every job that was on it becomes a suspect, and runs again in
-quarantine, as do the other jobs of its group until it is cleared. Where crashes are expected
-(`Settings.isolate`), a group also stays in quarantine until one of its jobs has ended.
+Nobody knows why a worker died, so every job that was on it becomes a suspect, and runs again in a
+child process, as do the other jobs of its failure group until it is cleared. Where crashes are
+expected (`Settings.isolate`), a group also runs in children until one of its jobs has ended. Under
+a deadline every job does, so that it can be ended.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from distributed import Future, KilledWorker
 
 from dstack.engine import serialize
-from dstack.engine.agenda import Agenda
-from dstack.engine.cluster.backlog import Backlog
-from dstack.engine.cluster.crew import Crew, Worker
-from dstack.engine.cluster.flight import Flight
+from dstack.engine.base import Run
+from dstack.engine.cluster.connection import Connection, connect
 from dstack.engine.cluster.inputs import Inputs
-from dstack.engine.cluster.link import Link
-from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Outcome, Plan, Settings
+from dstack.engine.cluster.running import InCaller, OnWorker
+from dstack.engine.cluster.workarounds import Backlog
+from dstack.engine.cluster.workers import Worker, Workers
+from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Settings, Started
+from dstack.engine.warnings import restoring_filters
 
 _TICK_SECONDS = 0.05
 # A job that has not started this long after it was sent is waiting behind someone else's task.
 _STUCK_SECONDS = 2.0
+# How long a cancelled exclusive job has to stop what it started on the workers.
+_WIND_DOWN_SECONDS = 3.0
 
 
-class Dispatch:
-    """One run of a plan on a cluster."""
+class ClusterRun(Run):
+    """A run on a cluster. It submits tasks only while the caller is in `wait`."""
 
-    def __init__(self, link: Link, plan: Plan, settings: Settings) -> None:
-        self._link = link
-        self._deadline = math.inf if settings.deadline is None else settings.deadline
-        self._agenda = Agenda(plan, settings.deadline)
-        self._crew = Crew(link, plan, self._recall)
-        self._inputs = Inputs(link, plan.inputs)
-        self._backlog = Backlog(link)
-        self._flights: dict[str, Flight] = {}
-        self._kept: dict[str, Future] = {}
-        self._untried = {job.cost_class for job in plan.jobs} if settings.isolate else set()
+    _connection: Connection
+    _workers: Workers
+    _backlog: Backlog
+
+    def __init__(self, settings: Settings, cores: int) -> None:
+        """Up to `cores` jobs run in the calling process at once, if they ask to."""
+        super().__init__(settings)
+        self._cores = cores
+        self._connected = self._changed = False
+        self._on_workers: list[OnWorker] = []
+        self._in_caller: list[InCaller] = []
+        self._running: dict[str, OnWorker | InCaller] = {}
+        """Those of the two lists whose outcomes are still wanted."""
+        self._remote_values: dict[str, Future] = {}
+        self._local_values: dict[str, Any] = {}
+        self._needed_remotely: set[str] = set()
+        self._uploads: dict[str, Inputs] = {}
+        self._unsent: list[Inputs] = []
+        self._tried: set[str] = set()
         self._suspects: dict[str, str] = {}
         """The group of each open job that has lost a worker."""
         self._losses: Counter[str] = Counter()
-        self._news: list[Outcome] = []
 
-    def outcomes(self) -> Iterator[Outcome]:
-        """Yield outcomes until the agenda is finished or the deadline comes."""
-        while not self._agenda.finished:
-            if time.monotonic() >= self._deadline:
-                self._land()
-                self._news += self._agenda.expire()
-                break
-            if self._link.client is not None:
+    @property
+    def slots(self) -> int:
+        return max(1, self._workers.threads) if self._connected else 1
+
+    def _prepare(self, jobs: list[Job]) -> None:
+        if not self._connected:
+            self._connection = self._cleanup.enter_context(connect(self._settings.scheduler))
+            children = self._settings.deadline is not None
+            self._workers = Workers(self._connection, self._recall, children=children)
+            self._backlog = Backlog(self._connection.submit, self._connection.release)
+            self._cleanup.callback(self._wind_down)
+            self._connected = True
+        remote = [job for job in jobs if not job.in_caller]
+        if len(remote) < len(jobs):
+            self._cleanup.enter_context(restoring_filters())
+        needs = dict.fromkeys(key for job in remote for key in job.needs)
+        inputs = {key: self._inputs[key] for key in needs if key in self._inputs}
+        self._needed_remotely.update(needs)
+        self._workers.expect(remote, inputs.values())
+        self._upload(inputs)
+        for key in needs.keys() & self._local_values.keys():
+            self._upload({key: self._local_values[key]})
+        self._changed = True
+
+    def _advance(self, seconds: float) -> None:
+        if self._connected:
+            urgent = self._changed or self._events or not self._queue
+            self._connection.wait(0 if urgent else min(seconds, _TICK_SECONDS))
+            if self._connection.client is not None:
+                # Jobs are started before events are returned, as the caller may be slow over them.
                 self._steer()
-            # Jobs are started before outcomes are yielded, as the caller may be slow over them.
-            yield from self._take_news()
-            if not self._agenda.finished:
-                self._link.wait(_TICK_SECONDS)
-        yield from self._take_news()
+            self._changed = False
 
-    def _take_news(self) -> list[Outcome]:
-        news, self._news = self._news, []
-        return news
+    def _can_stop(self, key: str) -> bool:
+        running = self._running.get(key)
+        return isinstance(running, OnWorker) and running.in_child
+
+    def _abandon(self, key: str, *, stop: bool) -> None:
+        self._changed = True
+        if key not in self._queue:
+            self._suspects.pop(key, None)
+            self._workers.forget(key)
+        running = self._running.pop(key, None)
+        if isinstance(running, InCaller):
+            running.cancel()
+        elif running is not None and stop and running.in_child:
+            self._end(running)
+            # The check starts a new child, so that no job's time includes that.
+            running.worker.needs_check = True
+
+    def _release(self, key: str) -> None:
+        self._local_values.pop(key, None)
+        if key in self._remote_values:
+            self._connection.release(self._remote_values.pop(key))
+        if (upload := self._uploads.pop(key, None)) is not None:
+            upload.cancel()
+            self._unsent = [other for other in self._unsent if other is not upload]
+        for worker in self._workers.all:
+            worker.holds.discard(key)
+
+    def _wind_down(self) -> None:
+        for running in self._in_caller:
+            running.cancel()
+            if running.job.exclusive and running.thread.is_alive():
+                running.thread.join(_WIND_DOWN_SECONDS)
 
     def _steer(self) -> None:
-        crew = self._crew
-        crew.poll()
-        self._land()
-        if (error := crew.deserted()) is not None:
+        workers = self._workers
+        self._collect()
+        workers.poll(self._queue.unstarted)
+        if (
+            error := workers.shortage(waiting=bool(self._queue) and not self._in_caller)
+        ) is not None:
             if self._suspects:
                 error.add_note(f"Workers were lost while running {', '.join(self._suspects)}.")
             raise error
-        if not self._inputs.sent and (free := crew.free()):
-            self._inputs.send(free[0].address)
-            if self._inputs.sent:
-                self._backlog.keep(self._inputs.futures.values(), workers=len(crew.workers))
-                if borrowed := list(self._inputs.borrowed.values()):
-                    self._link.ask(lambda client: client.who_has(borrowed), self._note_holders)
-        if self._inputs.sent:
-            self._fill()
-        if self._inputs.sent or not crew.workers:
-            waiting = self._agenda.unstarted
-            self._backlog.show(waiting, workers=len(crew.workers), threads=crew.threads)
+        self._send_inputs()
+        self._fill()
+        if not (self._unsent and workers.all):
+            waiting = self._queue.unstarted
+            self._backlog.show(waiting, workers=len(workers.all), threads=workers.threads)
+
+    def _upload(self, values: dict[str, Any]) -> None:
+        if new := {key: value for key, value in values.items() if key not in self._uploads}:
+            self._unsent.append(Inputs(self._connection, new))
+            self._uploads |= dict.fromkeys(new, self._unsent[-1])
+
+    def _send_inputs(self) -> None:
+        while self._unsent and (free := self._workers.free()):
+            inputs = self._unsent[0]
+            inputs.send(free[0].address)
+            if not inputs.sent:
+                return
+            del self._unsent[0]
+            if lasting := [future for key, future in inputs.futures.items() if key in self._inputs]:
+                self._backlog.keep(lasting, workers=len(self._workers.all))
+            if inputs.borrowed:
+                self._workers.locate(inputs.borrowed)
 
     def _fill(self) -> None:
-        while free := self._crew.free():
-            waiting = self._agenda.unstarted
-            job = self._agenda.take(self._crew.threads, near=set().union(*(w.holds for w in free)))
+        """Start jobs until no worker, or no job, is left."""
+        while not any(running.job.exclusive for running in (*self._in_caller, *self._on_workers)):
+            free = [] if self._unsent else self._workers.free()
+            waiting = self._queue.unstarted
+            job = self._queue.take(
+                self.slots,
+                near=functools.partial(_is_near, free),
+                can_start=functools.partial(self._can_start, free),
+                idle=bool(free) and not (self._on_workers or self._in_caller),
+            )
             if job is None:
                 self._look_for_stuck_jobs(free)
                 return
-            worker = max(free, key=lambda w: (len(w.holds.intersection(job.needs)), w.free))
-            share = sum(w.free for w in free) // waiting
+            self._events.append(Started(job.key, time.monotonic()))
             try:
-                self._start(job, worker, max(1, min(share, worker.free)))
+                if job.in_caller:
+                    self._start_in_caller(job)
+                else:
+                    self._start_on_worker(job, free, sum(w.free for w in free) // waiting)
             except serialize.Unportable as error:
-                error.add_note("Only scheduler='threads' and n_jobs=1 work without pickling.")
+                error.add_note(serialize.PICKLING_ADVICE)
                 self._settle(Failed(job.key, error))
 
-    def _start(self, job: Job, worker: Worker, threads: int) -> None:
-        needs = [self._kept.get(key) or self._inputs.future(key) for key in job.needs]
-        quarantined = job.cost_class in self._untried or job.cost_class in self._suspects.values()
-        flight = Flight(self._link, job, needs, worker, threads, quarantined=quarantined)
-        self._flights[job.key] = flight
-        worker.holds.update(key for key in job.needs if key in self._kept)
-        self._link.fetch(flight.report, functools.partial(self._receive, flight))
+    def _can_start(self, free: list[Worker], job: Job) -> bool:
+        if not job.in_caller:
+            return any(worker.has_free(job.resources) for worker in free)
+        # Nothing is known of the caller's resources, so the jobs that name one take turns.
+        held = {name for running in self._in_caller for name in running.job.resources}
+        return len(self._in_caller) < self._cores and held.isdisjoint(job.resources)
 
-    def _receive(self, flight: Flight, answer: Any) -> None:
-        if isinstance(answer, KilledWorker) and answer.task in (flight.task.key, flight.report.key):
-            self._crew.lose(flight.worker)
+    def _start_in_caller(self, job: Job) -> None:
+        remote = {key: self._remote_values[key] for key in job.needs if key in self._remote_values}
+        local = {
+            key: (self._local_values if key in self._local_values else self._inputs)[key]
+            for key in job.needs
+            if key not in remote
+        }
+        self._in_caller.append(InCaller(self._connection, job, local, remote))
+        self._running[job.key] = self._in_caller[-1]
+
+    def _start_on_worker(self, job: Job, free: list[Worker], share: int) -> None:
+        worker = max(
+            (worker for worker in free if worker.has_free(job.resources)),
+            # Other things being equal, a worker with resources is left to the jobs that need them.
+            key=lambda w: (len(w.holds.intersection(job.needs)), not w.resources, w.free),
+        )
+        needs = [self._remote_values.get(k) or self._uploads[k].future(k) for k in job.needs]
+        in_child = (
+            self._settings.deadline is not None
+            or (self._settings.isolate and _group(job) not in self._tried)
+            or _group(job) in self._suspects.values()
+        )
+        threads = max(1, min(share, worker.free))
+        running = OnWorker(self._connection, job, needs, worker, threads, in_child=in_child)
+        self._on_workers.append(running)
+        self._running[job.key] = running
+        worker.holds.update(key for key in job.needs if key in self._remote_values)
+        self._connection.fetch(running.report, functools.partial(self._receive, running))
+
+    def _receive(self, running: OnWorker, answer: Any) -> None:
+        own = (running.task.key, running.report.key)
+        if isinstance(answer, KilledWorker) and answer.task in own:
+            self._workers.lose(running.worker)
         elif isinstance(answer, BaseException):
             # A job's own failure comes as a value. No job may be blamed for this one.
-            answer.add_note(f"Raised on the Dask cluster, by {flight.job.key} or a task before it.")
+            key = running.job.key
+            answer.add_note(f"Raised on the Dask cluster, by {key} or a task before it.")
             raise answer
         else:
-            flight.receive(answer)
+            running.receive(answer)
 
-    def _land(self) -> None:
-        for flight in list(self._flights.values()):
-            if (outcome := flight.advance()) is None:
+    def _collect(self) -> None:
+        """Settle the jobs that have ended."""
+        for running in list(self._on_workers):
+            if (outcome := running.advance()) is None:
                 continue
-            job = self._flights.pop(flight.job.key).job
-            if isinstance(outcome, Done) and not job.gather and self._agenda.is_open(job.key):
-                self._kept[job.key] = flight.keep()
+            job, wanted = running.job, self._claim(running)
+            self._on_workers.remove(running)
+            if wanted and isinstance(outcome, Done) and not job.gather:
+                self._remote_values[job.key] = running.keep()
             else:
-                flight.end()
-            flight.worker.proven = True
-            self._untried.discard(job.cost_class)
-            self._settle(outcome)
+                running.end()
+            running.worker.proven = True
+            self._tried.add(_group(job))
+            if wanted:
+                self._suspects.pop(job.key, None)
+                self._settle(outcome)
+        for local in list(self._in_caller):
+            if (outcome := local.outcome) is not None:
+                self._in_caller.remove(local)
+                if self._claim(local):
+                    self._settle(self._keep_locally(local.job, outcome))
 
-    def _settle(self, outcome: Done | Failed) -> None:
-        self._suspects.pop(outcome.key, None)
-        self._news += self._agenda.settle(outcome)
-        for key in self._agenda.spent():
-            self._link.release(self._kept.pop(key))
-            for worker in self._crew.workers.values():
-                worker.holds.discard(key)
+    def _keep_locally(self, job: Job, outcome: Done | Failed) -> Done | Failed:
+        if job.gather or isinstance(outcome, Failed):
+            return outcome
+        self._local_values[job.key] = outcome.value
+        if job.key in self._needed_remotely:
+            self._upload({job.key: outcome.value})
+        return outcome.without_value()
 
-    def _note_holders(self, answer: Any) -> None:
-        """Learn where the borrowed inputs are. This only guides placement, so it may fail."""
-        if not isinstance(answer, BaseException):
-            for key, future in self._inputs.borrowed.items():
-                for address in self._crew.workers.keys() & set(answer.get(future.key, ())):
-                    self._crew.workers[address].holds.add(key)
+    def _claim(self, running: OnWorker | InCaller) -> bool:
+        """Note that a job is no longer running, and return whether its outcome is wanted."""
+        if wanted := self._running.get(running.job.key) is running:
+            del self._running[running.job.key]
+        return wanted
+
+    def _end(self, running: OnWorker) -> None:
+        self._on_workers.remove(running)
+        running.end()
 
     def _recall(self, worker: Worker) -> None:
         """Take back the jobs of a lost worker."""
-        self._inputs.recall(worker.address)
-        flights = [flight for flight in self._flights.values() if flight.worker is worker]
-        for flight in flights:
-            job = flight.job
-            self._flights.pop(job.key).end()
-            self._suspects[job.key] = job.cost_class
+        for inputs in self._unsent:
+            inputs.recall(worker.address)
+        lost = [running for running in self._on_workers if running.worker is worker]
+        for running in lost:
+            job = running.job
+            self._end(running)
+            if not self._claim(running):
+                continue
+            self._suspects[job.key] = _group(job)
             # A job never pays for a neighbour that may have been the cause.
-            if all(other.quarantined for other in flights if other is not flight):
+            if all(other.in_child for other in lost if other is not running):
                 self._losses[job.key] += 1
             if self._losses[job.key] < MAX_ATTEMPTS:
-                self._agenda.put_back(job)
+                self._queue.put_back(job.key)
                 continue
             message = (
                 f"The job lost its worker {MAX_ATTEMPTS} times, last {worker.address}."
@@ -169,24 +294,31 @@ class Dispatch:
             self._settle(Failed(job.key, RuntimeError(message)))
 
     def _look_for_stuck_jobs(self, free: list[Worker]) -> None:
-        """With threads to spare, see whether the jobs in flight are really running."""
+        """With threads to spare, see whether the submitted jobs are really running."""
         now = time.monotonic()
-        for flight in self._flights.values():
-            due = not flight.looked_at and now >= flight.sent_at + _STUCK_SECONDS
-            if due and any(w.proven and w is not flight.worker for w in free):
-                flight.looked_at = True
-                self._link.ask(
-                    functools.partial(_call_stack, flight.task),
-                    functools.partial(self._move_if_stuck, flight),
+        for running in self._on_workers if free else ():
+            due = not running.looked_at and now >= running.sent_at + _STUCK_SECONDS
+            if due and any(w.proven and w is not running.worker for w in free):
+                running.looked_at = True
+                self._connection.ask(
+                    functools.partial(_call_stack, running.task),
+                    functools.partial(self._move_if_stuck, running),
                 )
 
-    def _move_if_stuck(self, flight: Flight, stacks: Any) -> None:
-        if stacks or self._flights.get(flight.job.key) is not flight or flight.task.done():
-            return
-        self._flights.pop(flight.job.key).end()
-        self._agenda.put_back(flight.job)
-        if not flight.worker.check:
-            self._crew.check(flight.worker)
+    def _move_if_stuck(self, running: OnWorker, stacks: Any) -> None:
+        if not (stacks or running.task.done()) and self._claim(running):
+            self._end(running)
+            self._queue.put_back(running.job.key)
+            running.worker.needs_check = True
+
+
+def _group(job: Job) -> str:
+    """Name the jobs that are likely to crash if this one does."""
+    return job.failure_group or job.cost_class
+
+
+def _is_near(free: Iterable[Worker], job: Job) -> bool:
+    return any(not worker.holds.isdisjoint(job.needs) for worker in free)
 
 
 def _call_stack(task: Future, client: Any) -> Any:

@@ -17,7 +17,7 @@ from distributed import Future
 
 from dstack.engine import serialize
 from dstack.engine.cluster import tasks
-from dstack.engine.cluster.link import Link
+from dstack.engine.cluster.connection import Connection
 from dstack.engine.job import MAX_ATTEMPTS
 
 # Just under the size at which Dask warns of a large graph.
@@ -26,14 +26,14 @@ _PIECES_IN_FLIGHT = 8
 
 
 class Inputs:
-    """Values on their way to a cluster. A parcel stands for its value; a future is there."""
+    """Values on their way to a cluster. A value may be serialized already, or be a future."""
 
-    def __init__(self, link: Link, values: Mapping[str, Any]) -> None:
+    def __init__(self, connection: Connection, values: Mapping[str, Any]) -> None:
         self.futures: dict[str, Future] = {}
         self.borrowed = {key: value for key, value in values.items() if isinstance(value, Future)}
         self._unportable: dict[str, serialize.Unportable] = {}
         self.sent = False
-        self._link, self._values = link, values
+        self._connection, self._values = connection, values
         self._address: str | None = None
         self._attempts = 0
         self._steps: Iterator[Future] = iter(())
@@ -51,7 +51,7 @@ class Inputs:
         if not self._in_flight:
             self.sent = True
             # The pieces leave the worker, but the scheduler keeps them for as long as the input.
-            self._link.release(*set(self._tasks) - set(self.futures.values()))
+            self._connection.release(*set(self._tasks) - set(self.futures.values()))
 
     def future(self, key: str) -> Future:
         """Return the future of an input that has been sent."""
@@ -72,7 +72,7 @@ class Inputs:
 
     def cancel(self) -> None:
         """Take back all that has been sent."""
-        self._link.release(*self._tasks)
+        self._connection.release(*self._tasks)
         self._address, self._tasks, self._in_flight = None, [], set()
 
     def _send_all(self) -> Iterator[Future]:
@@ -100,10 +100,10 @@ class Inputs:
 
     def _submit(self, key: str, *call: Any) -> Future:
         assert self._address is not None
-        future = self._link.submit(("input", key), call, self._address, tied=False)
+        future = self._connection.submit(("input", key), call, self._address, tied=False)
         self._tasks.append(future)
         self._in_flight.add(future.key)
-        self._link.await_end(future, functools.partial(self._arrived, future))
+        self._connection.await_end(future, functools.partial(self._arrived, future))
         return future
 
     def _arrived(self, future: Future, error: BaseException | None) -> None:

@@ -1,75 +1,109 @@
-"""Find out whether a worker has the packages that a plan needs."""
+"""Find out whether a worker has the libraries that the jobs use, in the client's versions."""
 
 from __future__ import annotations
 
+import importlib
 import importlib.metadata
+import io
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
 
-import sklearn
+import cloudpickle
 
 from dstack.engine import serialize
-from dstack.engine.job import Plan
 
 Versions = dict[str, str | None]
 """By the name of a module; None if it is missing."""
 
-
-def versions() -> Versions:
-    """Return the versions here of those things whose pickles are valid in one release only."""
-    return {
-        "Python": ".".join(platform.python_version_tuple()[:2]),
-        "dstack": sys.modules["dstack"].__version__,
-        "sklearn": sklearn.__version__,
-    }
+_ALWAYS = ("Python", "dstack", "sklearn", "numpy", "scipy")
+# These keep their pickles and their results through the patch releases of one minor version.
+_STABLE = ("numpy", "scipy", "pandas")
+_REMEDY = "Install the same packages on the client and on every worker."
 
 
-def samples(plan: Plan) -> list[bytes]:
-    """Return pickles that import what the plan needs: a job of each group, and inputs' types."""
-    jobs = {job.cost_class: job for job in plan.jobs}
-    packed = []
-    for sample in (*jobs.values(), *set(map(type, plan.inputs.values()))):
-        with suppress(serialize.Unportable):
-            packed.append(serialize.pack(sample, whole=True).data)
-    return packed
+class _ModuleFinder(cloudpickle.Pickler):
+    """Notes the top-level modules that a pickle refers to by name."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.modules: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, ModuleType):
+            self.modules.add(obj.__name__.partition(".")[0])
+        elif reduced is NotImplemented and isinstance(obj, type | FunctionType):
+            self.modules.add(str(obj.__module__).partition(".")[0])
+        return reduced
 
 
-def survey(expected: Versions, pickles: Sequence[bytes]) -> Versions:
-    """On a worker, return what differs from the versions expected, or else what is missing."""
-    if found := {name: ours for name, ours in versions().items() if ours != expected.get(name)}:
-        return found
-    for data in pickles:
-        try:
-            serialize.unpack(serialize.Serialized(data, []))
-        except serialize.Unportable as error:
-            # Any other fault is the job's own, and is reported when it runs.
-            if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name:
-                found[cause.name] = None
+def used_by(values: Iterable[Any]) -> list[str]:
+    """Return the libraries that unpickling these values imports, and those that every job uses."""
+    finder = _ModuleFinder()
+    for value in values:
+        # What cannot be pickled is reported by the job that it concerns.
+        with suppress(Exception):
+            finder.dump(value)
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    others = finder.modules - {*_ALWAYS, *sys.stdlib_module_names, *by_value, "cloudpickle"}
+    return [*_ALWAYS, *sorted(others - {"__main__"})]
+
+
+def version(module: str) -> str | None:
+    """Return a library's version in this process: "" if it has none, None if it is missing."""
+    if module == "Python":
+        return ".".join(platform.python_version_tuple()[:2])
+    try:
+        found = getattr(importlib.import_module(module), "__version__", None)
+    except ModuleNotFoundError:
+        return None
+    with suppress(importlib.metadata.PackageNotFoundError):
+        found = found or importlib.metadata.version(module)
+    return str(found or "")
+
+
+def differences(expected: Versions, samples: Sequence[bytes]) -> Versions:
+    """On a worker, return the versions that are not those expected, and what is missing."""
+    # Another Python must not load the samples' bytecode.
+    if (python := version("Python")) != expected["Python"]:
+        return {"Python": python}
+    found = {name: here for name in expected if (here := version(name)) != expected[name]}
+    if all(_is_patch(name, here, expected[name]) for name, here in found.items()):
+        found |= dict.fromkeys(serialize.load_samples(samples))
     return found
 
 
 def problem(address: str, answer: Versions | BaseException) -> str | None:
-    """Put a worker's answer to `survey` into words; None if all is well."""
-    remedy = "Install the same packages on the client and on every worker."
+    """Say why a worker that gave these `differences` cannot be used; None if it can."""
     if isinstance(answer, ModuleNotFoundError) and answer.name:
         answer = {answer.name.partition(".")[0]: None}
     if isinstance(answer, BaseException):
-        return f"The worker at {address} cannot import dstack: {answer!r}. {remedy}"
-    if not answer:
-        return None
-    module, theirs = next(iter(answer.items()))
-    package = sys.modules.get(module.partition(".")[0])
-    ours = versions().get(module) or getattr(package, "__version__", "it")
-    name = _distribution(module)
-    state = f"lacks {name}" if theirs is None else f"has {name} {theirs}"
-    return f"The worker at {address} {state}; this client has {ours}. {remedy}"
+        return f"The worker at {address} cannot import what the fits need: {answer!r}. {_REMEDY}"
+    for module, theirs in answer.items():
+        if not _is_patch(module, theirs, version(module)):
+            return f"The worker at {address} {_describe(module, theirs)}. {_REMEDY}"
+    return None
 
 
-def _distribution(module: str) -> str:
-    """Return the name under which a module is installed."""
-    if module == "dstack":
-        # An editable install does not list its modules, and "dstack" is another project's name.
-        return "dask-stacking"
-    return importlib.metadata.packages_distributions().get(module, [module])[0]
+def cautions(answer: Mapping[str, str | None]) -> list[str]:
+    """Put into words the `differences` of a worker that can be used."""
+    return [
+        f"A worker {_describe(module, theirs)}, so answers may differ slightly. {_REMEDY}"
+        for module, theirs in answer.items()
+    ]
+
+
+def _is_patch(module: str, one: str | None, other: str | None) -> bool:
+    return module in _STABLE and str(one).split(".")[:2] == str(other).split(".")[:2]
+
+
+def _describe(module: str, theirs: str | None) -> str:
+    # An editable install does not list its modules, and "dstack" is another project's name.
+    names = {**importlib.metadata.packages_distributions(), "dstack": ["dask-stacking"]}
+    name = names.get(module, [module])[0]
+    state = f"lacks {name}" if theirs is None else f"has {name} {theirs or 'with no version'}"
+    return f"{state}; this client has {version(module.partition('.')[0]) or 'it'}"

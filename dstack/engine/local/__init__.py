@@ -1,1 +1,8 @@
-"""Run jobs on this machine's cores."""
+"""Run jobs on this machine.
+
+caller          one job at a time, in the calling thread
+pool            a job on each core; a `slot` runs it on a thread or in a worker `process`
+worker          the program of such a process, which reads its data from `shared_memory`
+resources       which jobs may run together, and on which GPU
+dask_tasks      makes each job a task of Dask's local scheduler, which its diagnostics see
+"""

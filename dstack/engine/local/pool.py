@@ -1,7 +1,4 @@
-"""Run a plan on this machine's cores, with Dask's local scheduler.
-
-Dask walks the graph and hands every ready task to a pool. Its own order is fixed at the start,
-so `_Pool` holds the tasks, and whenever a slot comes free it lets the agenda choose among them.
+"""Run jobs on this machine's cores. Each slot has a thread, which takes the next job itself.
 
 By default the slots are worker processes, which no GIL holds back, except that the calling
 process works too. It has done its imports already, so it fits from the first moment while the
@@ -10,27 +7,24 @@ others are starting, and small work is over before they are needed.
 
 from __future__ import annotations
 
-import functools
-import queue
 import sys
 import threading
 import time
-import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import CancelledError, Executor, Future
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
-import dask.threaded
-from dask.task_spec import DataNode, Task, TaskRef
-
-from dstack.engine import threads as thread_limits
-from dstack.engine.agenda import Agenda
-from dstack.engine.job import Job, Outcome, Plan, Settings
+from dstack.engine.base import Run
+from dstack.engine.job import Done, Failed, Job, Plan, Settings, Started
 from dstack.engine.local import process
-from dstack.engine.local.shared_memory import Shared
-from dstack.engine.local.slot import ProcessSlot, ThreadSlot, Workspace
+from dstack.engine.local.dask_tasks import DaskTasks
+from dstack.engine.local.resources import CARDS_VARIABLE, Resources, Unit
+from dstack.engine.local.shared_memory import Folder, Shared
+from dstack.engine.local.slot import ProcessSlot, RunningJob, ThreadSlot
+from dstack.engine.overlap import shared_by_threads
+from dstack.engine.serialize import samples
+from dstack.engine.threads import limit_blas
+from dstack.engine.warnings import restoring_filters
 
 Slot = ThreadSlot | ProcessSlot
 
@@ -40,161 +34,201 @@ _SWITCH_SECONDS = 2e-4
 _FEW_CORES = 2
 
 
-def run_locally(plan: Plan, settings: Settings, cores: int) -> Generator[Outcome, None, None]:
-    """Yield outcomes as jobs end. Closing the generator ends the jobs on processes."""
-    agenda = Agenda(plan, settings.deadline)
-    # scikit-learn edits the warning filters, from any thread, and two threads can leave them so.
-    with warnings.catch_warnings(), _slots(plan, settings, cores) as slots:
-        pool = _Pool(agenda, slots, cores)
-        try:
-            pool.start(plan)
-            yield from pool.outcomes(settings.deadline)
-        finally:
-            pool.stop()
-
-
+@shared_by_threads
 @contextmanager
-def _slots(plan: Plan, settings: Settings, cores: int) -> Iterator[list[Slot]]:
-    count = min(cores, len(plan.jobs))
-    must_isolate = settings.scheduler == "processes" or (
-        settings.scheduler is None and (settings.isolate or settings.deadline is not None)
-    )
-    with ExitStack() as cleanup:
-        cleanup.enter_context(thread_limits.limit_native(cores // count, "blas"))
-        if settings.scheduler == "threads" or (count == 1 and not must_isolate):
-            yield [ThreadSlot(f"thread-{i}", blas=False) for i in range(count)]
-            return
-        caller = None if must_isolate else ThreadSlot("caller", blas=True)
-        slots: list[Slot] = []
-        if caller is not None:
-            cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
-            sys.setswitchinterval(_SWITCH_SECONDS)
-            slots += [caller] if count <= _FEW_CORES else []
-        workspace = Workspace(plan)
-        cleanup.callback(workspace.remove)
-        processes = process.borrow(count - len(slots))
-        cleanup.callback(process.give_back, processes)
+def _switching_often() -> Iterator[None]:
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
+class PoolRun(Run):
+    """A run on `cores` cores. It has as many slots as it has had open jobs, up to that number."""
+
+    def __init__(self, settings: Settings, cores: int) -> None:
+        super().__init__(settings)
+        self._cores = self._free_cores = cores
+        self._on_threads = settings.scheduler == "threads"
+        isolated = (
+            settings.scheduler == "processes" or settings.isolate or settings.deadline is not None
+        )
+        self._caller = None if isolated or self._on_threads else ThreadSlot("caller", blas=True)
+        self._slots: list[Slot] = []
+        self._card_slots: dict[str, ProcessSlot] = {}
+        self._folder: Folder | None = None
+        self._samples: dict[str, Job] = {}
+        """A job of each cost class, by which a new process learns what to import."""
+        self._pickled_samples: list[bytes] = []
+        self._tasks = DaskTasks(self._cleanup, enabled=settings.dask_tasks)
+        self._resources = Resources(processes=not self._on_threads)
+        self._values: dict[str, Shared] = {}
+        self._running: dict[str, RunningJob] = {}
+        self._work_changed = threading.Condition(self._lock)
+        self._has_events = threading.Condition(self._lock)
+        self._error: BaseException | None = None
+        self._closed = False
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._closed = True
+            self._work_changed.notify_all()
+        super().__exit__(*error)
+        self._values.clear()
+
+    @property
+    def slots(self) -> int:
+        return self._cores
+
+    def add(self, plan: Plan) -> None:
+        with self._lock:
+            super().add(plan)
+            self._work_changed.notify_all()
+
+    def cancel(self, keys: Iterable[str], stop: bool = True) -> None:
+        with self._lock:
+            super().cancel(keys, stop)
+            self._work_changed.notify_all()
+
+    def interrupt(self, keys: Iterable[str]) -> None:
+        with self._lock:
+            super().interrupt(keys)
+            self._work_changed.notify_all()
+
+    def _prepare(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._resources.check(job)
+        if not self._slots:
+            self._cleanup.enter_context(restoring_filters())
+        self._samples |= {job.cost_class: job for job in jobs if not job.in_caller}
+        count = min(self._cores, len(self._queue) + len(jobs))
+        if count > len(self._slots):
+            self._cleanup.enter_context(limit_blas(self._cores // count))
+            for slot in self._new_slots(count):
+                self._slots.append(slot)
+                threading.Thread(
+                    target=self._serve, args=[slot], name="dstack", daemon=True
+                ).start()
+        self._tasks.add(jobs)
+
+    def _new_slots(self, count: int) -> list[Slot]:
+        """Return the slots that bring the pool to `count`."""
+        numbers = range(len(self._slots), count)
+        if self._on_threads:
+            return [ThreadSlot(f"thread-{i}", blas=False) for i in numbers]
+        new: list[Slot] = []
+        if self._caller is not None and count > 1:
+            self._cleanup.enter_context(_switching_often())
+        if self._caller is not None and not self._slots and count <= _FEW_CORES:
+            new.append(self._caller)
+        processes = process.borrow(len(numbers) - len(new))
+        self._cleanup.callback(process.give_back, processes)
+        if processes:
+            self._pickled_samples = samples(self._samples.values())
         for each in processes:
-            stand_in = caller is not None and not slots
-            slots.append(ProcessSlot(each, workspace, caller, stand_in=stand_in))
-            cleanup.callback(slots[-1].close)
-        yield slots
+            covered = self._caller is not None and not (self._slots or new)
+            new.append(self._process_slot(each, self._caller, covered=covered))
+        return new
 
+    def _process_slot(
+        self, worker: process.Process, fallback: ThreadSlot | None, *, covered: bool = False
+    ) -> ProcessSlot:
+        if self._folder is None:
+            self._folder = Folder()
+            self._cleanup.callback(self._folder.remove)
+        slot = ProcessSlot(worker, self._folder, self._pickled_samples, fallback, covered=covered)
+        self._cleanup.callback(slot.close)
+        return slot
 
-class _Pool(Executor):
-    """Runs Dask's tasks on the slots, in the agenda's order."""
+    def _advance(self, seconds: float) -> None:
+        with self._lock:
+            if self._queue and not (self._events or self._error):
+                self._has_events.wait(seconds)
+            if self._error is not None:
+                raise self._error
 
-    def __init__(self, agenda: Agenda, slots: list[Slot], cores: int) -> None:
-        # Dask reads this to see how many tasks to hand over: all that are ready.
-        self._max_workers = len(agenda.jobs)
-        self._agenda, self._slots, self._free_cores = agenda, slots, cores
-        self._changed = threading.Condition()
-        self._announced: deque[str] = deque()
-        self._offered: dict[str, tuple[Callable[[], Any], Future[Any]]] = {}
-        self._kept: dict[str, Shared] = {}
-        self._events: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
-        self._current = threading.local()
-        self._stopped = False
+    def _can_stop(self, key: str) -> bool:
+        return key in self._running and self._running[key].in_process
 
-    def start(self, plan: Plan) -> None:
-        """Start Dask's scheduler and the slots, each on a thread."""
-        graph: dict[str, Any] = {k: DataNode(k, Shared(v)) for k, v in plan.inputs.items()}
-        for job in plan.jobs:
-            body = functools.partial(self._perform, job)
-            graph[job.key] = Task(job.key, body, *map(TaskRef, job.needs))
-        self._spawn(self._schedule, graph)
-        for slot in self._slots:
-            self._spawn(self._serve, slot)
+    def _abandon(self, key: str, *, stop: bool) -> None:
+        self._tasks.drop(key)
+        if (running := self._running.pop(key, None)) is not None:
+            running.abandon(stop=stop)
 
-    def outcomes(self, deadline: float | None) -> Iterator[Outcome]:
-        """Yield outcomes until the agenda is finished or the deadline comes."""
-        while True:
-            # Waiting in short steps lets Ctrl-C in on every platform.
-            wait = 0.2 if deadline is None else min(0.2, max(0, deadline - time.monotonic()))
-            try:
-                event = self._events.get(timeout=wait)
-            except queue.Empty:
-                if not wait:
-                    with self._changed:
-                        self._publish(self._agenda.expire())
-                continue
-            if event is None:
-                return
-            if isinstance(event, BaseException):
-                raise event
-            yield event
-
-    def stop(self) -> None:
-        """Start nothing more, and let Dask's scheduler return."""
-        with self._changed:
-            self._stopped = True
-            for _, future in self._offered.values():
-                future.cancel()
-            self._offered.clear()
-            self._changed.notify_all()
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Hold a ready task. Dask submits tasks in the order in which it has announced them."""
-        future: Future[Any] = Future()
-        with self._changed:
-            if self._stopped:
-                raise CancelledError
-            self._offered[self._announced.popleft()] = functools.partial(fn, *args), future
-            self._changed.notify_all()
-        return future
-
-    def _spawn(self, target: Callable[[Any], None], argument: Any) -> None:
-        def guarded() -> None:
-            try:
-                target(argument)
-            except BaseException as error:
-                self._events.put(error)
-
-        threading.Thread(target=guarded, name="dstack", daemon=True).start()
-
-    def _schedule(self, graph: dict[str, Any]) -> None:
-        # Dask's callbacks are (start, start_state, pretask, posttask, finish).
-        announce = (None, None, lambda key, *_: self._announced.append(key), None, None)
-        keys = list(self._agenda.jobs)
-        with suppress(CancelledError):
-            dask.threaded.get(graph, keys, pool=self, chunksize=1, callbacks=[announce])
+    def _release(self, key: str) -> None:
+        del self._values[key]
 
     def _serve(self, slot: Slot) -> None:
-        self._current.slot = slot
-        slot.open()
-        while (offer := self._next_task()) is not None:
-            task, future = offer
-            future.set_result(task())
+        try:
+            slot.start()
+            while self._await_work():
+                # A process that was ended starts again here, so that no job's time includes that.
+                slot.start()
+                self._run_one(slot)
+        except BaseException as error:
+            with self._lock:
+                self._error = error
+                self._has_events.notify()
 
-    def _next_task(self) -> tuple[Callable[[], Any], Future[Any]] | None:
-        with self._changed:
-            while not self._stopped:
-                waiting = self._agenda.unstarted
-                job = self._agenda.take(len(self._slots)) if self._free_cores else None
-                if job is not None:
-                    self._current.threads = max(1, self._free_cores // waiting)
-                    self._free_cores -= self._current.threads
-                    key = job.key
-                    self._changed.wait_for(lambda: self._stopped or key in self._offered)  # noqa: B023
-                    return self._offered.pop(key, None)
-                self._changed.wait()
-        return None
+    def _await_work(self) -> bool:
+        """Wait until a job is ready and a core is free; return False if the run is over."""
+        with self._lock:
+            while not (self._closed or (self._free_cores and self._queue.has_ready)):
+                self._work_changed.wait()
+            return not self._closed
 
-    def _perform(self, job: Job, *needs: Shared) -> Shared:
-        """The body of a Dask task."""
-        outcome, kept = self._current.slot.perform(job, list(needs), self._current.threads)
-        with self._changed:
-            self._free_cores += self._current.threads
-            if not job.gather:
-                self._kept[job.key] = kept
-            self._publish(self._agenda.settle(outcome))
-        return kept
+    def _run_one(self, slot: Slot) -> None:
+        with self._lock:
+            if self._closed or not (self._free_cores and self._queue.has_ready):
+                return
+            waiting = self._queue.unstarted
+            idle = self._free_cores == self._cores
+            job = self._queue.take(len(self._slots), can_start=self._resources.are_free, idle=idle)
+            if job is None:
+                self._work_changed.wait()
+                return
+            # The jobs that come last share out the cores that would be idle.
+            threads = self._cores if job.exclusive else max(1, self._free_cores // waiting)
+            self._free_cores -= threads
+            units = self._resources.acquire(job)
+            slot = self._slot_for(job, slot, units)
+            running = RunningJob(job, [self._shared(key) for key in job.needs], threads)
+            running.in_process = isinstance(slot, ProcessSlot)
+            self._running[job.key] = running
+            self._events.append(Started(job.key, time.monotonic()))
+            self._has_events.notify()
+        outcome, value = self._tasks.execute(job.key, partial(slot.perform, running))
+        running.needs.clear()
+        with self._lock:
+            self._free_cores += threads
+            self._resources.release(units)
+            self._end(running, outcome, value)
+            self._work_changed.notify_all()
 
-    def _publish(self, outcomes: list[Outcome]) -> None:
-        for key in self._agenda.spent():
-            self._kept.pop(key).release()
-        for outcome in outcomes:
-            self._events.put(outcome)
-        if self._agenda.finished:
-            self._events.put(None)
-        self._changed.notify_all()
+    def _end(self, running: RunningJob, outcome: Done | Failed, value: Shared | None) -> None:
+        if not (running.abandoned or self._closed):
+            del self._running[outcome.key]
+            if value is not None:
+                self._values[outcome.key] = value
+            self._settle(outcome)
+            self._has_events.notify()
+
+    def _slot_for(self, job: Job, free: Slot, units: list[Unit]) -> Slot:
+        """Return the slot that runs the job on the core of the slot `free`."""
+        if (cards := self._resources.visible_cards(units)) is not None:
+            # CUDA reads the variable once, so a process cannot change its cards.
+            if cards not in self._card_slots:
+                worker = process.Process({CARDS_VARIABLE: cards})
+                self._cleanup.callback(worker.kill)
+                self._card_slots[cards] = self._process_slot(worker, None)
+            return self._card_slots[cards]
+        if isinstance(free, ProcessSlot) and job.in_caller:
+            return ThreadSlot("caller", blas=False)
+        return free.current()
+
+    def _shared(self, key: str) -> Shared:
+        if key not in self._values:
+            self._values[key] = Shared(self._inputs[key], lasting=True)
+        return self._values[key]

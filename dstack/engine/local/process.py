@@ -23,6 +23,9 @@ _PROGRAM = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; "
     "from dstack.engine.local.worker import main; main()"
 )
+GREETING = b"dstack worker\n"
+"""What a worker writes before its first reply. Whatever precedes it was printed at start-up."""
+
 _idle: list[Process] = []
 _idle_lock = threading.Lock()
 
@@ -34,7 +37,9 @@ class ProcessLost(RuntimeError):
 class Process:
     """One worker process. It is started by the first request, and again after a loss."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str] | None = None) -> None:
+        """The process has the caller's environment, but for `variables`."""
+        self._variables = variables or {}
         self.warm = False
         """Whether the process is running and has done its imports."""
         self.lock = threading.RLock()
@@ -47,17 +52,19 @@ class Process:
         child = self._child
         return None if child is None else child.pid
 
-    def prepare(self, folder: str, jobs: list[bytes]) -> None:
+    def prepare(self, folders: list[str], jobs: list[bytes], idle_seconds: float) -> None:
         """Get the process ready for a run, replacing it if it has ended or its code is stale."""
-        arguments = (folder, [*map(str, sys.path)], os.getcwd(), dict(os.environ), jobs)
+        path, environ = [*map(str, sys.path)], {**os.environ, **self._variables}
+        arguments = (folders, path, os.getcwd(), environ, jobs, idle_seconds)
         with self.lock:
             with suppress(ProcessLost):
                 if self.warm and self.ask("prepare", *arguments):
                     return
             self.end()
             try:
-                self._child = subprocess.Popen(
-                    [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
+                child = self._child = subprocess.Popen(
+                    [sys.executable, "-c", _PROGRAM, *path],
+                    env=environ,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     # Ctrl-C reaches the caller alone, which then ends the fits.
@@ -65,6 +72,11 @@ class Process:
                 )
             except OSError as error:
                 raise ProcessLost(f"a worker process could not be started ({error})") from error
+            threading.Thread(target=_kill_leftovers, args=[child], daemon=True).start()
+            assert child.stdout is not None
+            for line in child.stdout:
+                if line.endswith(GREETING):
+                    break
             self.ask("prepare", *arguments)
             self.warm = True
 
@@ -91,8 +103,7 @@ class Process:
         self.warm = False
         child = self._child
         if child is not None and child.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
+            _kill_group(child)
 
     def end(self) -> None:
         """Kill the process and wait for it. No request may be under way on another thread."""
@@ -101,6 +112,17 @@ class Process:
         if child is not None:
             with suppress(OSError), child:
                 pass
+
+
+def _kill_group(child: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
+
+
+def _kill_leftovers(child: subprocess.Popen[bytes]) -> None:
+    """When the worker ends, end what it started. A model's forks would hold its pipes open."""
+    child.wait()
+    _kill_group(child)
 
 
 def _describe_end(code: int) -> str:

@@ -6,43 +6,100 @@ however many processes read them, and no process can change what another sees.
 
 from __future__ import annotations
 
+import functools
+import glob
 import mmap
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import threading
-from contextlib import suppress
+import uuid
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dstack.engine import serialize
 
 _RAM_DISK = "/dev/shm"
-# Containers often mount a RAM disk of 64 MB, which would fill at once.
-_LEAST_FREE_BYTES = 2 << 30
+_PREFIX = "dstack-shared-"
 _ALIGNMENT = 64
 _NOT_LOADED = object()
 
 
-def make_folder() -> str:
-    """Create a folder that only this user can read, in RAM where there is room."""
-    roomy = os.access(_RAM_DISK, os.W_OK) and shutil.disk_usage(_RAM_DISK).free > _LEAST_FREE_BYTES
-    return tempfile.mkdtemp(prefix="dstack-", dir=_RAM_DISK if roomy else None)
+class Folder:
+    """Room for one run's files, which only this user can read: in RAM, and on disk for the rest."""
+
+    def __init__(self) -> None:
+        roots = [_RAM_DISK] if os.access(_RAM_DISK, os.W_OK) else []
+        self.places: list[str] = []
+        cleanup = ExitStack()
+        self.remove = weakref.finalize(self, _in_process, os.getpid(), cleanup.close)
+        """Deletes the files. It is also called when the folder is no longer referred to."""
+        for root in dict.fromkeys([*roots, tempfile.gettempdir()]):
+            _remove_orphans(root)
+            self.places.append(place := tempfile.mkdtemp(prefix=_PREFIX, dir=root))
+            _lock(place, cleanup)
+            cleanup.callback(shutil.rmtree, place, ignore_errors=True)
 
 
-def write(value: Any, path: str) -> None:
-    """Store a value."""
-    packed = serialize.pack(value)
+def _in_process(pid: int, function: Any, *arguments: Any) -> None:
+    """Clean up, unless this is a forked copy of the owner."""
+    if os.getpid() == pid:
+        with suppress(OSError):
+            function(*arguments)
+
+
+def _lock(place: str, cleanup: ExitStack) -> bool:
+    """Lock a folder until `cleanup`, or until this process ends; return whether that was done."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
     try:
-        with open(path, "wb") as file:
-            pickle.dump((packed.data, [buffer.nbytes for buffer in packed.buffers]), file)
-            for buffer in packed.buffers:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                file.write(buffer)
-    except OSError as error:
-        raise serialize.Unportable(
-            f"Its data cannot be shared between processes: {error}"
-        ) from error
+        descriptor = os.open(place, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        cleanup.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _remove_orphans(root: str) -> None:
+    """Delete this user's folders whose owners were killed together with all their workers."""
+    # Only folders with files: an empty one may be so new that it is not locked yet.
+    files = glob.glob(os.path.join(glob.escape(root), f"{_PREFIX}*", "*"))
+    for place in set(map(os.path.dirname, files)):
+        with suppress(OSError), ExitStack() as cleanup:
+            if _lock(place, cleanup) and os.stat(place).st_uid == os.getuid():
+                shutil.rmtree(place)
+
+
+def write(value: Any, places: Sequence[str]) -> str:
+    """Store a value, or a `Serialized` one, in the first place that has room; return its path."""
+    packed = value if isinstance(value, serialize.Serialized) else serialize.pack(value)
+    sizes = [memoryview(buffer).nbytes for buffer in packed.buffers]
+    for place in places:
+        path = os.path.join(place, uuid.uuid4().hex)
+        try:
+            # A RAM disk is shared with other programs, so half of its room is left to them.
+            needed = 2 * (len(packed.data) + sum(sizes))
+            if place != places[-1] and needed > shutil.disk_usage(place).free:
+                continue
+            with open(path, "wb") as file:
+                pickle.dump((bytes(packed.data), sizes), file)
+                for buffer in packed.buffers:
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    file.write(buffer)
+            return path
+        except OSError as error:
+            cause = error
+            with suppress(OSError):
+                os.remove(path)
+    raise serialize.Unportable(f"Its data cannot be shared between processes: {cause}") from cause
 
 
 def read(path: str) -> Any:
@@ -60,11 +117,25 @@ def read(path: str) -> Any:
 
 
 class Shared:
-    """A value that is in this process or in a file, and gets to the other place when asked."""
+    """A value that is in this process or in a file, and gets to the other place when asked.
 
-    def __init__(self, value: Any = _NOT_LOADED, path: str | None = None) -> None:
-        self._value, self._path = value, path
+    The file is deleted with the last reference to this object.
+    """
+
+    def __init__(self, value: Any, *, lasting: bool = False) -> None:
+        self.lasting = lasting
+        """Whether it is used throughout a run, so that a worker should keep it loaded."""
+        self._value = value
+        self._path: str | None = None
+        self._folder: Folder | None = None
         self._lock = threading.Lock()
+
+    @classmethod
+    def stored_at(cls, path: str) -> Shared:
+        """Take charge of a file that another process wrote."""
+        shared = cls(_NOT_LOADED)
+        shared._own(path)
+        return shared
 
     def value(self) -> Any:
         """Return the value, for a job in this process."""
@@ -73,17 +144,16 @@ class Shared:
             return read(self._path)
         return self._value
 
-    def path(self, new_path: str) -> str:
-        """Return the value's file, writing it to `new_path` if it has none yet."""
+    def path(self, folder: Folder) -> str:
+        """Return the value's file, writing it to `folder` if it has none yet."""
         with self._lock:
-            if self._path is None:
-                write(self._value, new_path)
-                self._path = new_path
-            return self._path
+            if self._path is not None:
+                return self._path
+            # A folder that nothing refers to deletes itself.
+            self._folder = folder
+            return self._own(write(self._value, folder.places))
 
-    def release(self) -> None:
-        """Free the memory and the file."""
-        self._value = _NOT_LOADED
-        if self._path is not None:
-            with suppress(OSError):
-                os.remove(self._path)
+    def _own(self, path: str) -> str:
+        self._path = path
+        weakref.finalize(self, _in_process, os.getpid(), os.remove, path)
+        return path

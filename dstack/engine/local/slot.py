@@ -1,44 +1,51 @@
-"""One core of a local run: a thread that runs jobs itself or has a worker process run them."""
+"""One core of a local run: it runs jobs on its own thread, or has a worker process run them."""
 
 from __future__ import annotations
 
-import itertools
-import os
-import shutil
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from dstack.engine import serialize
 from dstack.engine.attempt import attempt
-from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Plan
-from dstack.engine.local import shared_memory
+from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job
 from dstack.engine.local.process import Process, ProcessLost
-from dstack.engine.local.shared_memory import Shared
+from dstack.engine.local.shared_memory import Folder, Shared
+
+Result = tuple[Done | Failed, Shared | None]
+"""A job's outcome, and its value if that stays with the workers."""
 
 
-class Workspace:
-    """What the processes of one run share: a folder of values, and the code to import."""
+class RunningJob:
+    """A job that has been given to a slot. Any thread may abandon it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.inputs = plan.inputs.keys()
-        self.samples = list(_packed({job.cost_class: job for job in plan.jobs}.values()))
-        self.folder = shared_memory.make_folder()
-        self._numbers = itertools.count()
+    def __init__(self, job: Job, needs: list[Shared], threads: int) -> None:
+        self.job, self.needs, self.threads = job, needs, threads
+        self.in_process = False
+        """Whether it runs in a worker process, which can be ended."""
+        self.abandoned = False
+        self._lock = threading.Lock()
+        self._kill: Callable[[], None] | None = None
 
-    def new_path(self) -> str:
-        """Return an unused name in the folder."""
-        return os.path.join(self.folder, str(next(self._numbers)))
+    def abandon(self, *, stop: bool) -> None:
+        """Do not start the job again. With `stop`, end its process if it is in one."""
+        with self._lock:
+            self.abandoned = True
+            if stop and self._kill is not None:
+                self._kill()
 
-    def remove(self) -> None:
-        """Delete the folder."""
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _packed(jobs: Iterable[Job]) -> Iterable[bytes]:
-    for job in jobs:
-        with suppress(serialize.Unportable):
-            yield serialize.pack(job, whole=True).data
+    @contextmanager
+    def inside(self, process: Process) -> Iterator[None]:
+        """Mark the time during which stopping the job means ending `process`."""
+        with self._lock:
+            if self.abandoned:
+                raise ProcessLost("the job was cancelled")
+            self._kill = process.kill
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._kill = None
 
 
 class ThreadSlot:
@@ -47,96 +54,112 @@ class ThreadSlot:
     def __init__(self, name: str, *, blas: bool) -> None:
         self._name, self._blas = name, blas
 
-    def open(self) -> None:
+    def start(self) -> None:
         """Wait until the slot can run jobs."""
 
-    def perform(self, job: Job, needs: list[Shared], threads: int) -> tuple[Done | Failed, Shared]:
-        """Return the job's outcome, and its value if that stays with the workers."""
-        values = [need.value() for need in needs]
-        outcome = attempt(job, values, self._name, threads, blas=self._blas)
+    def current(self) -> ThreadSlot:
+        """Return the slot that does this one's work just now."""
+        return self
+
+    def perform(self, running: RunningJob) -> Result:
+        """Run a job."""
+        job, values = running.job, [need.value() for need in running.needs]
+        outcome = attempt(job, values, self._name, running.threads, blas=self._blas)
         if isinstance(outcome, Done) and not job.gather:
             return outcome.without_value(), Shared(outcome.value)
-        return outcome, Shared()
-
-    def close(self) -> None:
-        """End the running job, where that can be done."""
+        return outcome, None
 
 
 class ProcessSlot:
-    """Runs jobs in a worker process.
+    """Runs jobs in a worker process, which first imports what the pickled `samples` need.
 
-    With a `fallback`, a job that cannot get to the process, or back, runs there instead. With
-    `stand_in` the fallback also does the slot's work for as long as the process is starting.
+    With a `fallback`, a job that cannot get to the process, or back, runs there instead. If the
+    slot is `covered`, the fallback also does its work for as long as the process is starting.
+    An unused process ends after `idle_seconds`, and gives its memory back.
     """
 
     def __init__(
-        self, process: Process, workspace: Workspace, fallback: ThreadSlot | None, *, stand_in: bool
+        self,
+        process: Process,
+        folder: Folder,
+        samples: list[bytes],
+        fallback: ThreadSlot | None = None,
+        *,
+        covered: bool = False,
+        idle_seconds: float = 300.0,
     ) -> None:
-        self._process, self._workspace, self._fallback = process, workspace, fallback
-        self._stand_in = stand_in and not process.warm
-        self._state = threading.Lock()
-        self._closed = self._busy = self._prepared = False
-        self._starting = threading.Thread(target=self._prepare_early, daemon=True)
+        self._idle_seconds = idle_seconds
+        self._process, self._folder, self._samples = process, folder, samples
+        self._fallback, self._covered = fallback, covered and not process.warm
+        self._closed = self._prepared = False
+        self._running: RunningJob | None = None
+        self._starting: threading.Thread | None = None
 
-    def open(self) -> None:
+    def start(self) -> None:
         """Wait until the slot can run jobs."""
-        self._starting.start()
-        if not self._stand_in:
-            self._starting.join()
+        if self._covered and self._starting is None:
+            self._starting = threading.Thread(target=self._try_to_prepare, daemon=True)
+            self._starting.start()
+        if self.current() is self:
+            self._try_to_prepare()
 
-    def perform(self, job: Job, needs: list[Shared], threads: int) -> tuple[Done | Failed, Shared]:
-        """Return the job's outcome, and its value if that stays with the workers."""
-        if self._fallback is not None and not self._prepared:
-            return self._fallback.perform(job, needs, threads)
-        path = self._workspace.new_path()
+    def current(self) -> ProcessSlot | ThreadSlot:
+        """Return the slot that does this one's work just now."""
+        return self._fallback if self._fallback and self._covered else self
+
+    def perform(self, running: RunningJob) -> Result:
+        """Run a job, and start it again if the process dies."""
+        self._running = running
         try:
-            return self._send(job, needs, threads, path), Shared(path=path)
+            return self._send(running)
         except serialize.Unportable as error:
-            if self._fallback is not None and not self._closed:
-                return self._fallback.perform(job, needs, threads)
-            error.add_note("Only scheduler='threads' and n_jobs=1 work without pickling.")
-            return Failed(job.key, error), Shared()
+            if self._fallback is not None and not (self._closed or running.abandoned):
+                running.in_process = False
+                return self._fallback.perform(running)
+            error.add_note(serialize.PICKLING_ADVICE)
+            return Failed(running.job.key, error), None
+        finally:
+            self._running = None
 
     def close(self) -> None:
         """End the running job, or else have the process let go of the run's data."""
-        with self._state:
-            self._closed = True
-            if self._busy:
-                self._process.kill()
-            elif self._prepared:
-                with suppress(ProcessLost):
-                    self._process.ask("forget")
+        self._closed = True
+        if (running := self._running) is not None:
+            running.abandon(stop=True)
+        if self._prepared and self._process.warm:
+            with suppress(ProcessLost):
+                self._process.ask("forget")
 
-    def _prepare_early(self) -> None:
+    def _try_to_prepare(self) -> None:
+        # A failure is met again, and reported, by the next job.
         with suppress(ProcessLost):
             self._prepare()
+            self._covered = False
 
     def _prepare(self) -> None:
+        if self._prepared and self._process.warm:
+            return
         # An earlier run may have left the process starting; by then this run may be over too.
         with self._process.lock:
             if not self._closed:
-                self._process.prepare(self._workspace.folder, self._workspace.samples)
+                self._prepared = False
+                self._process.prepare(self._folder.places, self._samples, self._idle_seconds)
                 self._prepared = True
 
-    def _send(self, job: Job, needs: list[Shared], threads: int, keep_at: str) -> Done | Failed:
+    def _send(self, running: RunningJob) -> Result:
+        job = running.job
         packed = serialize.pack(job, whole=True).data
-        stored = [
-            (need.path(self._workspace.new_path()), key in self._workspace.inputs)
-            for key, need in zip(job.needs, needs, strict=True)
-        ]
-        cause = "the run had ended"
+        stored = [(need.path(self._folder), need.lasting) for need in running.needs]
+        cause = "the job was cancelled"
         for _ in range(MAX_ATTEMPTS):
-            with self._state:
-                if self._closed:
-                    break
-                self._busy = True
+            if self._closed or running.abandoned:
+                break
             try:
-                if not self._process.warm:
-                    self._prepare()
-                return self._process.ask("perform", packed, stored, threads, keep_at)
+                self._prepare()
+                with self._process.lock, running.inside(self._process):
+                    outcome, path = self._process.ask("perform", packed, stored, running.threads)
+                return outcome, None if path is None else Shared.stored_at(path)
             except ProcessLost as error:
                 cause = str(error)
-            finally:
-                self._busy = False
         message = f"The job lost its worker {MAX_ATTEMPTS} times. The last time, {cause}."
-        return Failed(job.key, RuntimeError(message))
+        return Failed(job.key, RuntimeError(message)), None

@@ -10,47 +10,53 @@ import os
 import pickle
 import queue
 import shutil
+import signal
 import sys
 import sysconfig
 import threading
+import time
 from typing import IO, Any
 
 from dstack.engine import serialize
 from dstack.engine.attempt import attempt, portable
 from dstack.engine.job import Done, Failed
 from dstack.engine.local import shared_memory
+from dstack.engine.local.process import GREETING
 
-IDLE_SECONDS = 300
-"""An unused process ends after this long, and gives its memory back."""
-
+# How long a worker that is told to terminate waits to see whether its caller goes too.
+_TERMINATE_SECONDS = 1.0
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class _Worker:
     def __init__(self) -> None:
-        self.folder: str | None = None
+        self.folders: list[str] = []
+        self.idle_seconds: float | None = None
         self._inputs: dict[str, Any] = {}
         self._sources: dict[str, int | None] = {}
 
     def prepare(
-        self, folder: str, path: list[str], cwd: str, environ: dict[str, str], jobs: list[bytes]
+        self,
+        folders: list[str],
+        path: list[str],
+        cwd: str,
+        environ: dict[str, str],
+        jobs: list[bytes],
+        idle_seconds: float,
     ) -> bool:
-        """Take on the caller's surroundings and import what the jobs need.
+        """Take on the caller's path, directory and environment, and import what the jobs need.
 
         Return False if a module has been edited since this process imported it.
         """
         if any(_modified(file) != when for file, when in self._sources.items()):
             return False
-        self.folder = folder
+        self.folders, self.idle_seconds = folders, idle_seconds
+        self._inputs = {}
         sys.path[:] = path
         os.chdir(cwd)
         os.environ.clear()
         os.environ.update(environ)
-        for job in jobs:
-            try:
-                serialize.unpack(serialize.Serialized(job, []))
-            except serialize.Unportable:
-                continue  # `perform` reports it, for the job that it concerns.
+        serialize.load_samples(jobs)
         self._note_sources()
         if not gc.isenabled():
             gc.freeze()
@@ -58,9 +64,12 @@ class _Worker:
         return True
 
     def perform(
-        self, packed: bytes, needs: list[tuple[str, bool]], threads: int, keep_at: str
-    ) -> Done | Failed:
-        """Run a job on stored values, each given as (path, whether it lasts for the whole run)."""
+        self, packed: bytes, needs: list[tuple[str, bool]], threads: int
+    ) -> tuple[Done | Failed, str | None]:
+        """Run a job on stored values, each given as (path, whether it lasts for the whole run).
+
+        Return its outcome and, if it is not gathered, the path of its value.
+        """
         job = serialize.unpack(serialize.Serialized(packed, []))
         for path, lasting in needs:
             if lasting and path not in self._inputs:
@@ -70,9 +79,8 @@ class _Worker:
         ]
         outcome = attempt(job, values, f"process-{os.getpid()}", threads, blas=True)
         if isinstance(outcome, Done) and not job.gather:
-            shared_memory.write(outcome.value, keep_at)
-            outcome = outcome.without_value()
-        return portable(outcome)
+            return outcome.without_value(), shared_memory.write(outcome.value, self.folders)
+        return portable(outcome), None
 
     def forget(self) -> None:
         """Let go of a finished run's data."""
@@ -102,23 +110,38 @@ def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[Any], worker: _Worker)
         while True:
             inbox.put(pickle.load(requests))
     finally:
-        if worker.folder is not None:
-            shutil.rmtree(worker.folder, ignore_errors=True)
+        for folder in worker.folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        if os.name == "posix":
+            # The worker leads a process group, in which are the processes that models started.
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(0)
 
 
+def _terminate_late(number: int, frame: Any) -> None:
+    """Give `_listen` time to delete the files, in case the caller got the same signal."""
+    time.sleep(_TERMINATE_SECONDS)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
 def main() -> None:
-    """Serve until the caller goes or nothing is asked for `IDLE_SECONDS`."""
+    """Serve until the caller goes or has asked nothing for a long time."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # What models read or print must stay out of the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    replies.write(GREETING)
+    replies.flush()
+    if os.name == "posix":
+        signal.signal(signal.SIGTERM, _terminate_late)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     worker = _Worker()
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox, worker), daemon=True).start()
     while True:
         try:
-            method, arguments = inbox.get(timeout=IDLE_SECONDS)
+            method, arguments = inbox.get(timeout=worker.idle_seconds)
         except queue.Empty:
             os._exit(0)
         try:

@@ -6,8 +6,8 @@ import uuid
 from functools import partial
 from pathlib import Path
 
-from dstack.engine.cluster import run_on_cluster
 from dstack.engine.job import Done, Job, Plan, Settings
+from dstack.engine.run import run
 
 
 def total(*arrays, seconds=0.0):
@@ -27,7 +27,7 @@ def sums(count, seconds=0.0, needs=("X",), group="sum"):
 
 
 def start(address, jobs, inputs, **settings):
-    return run_on_cluster(Plan(tuple(jobs), inputs), Settings(address, **settings))
+    return run(Plan(tuple(jobs), inputs), Settings(address, **settings))
 
 
 def finish(address, jobs, inputs, **settings):

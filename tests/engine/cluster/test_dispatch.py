@@ -30,7 +30,7 @@ def test_an_address_leaves_no_default_client_and_no_thread(cluster):
     finish(cluster.address, sums(1), {"X": X})
     with pytest.raises(ValueError, match="No clients found"):
         default_client()
-    wait_until(lambda: "dstack-link" not in [thread.name for thread in threading.enumerate()])
+    wait_until(lambda: "dstack-client" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_the_active_client_is_used_and_stays_open_with_nothing_on_it(cluster):

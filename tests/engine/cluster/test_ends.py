@@ -74,8 +74,8 @@ def test_a_scheduler_that_dies_is_named_and_no_traceback_is_logged(tmp_path, mon
         kill(cluster.scheduler)
         with pytest.raises(ConnectionError, match=f"Lost the Dask scheduler at {cluster.address}"):
             fitted.result()
-        wait_until(lambda: "dstack-link" not in [each.name for each in threading.enumerate()])
-    assert not [r for r in caplog.records if r.threadName == "dstack-link" and r.exc_info]
+        wait_until(lambda: "dstack-client" not in [each.name for each in threading.enumerate()])
+    assert not [r for r in caplog.records if r.threadName == "dstack-client" and r.exc_info]
 
 
 def test_a_fit_that_lost_its_scheduler_resumes_on_a_new_one(tmp_path):

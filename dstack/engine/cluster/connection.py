@@ -3,9 +3,6 @@
 Any call to a cluster can hang: a scheduler freezes, a worker drops off the network. So questions
 are put on the client's event loop, and their answers come back through a queue that the caller
 reads with a timeout. All other state is touched by the caller's thread alone.
-
-Two requests go straight to the scheduler's handlers, `identity` and `set_restrictions`: `Client`
-has no method for the second, and for the first only one that blocks.
 """
 
 from __future__ import annotations
@@ -16,7 +13,7 @@ import operator
 import pkgutil
 import queue
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -25,7 +22,8 @@ from dask.task_spec import Task
 from dask.utils import parse_timedelta
 from distributed import Client, Future, default_client
 
-from dstack.engine.cluster.dial import dial
+from dstack.engine.cluster import workarounds
+from dstack.engine.cluster.client import open_client
 
 _TIMEOUTS = {"scheduler-timeout": "25s", "worker-timeout": "5m"}
 
@@ -35,7 +33,7 @@ def timeout(name: str) -> float:
     return parse_timedelta(dask.config.get(f"dstack.{name}", _TIMEOUTS[name]))
 
 
-class Link:
+class Connection:
     """The tasks of one run, and the questions that it has asked."""
 
     def __init__(self, address: str) -> None:
@@ -53,7 +51,10 @@ class Link:
         """Start to use a connected client. Any thread may call this."""
         self._loop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self.client = client
-        # Ends a `wait`.
+        self.wake()
+
+    def wake(self) -> None:
+        """End a `wait`. Any thread may call this."""
         self._answers.put(lambda: None)
 
     def fail(self, error: BaseException) -> None:
@@ -65,7 +66,13 @@ class Link:
         self._answers.put(raise_it)
 
     def submit(
-        self, name: tuple[str, str], call: Sequence[Any], worker: str, *, tied: bool = True
+        self,
+        name: tuple[str, str],
+        call: Sequence[Any],
+        worker: str,
+        *,
+        tied: bool = True,
+        resources: Mapping[str, float] | None = None,
     ) -> Future:
         """Have a worker run `(function, *arguments)`. A dashboard groups tasks by `name[0]`.
 
@@ -80,10 +87,16 @@ class Link:
         # import dstack, and no worker is handed the bytecode of another Python.
         found = Task(None, pkgutil.resolve_name, f"{function.__module__}:{function.__name__}")
         future = self._futures[key] = self.client.submit(
-            operator.call, found, *arguments, key=key, workers=worker, allow_other_workers=not tied
+            operator.call,
+            found,
+            *arguments,
+            key=key,
+            workers=worker,
+            allow_other_workers=not tied,
+            resources=dict(resources) if resources else None,
         )
         if not tied:
-            self.ask(functools.partial(_untie, future), lambda _: None)
+            self.ask(functools.partial(workarounds.lift_restriction, future), lambda _: None)
         return future
 
     def ask(self, question: Callable[[Client], Awaitable[Any]], then: Callable[..., None]) -> None:
@@ -104,7 +117,7 @@ class Link:
         asyncio.run_coroutine_threadsafe(answer(), self._loop)
 
     def describe(self, then: Callable[[dict[str, Any]], None]) -> None:
-        """Have a later `wait` pass on the scheduler's `identity`, or raise if it gives none."""
+        """Have a later `wait` pass on the scheduler's description, or raise if it gives none."""
         seconds = timeout("scheduler-timeout")
 
         def deliver(answer: Any) -> None:
@@ -114,7 +127,7 @@ class Link:
                 raise self.lost() from answer
             then(answer)
 
-        self.ask(lambda c: asyncio.wait_for(c.scheduler.identity(n_workers=-1), seconds), deliver)
+        self.ask(lambda c: asyncio.wait_for(workarounds.describe(c), seconds), deliver)
 
     def fetch(self, future: Future, then: Callable[[Any], None]) -> None:
         """Have a later `wait` pass the task's value or exception to `then`."""
@@ -181,31 +194,20 @@ class Link:
             raise self.lost()
 
 
-async def _untie(future: Future, client: Any) -> None:
-    """Let any worker make the value again, from the moment that it exists.
-
-    `allow_other_workers` is not enough: once such a task has found no worker running, Dask offers
-    it only to the workers that it names. Lifting that later would not wake it.
-    """
-    await future.exception()
-    if not future.cancelled():
-        await client.scheduler.set_restrictions(worker={future.key: None})
-
-
 @contextmanager
-def open_link(address: str | None) -> Iterator[Link]:
-    """Borrow the active client, or start to connect to `address`; see `Link.client`."""
+def connect(address: str | None) -> Iterator[Connection]:
+    """Borrow the active client, or start to connect to `address`; see `Connection.client`."""
     with ExitStack() as cleanup:
         if address is None:
             client = _active_client()
-            link = Link(client.scheduler.address)
-            link.attach(client)
+            connection = Connection(client.scheduler.address)
+            connection.attach(client)
         else:
-            link = Link(address)
+            connection = Connection(address)
             seconds = timeout("scheduler-timeout")
-            cleanup.enter_context(dial(address, seconds, link.attach, link.fail))
-        cleanup.callback(link.release_all)
-        yield link
+            cleanup.enter_context(open_client(address, seconds, connection.attach, connection.fail))
+        cleanup.callback(connection.release_all)
+        yield connection
 
 
 def _active_client() -> Any:

@@ -23,7 +23,7 @@ _TLS_ADVICE = (
 
 
 @contextmanager
-def dial(
+def open_client(
     address: str,
     seconds: float,
     on_client: Callable[[Client], None],
@@ -51,20 +51,20 @@ def dial(
         holding.cancel()
         await asyncio.wait([holding])
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_wanted(record: logging.LogRecord) -> bool:
         # A client that is closed while it seeks a dead scheduler logs pages of tracebacks.
         return not (over.is_set() and record.thread == thread.ident)
 
     def serve() -> None:
-        _LOG.addFilter(is_news)
+        _LOG.addFilter(is_wanted)
         try:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 asyncio.set_event_loop(loop)
                 runner.run(main())
         finally:
-            _LOG.removeFilter(is_news)
+            _LOG.removeFilter(is_wanted)
 
-    thread = threading.Thread(target=serve, name="dstack-link", daemon=True)
+    thread = threading.Thread(target=serve, name="dstack-client", daemon=True)
     thread.start()
     try:
         yield

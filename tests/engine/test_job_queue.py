@@ -1,4 +1,4 @@
-"""The agenda's order, played out on a simulated clock."""
+"""The queue's order, played out on a simulated clock."""
 
 import heapq
 import math
@@ -10,14 +10,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dstack.engine.agenda import Agenda
-from dstack.engine.job import Done, Failed, Job, Plan
+from dstack.engine.job import Done, Failed, Job
+from dstack.engine.job_queue import JobQueue
 
 
 def stack_jobs(name, source=None, *, folds=5, gather=True):
     sizes = {f"fold-{i}": 1 - 1 / folds for i in range(folds)} | {"refit": 1.0}
     return [
-        Job(f"{name}-{split}", print, (f"{source}-{split}",) if source else (), name, size, gather)
+        Job(
+            f"{name}-{split}",
+            print,
+            (f"{source}-{split}",) if source else (),
+            name,
+            size,
+            gather,
+            failure_group=name,
+        )
         for split, size in sizes.items()
     ]
 
@@ -25,12 +33,13 @@ def stack_jobs(name, source=None, *, folds=5, gather=True):
 def play(costs, slots, deadline=None, *, jobs=None, failing=()):
     """Run jobs that take their group's cost per unit of size."""
     jobs = jobs or [job for name in costs for job in stack_jobs(name)]
-    agenda = Agenda(Plan(tuple(jobs), {}), deadline)
-    run = SimpleNamespace(now=0.0, started=[], outcomes={}, spent=[], agenda=agenda)
+    queue = JobQueue(deadline)
+    queue.add(jobs)
+    run = SimpleNamespace(now=0.0, started=[], outcomes={}, spent=[], queue=queue)
     running = []
-    with mock.patch("dstack.engine.agenda.time", SimpleNamespace(monotonic=lambda: run.now)):
-        while not agenda.finished:
-            while len(running) < slots and (job := agenda.take(slots)):
+    with mock.patch("dstack.engine.job_queue.time", SimpleNamespace(monotonic=lambda: run.now)):
+        while queue:
+            while len(running) < slots and (job := queue.take(slots)):
                 assert all(need in run.outcomes and need not in run.spent for need in job.needs)
                 run.started.append(job.key)
                 seconds = costs[job.cost_class] * job.size
@@ -39,8 +48,9 @@ def play(costs, slots, deadline=None, *, jobs=None, failing=()):
             if deadline is not None and run.now > deadline:
                 break
             ended = Failed(key, OSError()) if key in failing else Done(key, 0, 0, seconds, "")
-            run.outcomes |= {outcome.key: outcome for outcome in agenda.settle(ended)}
-            run.spent += agenda.spent()
+            if key in queue:
+                run.outcomes |= {outcome.key: outcome for outcome in queue.settle(ended)}
+            run.spent += queue.spent()
     unfinished = {job.cost_class for job in jobs if not isinstance(run.outcomes.get(job.key), Done)}
     run.complete = set(costs) - unfinished
     return run
@@ -85,10 +95,11 @@ def test_an_endless_shared_step_does_not_starve_other_models():
 
 def test_a_job_is_preferred_whose_value_is_near():
     jobs = [*stack_jobs("step", gather=False)[:3], *stack_jobs("user", "step")[:3]]
-    agenda = Agenda(Plan(tuple(jobs), {}))
-    for job in [agenda.take(9) for _ in range(3)]:
-        agenda.settle(Done(job.key, None, 0, 1, ""))
-    assert agenda.take(9, near={"step-fold-1"}).key == "user-fold-1"
+    queue = JobQueue()
+    queue.add(jobs)
+    for job in [queue.take(9) for _ in range(3)]:
+        queue.settle(Done(job.key, None, 0, 1, ""))
+    assert queue.take(9, near=lambda job: "step-fold-1" in job.needs).key == "user-fold-1"
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -103,7 +114,7 @@ def test_any_plan_ends_with_each_job_started_once_and_each_value_freed(data, slo
     costs = {job.cost_class: data.draw(st.floats(0, 9)) for job in jobs}
     failing = data.draw(st.sets(st.sampled_from([job.key for job in jobs]), max_size=2))
     run = play(costs, slots, deadline, jobs=jobs, failing=failing)
-    assert run.agenda.finished
+    assert not run.queue
     assert len(run.started) == len(set(run.started))
     kept = [j.key for j in jobs if not j.gather and isinstance(run.outcomes.get(j.key), Done)]
     assert sorted(run.spent) == sorted(kept)
