@@ -32,6 +32,7 @@ class Task:
     drop: tuple[str, ...] = ()  # columns that give the target away
     prepare: Callable[[pd.DataFrame], pd.DataFrame] = lambda frame: frame
     time_ordered: bool = False
+    drifts: bool = False  # in time order, but given plain unshuffled folds, as by default
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ def _schedule(frame: pd.DataFrame) -> pd.DataFrame:
     frame = frame.dropna(subset=["arr_delay"]).sort_values(["month", "day", "sched_dep_time"])
     known = ["month", "day", "sched_dep_time", "sched_arr_time", "carrier", "origin", "distance"]
     return frame[known].assign(late=frame["arr_delay"] >= 15)
+
+
+def _drifting(item: str, target: str, time: str, *drop: str) -> Task:
+    """Return a regression task that learns from a table's earlier rows, and predicts its later."""
+
+    def in_order(frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.sample(frac=1, random_state=0).sort_values(time, kind="stable")
+
+    return Task(item, target, False, drop, in_order, drifts=True)
 
 
 TUNING = {
@@ -89,6 +99,23 @@ CONFIRMATION = {
     "wages": Task("ISLR/Wage", "wage", False, ("logwage",)),
     "quakes": Task("datasets/quakes", "depth", False),
 }
+DRIFT_TUNING = {
+    "later computers": _drifting("Ecdat/Computers", "price", "trend"),
+    "later texas": _drifting("ggplot2/txhousing", "median", "date", "volume"),
+    "later cigarettes": _drifting("Ecdat/Cigar", "price", "year", "pimin"),
+    "later wages": _drifting("AER/PSID7682", "wage", "year", "id"),
+    "later ames": _drifting("modeldata/ames", "Sale_Price", "Year_Sold"),
+    "later crime": _drifting("AER/Guns", "violent", "year", "murder", "robbery"),
+}
+DRIFT_CONFIRMATION = {
+    "later hotels": _drifting(
+        "modeldata/hotel_rates", "avg_price_per_room", "arrival_date_num", "arrival_date"
+    ),
+    "later fares": _drifting("wooldridge/airfare", "fare", "year", "lfare"),
+    "later incomes": _drifting("stevedata/gss_wages", "realrinc", "year"),
+    "later lives": _drifting("gapminder/gapminder", "lifeExp", "year"),
+    "later riders": _drifting("modeldata/Chicago", "ridership", "date", "date"),
+}
 
 
 def draw(task: Task, seed: int) -> Trial:
@@ -104,8 +131,9 @@ def draw(task: Task, seed: int) -> Trial:
     units = np.arange(len(y)) if groups is None else groups
     order = np.argsort(rng.permutation(units.max() + 1)[units], kind="stable")
     n_train = min(MAX_TRAIN, len(y) * 2 // 3)
-    order = order[: n_train + MAX_TEST]
-    if task.time_ordered:
+    # A tenth of a drifting table is left out, or every seed would give the same split.
+    order = order[: min(n_train + MAX_TEST, len(y) * 9 // 10 if task.drifts else len(y))]
+    if task.time_ordered or task.drifts:
         order = np.sort(order)
     train, test = order[:n_train], order[n_train:]
     test = test[~np.isin(units[test], units[train])]

@@ -7,11 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from dstack.combine.auto import AutoClassifier, AutoRegressor, Splits
+from sklearn.base import clone
+
+from dstack.combine.auto import AutoClassifier, AutoRegressor
+from dstack.combine.base import Combiner
 from dstack.combine.greedy import GreedyClassifier, GreedyRegressor
 from dstack.combine.pool import PoolClassifier, PoolRegressor
+from dstack.scoring.metric import Metric
+from dstack.scoring.splits import Splits
 
-__all__ = ["COMBINERS", "make_combiner"]
+__all__ = ["COMBINERS", "make_combiner", "unfitted"]
 
 COMBINERS = ("pool", "greedy", "auto")
 
@@ -24,16 +29,25 @@ def make_combiner(
     default: Any,
     splits: Splits | None,
     random_state: int | None,
+    metric: Metric | None = None,
 ) -> Any:
-    """Return the unfitted combiner; only "auto" uses the last three arguments."""
+    """Return the unfitted combiner. Only "auto" uses `default`, `splits` and `random_state`."""
     if name == "pool":
         return (PoolClassifier if classifier else PoolRegressor)(n_models)
     if name == "greedy":
-        return (GreedyClassifier if classifier else GreedyRegressor)(n_models)
+        return (GreedyClassifier if classifier else GreedyRegressor)(n_models, metric)
     if name == "auto":
         # Seeded models must give a repeatable stack even where the stack has no seed of its own.
         seed = random_state or 0
-        return (AutoClassifier if classifier else AutoRegressor)(n_models, default, splits, seed)
+        auto = AutoClassifier if classifier else AutoRegressor
+        return auto(n_models, default, splits, seed, metric)
     raise ValueError(
         f"final_estimator={name!r} is not a combiner. Use one of {COMBINERS}, or an estimator."
     )
+
+
+def unfitted(combiner: Combiner, metric: Metric | None) -> Any:
+    """Return a fitted combiner ready to learn from other rows. "auto" keeps its choice."""
+    copy = clone(combiner)
+    given = {"metric": metric, "choice": getattr(combiner, "choice_", None)}
+    return copy.set_params(**{name: given[name] for name in given.keys() & copy.get_params()})

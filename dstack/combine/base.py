@@ -13,6 +13,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from dstack.scoring.metric import Metric
+
 
 def chunks(Z: np.ndarray, cells: int = 2**15) -> Iterator[slice]:
     """Yield runs of rows that cover Z, by default small enough for the processor's cache."""
@@ -49,6 +51,10 @@ def check_combiner_weights(sample_weight: np.ndarray) -> None:
 
 class Combiner(BaseEstimator):
     n_models: int
+    # Combiners that were pickled before these existed find them here.
+    metric: Metric | None = None
+    floor_: float | None = None
+    """The least prediction, where the metric is defined for no lower one."""
 
     # A combiner is chosen by name, so nobody has the chance to request weights for it.
     __metadata_request__fit = {"sample_weight": True}  # noqa: RUF012
@@ -71,7 +77,26 @@ class Combiner(BaseEstimator):
     def _check_target(self, y: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
+    def _own_metric(self) -> Metric | None:
+        """Return the metric to go by, or None for log loss or squared error.
+
+        A score of labels moves in steps, so probabilities are still combined by log loss.
+        """
+        metric = self.metric
+        if metric is None or metric.loss in ("log", "squared"):
+            return None
+        return metric if metric.classes is None or metric.of_probabilities else None
+
+    def _release_metric(self) -> None:
+        """Keep only what predicting needs of the metric, whose scorer may not pickle."""
+        self.floor_ = None if self.metric is None else self.metric.floor
+        self.metric = None
+
     def _check_predict(self, Z: Any) -> np.ndarray:
+        # scikit-learn's checks take longer than combining a few rows does.
+        plain = type(Z) is np.ndarray and Z.dtype.char in "fd" and Z.size
+        if plain and Z.shape[1:] == (getattr(self, "n_features_in_", 0),) and np.isfinite(Z.sum()):
+            return Z
         check_is_fitted(self)
         return validate_data(self, Z, dtype=(np.float64, np.float32), reset=False)
 
@@ -113,3 +138,6 @@ class ValueCombiner(RegressorMixin, Combiner):
                 "models. Give one column a model."
             )
         return y.astype(np.float64, copy=False)
+
+    def _floored(self, predicted: np.ndarray) -> np.ndarray:
+        return predicted if self.floor_ is None else np.maximum(predicted, self.floor_)

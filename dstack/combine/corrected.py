@@ -15,7 +15,8 @@ from sklearn.linear_model import RidgeCV
 
 from dstack.combine.base import ValueCombiner, chunks, sample_rows
 
-_MAX_ROWS = 10_000  # for the correction, which bounds its time and the size of its trees
+_MAX_ROWS = 10_000  # for the correction, which bounds its time
+_MAX_LEAVES = 48  # so that the combiner does not grow with the rows
 
 
 class CorrectedRegressor(ValueCombiner):
@@ -46,7 +47,11 @@ class CorrectedRegressor(ValueCombiner):
         residuals = (y[rows] - first) / self.unit_
         self.smooth_ = RidgeCV(np.logspace(1, 5, 9)).fit(_curves(views), residuals, weight)
         self.rough_ = ExtraTreesRegressor(
-            30, min_samples_leaf=5, max_features=0.5, random_state=self.random_state
+            30,
+            min_samples_leaf=5,
+            max_features=0.5,
+            max_leaf_nodes=_MAX_LEAVES,
+            random_state=self.random_state,
         ).fit(views, residuals, weight)
         return self
 

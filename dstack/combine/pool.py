@@ -8,6 +8,7 @@ log loss takes a few, as Newton's method. A weight at its bound is exactly zero.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from scipy.optimize import nnls
 from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
-from dstack.combine.base import ClassCombiner, ValueCombiner, chunks, shares
+from dstack.combine.base import ClassCombiner, ValueCombiner, chunks, sample_rows, shares
 from dstack.engine.warnings import warn
 
 FLOOR = 1e-4
@@ -24,6 +25,7 @@ FLOOR = 1e-4
 RIDGE = 1e-6
 """Keeps the answer finite beside a perfect model or an absent class, and unique among twins."""
 _MAX_STEPS, _MAX_HALVINGS, _TOLERANCE = 100, 40, 1e-12
+_WARM_CELLS = 2_000_000
 
 Quadratic = tuple[float, np.ndarray, np.ndarray]
 """A function's value, gradient and Hessian at a point."""
@@ -46,7 +48,11 @@ class PoolClassifier(ClassCombiner):
         Z, y, sample_weight = self._check_fit(Z, y, sample_weight)
         share, m = shares(sample_weight, len(y)), self.n_models
         start = np.r_[np.full(m, 1 / m), np.zeros(len(self.classes_))]
-        best = _newton(lambda point: self._loss(point, Z, y, share), start, n_bounded=m)
+        if Z.size > 4 * _WARM_CELLS:  # Most steps can be taken on a sample.
+            some = sample_rows(len(y), sample_weight, max(64, _WARM_CELLS // Z.shape[1]), seed=0)
+            sample = {"Z": Z[some], "y": y[some], "share": share[some] / share[some].sum()}
+            start = _newton(partial(self._loss, **sample), start, n_bounded=m)
+        best = _newton(partial(self._loss, Z=Z, y=y, share=share), start, n_bounded=m)
         self.weights_, self.intercept_ = best[:m], best[m:]
         return self
 

@@ -36,13 +36,13 @@ def as_least_squares(
         return to_log(Z), np.log1p(y), weight
     if loss not in ("absolute", "percentage"):
         return Z, y, weight
-    sizes = np.abs(Z - y[:, None]).mean(axis=1)
-    own = 1 / _floored(sizes)
+    own = inverse_sizes(np.abs(Z - y[:, None]).mean(axis=1))
     if loss == "percentage":
-        own /= _floored(np.abs(y))
+        own *= inverse_sizes(y)
     return Z, y, own / own.mean() * (1 if weight is None else weight)
 
 
-def _floored(sizes: np.ndarray) -> np.ndarray:
-    """Raise the smallest sizes, so that no row gets nearly all the weight."""
-    return np.maximum(sizes, 0.01 * sizes.mean() or 1.0)
+def inverse_sizes(values: np.ndarray, least: float = 0.01) -> np.ndarray:
+    """Return weights of one over each value's size, taken as at least `least` of the mean size."""
+    sizes = np.abs(values)
+    return 1 / np.maximum(sizes / (sizes.mean() or 1.0), least)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import re
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,6 +13,7 @@ import numpy as np
 from sklearn import metrics
 
 from dstack.data.labels import Classes, decode_labels
+from dstack.engine.warnings import collecting
 from dstack.scoring.losses import Loss
 from dstack.scoring.predictions import Precomputed, for_output
 
@@ -129,7 +129,7 @@ class Metric:
             return methods[method](X)
 
         model = Precomputed({name: partial(answer, name) for name in methods}, self.classes)
-        with warnings.catch_warnings(action="ignore"), suppress(Exception):
+        with collecting(), suppress(Exception):
             self.score(model, proba, codes)
         return asked
 
@@ -148,7 +148,8 @@ class Metric:
         It is infinite where the score is undefined, so that such an output is never chosen.
         """
         try:
-            score = self.score(for_output(self.classes), output, y, weight)
+            with collecting():  # A metric warns of the poor outputs that a search tries.
+                score = self.score(for_output(self.classes), output, y, weight)
         except ValueError:
             return np.inf
         return np.inf if np.isnan(score) else -score

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import numpy as np
 from sklearn.metrics import get_scorer_names
 
 from dstack.data.labels import Classes
+from dstack.engine.warnings import collecting
 from dstack.scoring.losses import Loss
 from dstack.scoring.metric import Metric, rarer_class
 from dstack.scoring.predictions import Precomputed, for_model, perfect_columns
@@ -88,7 +88,7 @@ def check_scoring_suits(scoring: Any, y: np.ndarray, classes: Classes, weight: A
         margins = for_model("margin", classes).methods["decision_function"]
         model = Precomputed({**model.methods, "decision_function": margins}, classes)
     try:
-        with warnings.catch_warnings(action="ignore"), suppress(ArithmeticError):
+        with collecting(), suppress(ArithmeticError):
             metric.score(model, columns, y[rows], None if weight is None else weight[rows])
     except Exception as error:
         variants = [name for name in get_scorer_names() if name.startswith(f"{metric.name}_")]
