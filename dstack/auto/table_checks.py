@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.tree import DecisionTreeRegressor
 
-from dstack.data.cells import as_text, is_text, key, label, matches
+from dstack.data.cells import as_text, distinct_cells, is_text, key, label, matches
 from dstack.data.columns import MAX_CATEGORIES, Column
 from dstack.data.messages import DataError, count, note, place, quoted, some, warn
 from dstack.data.notation import Notation
@@ -50,7 +51,8 @@ def warn_of_summaries(cells: pd.DataFrame, columns: Sequence[Column]) -> None:
     for name, column in cells.items():
         if name in amounts or not is_text(column):
             continue
-        labelled = matches(as_text(column), rf"(?i)\s*({_SUMMARY})\s*")
+        text, codes = distinct_cells(column)
+        labelled = matches(text, rf"(?i)\s*({_SUMMARY})\s*").to_numpy()[codes]
         if not 0 < labelled.sum() <= len(cells) / 3:
             continue
         gaps = sum(each.isna().astype(int) + each.isin([""]) for _, each in cells.items())
@@ -171,9 +173,11 @@ def _is_row_number(values: pd.Series) -> bool:
 
 def _explained(values: pd.Series, truth: np.ndarray) -> float:
     """Return the R² on half of the rows of a tree that was grown on the other half."""
-    from sklearn.tree import DecisionTreeRegressor
-
     codes = pd.factorize(values, sort=True)[0].astype(np.float32)[:, None]
+    # No tree can explain much where rows with neighbouring values differ as any two rows do.
+    steps = np.diff(truth[codes.ravel().argsort(kind="stable")], axis=0)
+    if (steps**2).sum() > 1.2 * ((truth - truth.mean(axis=0)) ** 2).sum():
+        return 0.0
     half = len(codes) // 2
     tree = DecisionTreeRegressor(max_leaf_nodes=128, random_state=0).fit(codes[:half], truth[:half])
     held = truth[half:]

@@ -27,6 +27,7 @@ _NO_VALUE = (*MISSING, *DASHES, "none", "nil", "missing", "unknown")
 # Padding, and the marks that come along with text copied from a page or another file.
 _INVISIBLE = "\0\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
 _WITHOUT_INVISIBLE = str.maketrans("", "", _INVISIBLE)
+_COMMON_GAPS = ["", "NA", "N/A", "NaN", "nan", "NULL", "null", "?"]
 _WHOLE = re.compile(r"\s*(-?\d+)[.,]0{1,2}\s*")
 
 
@@ -80,8 +81,29 @@ def tidy(cells: pd.Series, missing: tuple[str, ...] = ()) -> pd.Series:
     """Return lower-case text in plain characters; missing where it can be no number or date."""
     plain = pc.utf8_normalize(pa.array(as_text(cells)), "NFKC")
     plain = pc.utf8_lower(pc.utf8_trim(plain, " \t\r\n" + _INVISIBLE))
-    gaps = pc.is_in(plain, pa.array([*_NO_VALUE, *missing], plain.type))
+    gaps = pc.is_in(plain, pa.array([*_NO_VALUE, *map(key, missing)], plain.type))
     return _like(cells, pc.if_else(gaps, None, plain))
+
+
+def strict_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Parse text with Arrow, common gaps being null; None if any cell is spelled otherwise."""
+    # Arrow is slow to fail on a long column, so its start is tried first.
+    for part in (text[:64], text) if len(text) > 64 else (text,):
+        if pc.any(gaps := pc.is_in(part, pa.array(_COMMON_GAPS, part.type))).as_py():
+            part = pc.if_else(gaps, None, part)
+        try:
+            values = pc.cast(part, kind)
+        except pa.ArrowInvalid:
+            return None
+    return values
+
+
+def distinct_cells(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
+    """Return the first of each distinct text, with its place, and each cell's position in those."""
+    text = as_text(cells)
+    codes = pd.factorize(text.array, use_na_sentinel=False)[0]
+    highest = np.maximum.accumulate(codes)  # Codes are given in the order of first appearance.
+    return text.iloc[np.flatnonzero(np.diff(highest, prepend=-1))], codes
 
 
 def _like(cells: pd.Series, text: Any) -> pd.Series:

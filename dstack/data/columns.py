@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dstack.data.cells import is_text, key
+from dstack.data.cells import as_text, contains, is_text, key, tidy
 from dstack.data.dates import share_of_dates
 from dstack.data.notation import Notation
 
@@ -59,20 +59,32 @@ def infer(cells: pd.Series, notation: Notation) -> Column:
     if isinstance(cells.dtype, pd.CategoricalDtype):
         return as_category(cells, notation)
     sample = cells.iloc[:: max(1, len(cells) // _LOOK_AT)]
-    numbers, others = notation.numbers(sample)
-    if others.empty and numbers.isna().all():
-        numbers, others = notation.numbers(sample := cells)
-    if others.empty or _mostly_numbers(numbers.count(), others, notation):
-        compact = numbers.min() > 19_000_000 and share_of_dates(cells) == 1
-        return Column(name, "date" if compact else "number")
-    if is_text(cells) and share_of_dates(sample) > 0.5:
-        return Column(name, "date")
+    if not _only_words(sample, notation):
+        numbers, others = notation.numbers(sample)
+        if others.empty and numbers.isna().all():
+            numbers, others = notation.numbers(sample := cells)
+        if others.empty or _mostly_numbers(numbers.count(), others, notation):
+            compact = numbers.min() > 19_000_000 and share_of_dates(cells) == 1
+            return Column(name, "date" if compact else "number")
+        if is_text(cells) and share_of_dates(sample) > 0.5:
+            return Column(name, "date")
     counts = notation.labels(cells).value_counts()
     labels = merged_labels(counts)
     wordy = labels and np.mean([label.count(" ") for label in labels[:_LOOK_AT]]) >= 1
     if wordy and len(labels) > max(50, min(counts.sum() / 2, MAX_CATEGORIES - 1)):
         return Column(name, "text")
     return Column(name, "category", labels)
+
+
+def _only_words(cells: pd.Series, notation: Notation) -> bool:
+    """Whether some cells have a value, and none could be a number or a date. This is quick."""
+    if not is_text(cells):
+        return False
+    text = as_text(cells)
+    if contains(text.iloc[:20], r"\d").any():
+        return False
+    text = tidy(text.drop_duplicates(), notation.missing)
+    return bool(text.count()) and not contains(text, r"\d|inf").any()
 
 
 def _mostly_numbers(numbers: int, others: pd.Series, notation: Notation) -> bool:

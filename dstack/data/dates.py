@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from dstack.data.cells import contains, matches, tidy
+from dstack.data.cells import contains, distinct_cells, matches, tidy
 from dstack.data.messages import DataError, place
 
 ORDERS = {
@@ -48,15 +48,17 @@ _OWN_ORDER = (
 
 def share_of_dates(cells: pd.Series) -> float:
     """Return the share of the filled cells that are spelled like dates."""
-    text = tidy(cells).dropna()
-    if not contains(text, r"\d").any():
+    text, codes = distinct_cells(cells)
+    text = tidy(text)
+    rows = np.bincount(codes, minlength=len(text)) * text.notna().to_numpy()
+    if not contains(text, r"\d\d").any():
         return 0
     # Times such as 18.00.00, and codes such as 40-47-84, have the shape of a date.
     possible = matches(text, _ANY_ORDER) & matches(text, _POSSIBLE)
-    if possible.mean() < 0.9 and matches(text, _DOTTED_TIME).all():
+    if np.average(possible, weights=rows) < 0.9 and matches(text.dropna(), _DOTTED_TIME).all():
         return 0
     others = [matches(text, each) for each in (_YEAR_FIRST, *_OWN_ORDER)]
-    return np.any([possible, *others], axis=0).mean()
+    return float(np.average(np.any([possible, *others], axis=0), weights=rows))
 
 
 def date_order(text: pd.Series, usual: str | None) -> str | None:

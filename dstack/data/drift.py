@@ -13,6 +13,7 @@ import pandas as pd
 from dstack.data.columns import Column
 from dstack.data.messages import count, quoted, some, warn
 
+_SAMPLE = 5_000
 _COMMON = 10
 _LEAST_SHIFT = 0.1
 """The share of the rows that must have moved, however many rows there are."""
@@ -24,20 +25,23 @@ _ERRORS = 4.2
 def summarize(column: Column, values: pd.Series) -> dict[str, Any]:
     """Return the figures that a manifest keeps of a column's training values.
 
-    They are the share that is `missing`, the number of `filled` rows and, by type: the `range`;
+    They are the share that is `missing`, the `range` and, of a sample of `filled` rows:
     the deciles as `cuts`, or the `common` labels, with the `shares` that `_counts` finds for them;
     and `log_size`, the number, mean and variance of log|x| without the zeros.
     """
     if not len(values) or column.type is None:
         return {}
     filled = _filled(column, values)
-    summary: dict[str, Any] = {"missing": 1 - len(filled) / len(values), "filled": len(filled)}
+    summary: dict[str, Any] = {"missing": 1 - len(filled) / len(values)}
+    if len(filled) and column.type in ("number", "date"):
+        ends = [float(filled.min()), float(filled.max())]
+        summary["range"] = ends if column.type == "number" else [_day(end) for end in ends]
+    filled = filled.take(sample_rows(len(filled)))
+    summary["filled"] = len(filled)
     if not len(filled):
         return summary
     if column.type in ("number", "date"):
         filled = np.sort(filled)
-        ends = filled[[0, -1]].tolist()
-        summary["range"] = ends if column.type == "number" else [_day(end) for end in ends]
         summary["cuts"] = np.unique(filled[np.arange(1, 10) * len(filled) // 10]).tolist()
         if column.type == "number" and len(sizes := _log_sizes(filled)):
             summary["log_size"] = [len(sizes), float(sizes.mean()), float(sizes.var())]
@@ -49,13 +53,20 @@ def summarize(column: Column, values: pd.Series) -> dict[str, Any]:
     return summary | {"shares": (_counts(summary, filled) / len(filled)).round(4).tolist()}
 
 
+def sample_rows(n: int) -> np.ndarray:
+    """Return the positions, among `n` rows, of those that are enough for a summary."""
+    if n <= _SAMPLE:
+        return np.arange(n)
+    return np.sort(np.random.default_rng(0).choice(n, _SAMPLE, replace=False))
+
+
 def _filled(column: Column, values: pd.Series) -> Any:
     """Return the values that are not missing: finite floats for numbers and dates, or a Series."""
     if column.type == "number":
         numbers = values.to_numpy(float, na_value=np.nan)
         return numbers[np.isfinite(numbers)]
     if column.type == "date":
-        times = pd.to_datetime(values, utc=True, errors="coerce").dropna()
+        times = pd.to_datetime(values, utc=True, errors="coerce", cache=False).dropna()
         return times.to_numpy("datetime64[us]").astype("int64") / 1e6
     values = values.dropna()
     return values[values != ""] if column.type == "text" else values

@@ -16,7 +16,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
-from dstack.data.cells import MISSING, TEXT, key, label, map_distinct, tidy
+from dstack.data.cells import (
+    MISSING,
+    TEXT,
+    as_text,
+    distinct_cells,
+    key,
+    label,
+    map_distinct,
+    strict_cast,
+    tidy,
+)
 from dstack.data.dates import ORDERS, date_order, read_dates
 from dstack.data.messages import note
 from dstack.data.numbers import decimal_mark, plain_numbers, read_numbers
@@ -69,9 +79,9 @@ class Notation:
         if _holds_numbers(cells):
             values = cells.to_numpy(dtype=float, na_value=np.nan)
         elif (values := plain_numbers(cells, self.decimal or ".")) is None:
-            text = self._tidy(cells)
-            values = read_numbers(text, self.decimal or ".").to_numpy()
-            others = cells[np.isnan(values) & text.notna().to_numpy()]
+            text, codes = self._tidy(cells)
+            values = read_numbers(text, self.decimal or ".").to_numpy()[codes]
+            others = cells[np.isnan(values) & text.notna().to_numpy()[codes]]
         if self.missing_numbers:
             values = np.where(np.isin(values, self.missing_numbers), np.nan, values)
         return pd.Series(values, index=cells.index, name=cells.name), others
@@ -79,16 +89,21 @@ class Notation:
     def datetimes(self, cells: pd.Series) -> tuple[pd.Series, pd.Series]:
         """Return the cells as times, in UTC if they have a zone, and those which are no date."""
         if cells.dtype.kind == "M":
-            times = pc.cast(pa.array(cells), pa.timestamp("us"), safe=False).to_numpy(False)
-            return pd.Series(times, index=cells.index, name=cells.name), cells.iloc[:0]
-        text = self._tidy(cells)
+            times = pc.cast(pa.array(cells), pa.timestamp("us"), safe=False)
+        else:
+            times = (
+                None if self.missing else strict_cast(pa.array(as_text(cells)), pa.timestamp("us"))
+            )
+        if times is not None:
+            return pd.Series(np.array(times), index=cells.index, name=cells.name), cells.iloc[:0]
+        text, codes = self._tidy(cells)
         if self.dates is None and (order := date_order(text, self.usual_dates)):
             self.dates = order
             note(
                 f"Reading dates as {', '.join(ORDERS[order])}.", "", "--dates gives another order."
             )
-        times = read_dates(text, self.dates)
-        return times, cells[times.isna() & text.notna()]
+        times = read_dates(text, self.dates).iloc[codes].set_axis(cells.index)
+        return times, cells[times.isna().to_numpy() & text.notna().to_numpy()[codes]]
 
     def labels(self, cells: pd.Series) -> pd.Series:
         """Return the cells as text, without stray spaces; NaN where there is none."""
@@ -104,8 +119,10 @@ class Notation:
         """Return the form in which a cell is compared with labels; None if it means no value."""
         return None if (found := key(label(text))) in self.marks else found
 
-    def _tidy(self, cells: pd.Series) -> pd.Series:
-        return tidy(cells, tuple(map(key, self.missing)))
+    def _tidy(self, cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
+        """Return the distinct cells as tidy text, and each cell's position among them."""
+        text, codes = distinct_cells(cells)
+        return tidy(text, self.missing), codes
 
 
 def _holds_numbers(cells: pd.Series) -> bool:

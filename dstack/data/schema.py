@@ -22,12 +22,11 @@ from sklearn.utils import check_array
 from dstack.data.cells import MISSING, key
 from dstack.data.columns import Column
 from dstack.data.convert import GAPS, Converter
-from dstack.data.drift import summarize
+from dstack.data.drift import sample_rows, summarize
 from dstack.data.messages import DataError, count, some
 from dstack.data.notation import Notation
 from dstack.data.rows import column_names, is_frame
 
-_SAMPLE = 5_000
 _TYPE_OF_KIND = {"i": "number", "u": "number", "f": "number", "b": "boolean", "M": "date"}
 _TYPE_OF_OBJECTS = {
     "string": "text",
@@ -170,7 +169,7 @@ def schema_of(X: Any) -> Schema | None:
     names = column_names(X)
     if names is None or len(set(names)) < len(names):
         return None
-    rows = np.sort(np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False))
+    rows = sample_rows(len(X))
     if isinstance(X, pd.DataFrame):
         return Schema(tuple(_recorded(values, rows) for _, values in X.items()), tuple(names))
     frame = nw.from_native(X, eager_only=True)
