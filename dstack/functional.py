@@ -8,25 +8,27 @@ codes, so each level-1 model can be used on its own.
 from __future__ import annotations
 
 import copy
-import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.model_selection import StratifiedKFold
 
 from dstack.data.rows import indexable, take
-from dstack.models.cloning import fresh
-from dstack.models.columns import Kind, to_columns
+from dstack.models.columns import to_columns
+from dstack.models.parts import fresh
 from dstack.models.seeds import seed
 from dstack.plan.fit import Model, Target
-from dstack.plan.folds import Split, splits_of
-from dstack.stacking import checks, oof
+from dstack.plan.folds import Split, Training
 from dstack.stacking.classifier import StackingClassifier
-from dstack.stacking.composition import is_dropped
 from dstack.stacking.input_checks import check_lengths
-from dstack.stacking.level1 import Level1, Options, fit_level1
-from dstack.stacking.problem import pose
+from dstack.stacking.level1 import fit_level1
+from dstack.stacking.parameters import choose_method, is_dropped
+from dstack.stacking.policy import Policy
+from dstack.stacking.prepare import Problem, prepare, settings_of, with_own_code
+from dstack.stacking.results import Results
+from dstack.stacking.train import report, train
 
 __all__ = [
     "fit",
@@ -56,15 +58,20 @@ def fit(estimators: Pairs, X: Any, y: Any) -> Pairs:
     list of (str, estimator)
         `estimators` itself.
     """
-    stack = StackingClassifier(list(estimators))
-    checks.check_parameters(stack)
+    parameters = StackingClassifier(list(estimators))._parameters()
     X, y = indexable(X), np.asarray(y)
     check_lengths(X, y=y)
-    models = [_Unencoded(name, fresh(model), "predict") for name, model in _active(estimators)]
+    models = [
+        with_own_code(Model(n, fresh(m), "predict"), parameters) for n, m in parameters.models
+    ]
+    target, settings = Target(y, None, coded=False), settings_of(parameters)
+    problem = Problem(parameters, X, target, [], models, None, {}, None, settings, None)
     whole = Split(None, slice(None), None, keep=True)
-    level1 = fit_level1(models, [whole], X, Target(y, None), Options.of(stack, time.monotonic()))
+    policy, results = Policy(models, [Training(len(y), [], [], whole, refit=True)]), Results()
+    fit_level1(problem, policy, results)
+    report(policy, results)
     for (_, model), (_, fitted) in zip(
-        _active(estimators), _fitted(level1, models, whole), strict=True
+        parameters.models, _fitted(results, models, whole), strict=True
     ):
         model.__dict__ = vars(fitted)
     return estimators
@@ -188,21 +195,14 @@ def predict_stacking(X: Any, stacked_model: dict[str, Any]) -> np.ndarray:
     )
 
 
-class _Unencoded(Model):
-    """A model that is given the user's labels. Those of "value" models are never recoded."""
-
-    @property
-    def kind(self) -> Kind:
-        return "value"
-
-
 def _fit_stack(stack: StackingClassifier, X: Any, y: Any, proba: bool) -> dict[str, Any]:
     if isinstance(stack.final_estimator, str):
         raise ValueError(
             f"level2_estimator must be a classifier, got {stack.final_estimator!r}. "
             "StackingClassifier takes the names of combiners."
         )
-    problem = pose(stack.set_params(stack_method=_method(proba)), X, y, {})
+    parameters = stack.set_params(stack_method=_method(proba))._parameters()
+    problem = prepare(parameters, settings_of(parameters), X, y, {})
     classes = problem.target.classes
     if not isinstance(classes, np.ndarray):
         raise ValueError("y must hold one label per row. StackingClassifier takes multilabel y.")
@@ -216,37 +216,38 @@ def _fit_stack(stack: StackingClassifier, X: Any, y: Any, proba: bool) -> dict[s
         seed(estimator := fresh(template), problem.random_state, name)
         return estimator
 
-    pairs = _active(stack.estimators)
-    models = [_Unencoded(name, seeded(name, model), _method(proba)) for name, model in pairs]
-    splits = splits_of(problem.folds, refit=True)
-    target = Target(classes[problem.target.y], classes)
-    level1 = fit_level1(models, splits, problem.X, target, Options.of(stack, time.monotonic()))
-    fitted = _fitted(level1, models, next(split for split in splits if split.keep))
-    blocks, _ = oof.assemble(level1, models, splits, len(target.y))
-    features = np.hstack(list(blocks.values()))
-    level2 = seeded("final_estimator", stack._final_template()).fit(features, target.y)
-    return {"level-1": fitted, "level-2": level2, "use-proba": bool(proba)}
+    given = dict(parameters.models)
+    problem = replace(
+        problem,
+        target=Target(classes[problem.target.y], classes, coded=False),
+        models=[
+            replace(m, estimator=seeded(m.name, given[m.name]), route={}) for m in problem.models
+        ],
+        final=seeded("final_estimator", stack._final_template()),
+        final_route={},
+    )
+    training = Training.of(problem.folds, len(problem.target.y), refit=True)
+    trained = train(problem, [training])
+    return {
+        "level-1": _fitted(trained.results, problem.models, training.whole),
+        "level-2": trained.stacks[0].level2.final,
+        "use-proba": bool(proba),
+    }
 
 
-def _fitted(level1: Level1, models: Sequence[Model], split: Split) -> list[tuple[str, Any]]:
+def _fitted(results: Results, models: Sequence[Model], split: Split) -> list[tuple[str, Any]]:
     """Return copies, so that refitting one pipeline leaves the steps of the others alone."""
-    return [
-        (model.name, copy.deepcopy(level1.results[model, split]["estimator"]))
-        for model in level1.survivors(models)
-    ]
+    return [(model.name, copy.deepcopy(results[model, split]["estimator"])) for model in models]
 
 
 def _outputs(X: Any, estimators: Pairs, proba: bool) -> list[np.ndarray]:
     X = indexable(X)
     return [
-        np.asarray(getattr(model, checks.choose_method(name, model, _method(proba)))(take(X)))
-        for name, model in _active(estimators)
+        np.asarray(getattr(model, choose_method(name, model, _method(proba)))(take(X)))
+        for name, model in estimators
+        if not is_dropped(model)
     ]
 
 
 def _method(proba: bool) -> str:
     return "predict_proba" if proba else "predict"
-
-
-def _active(estimators: Pairs) -> Pairs:
-    return [(name, model) for name, model in estimators if not is_dropped(model)]

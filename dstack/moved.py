@@ -12,6 +12,7 @@ NEW_HOMES = {
     "dstack.engine.parcel": "dstack.engine.serialize",
     "dstack.engine.process": "dstack.engine.local.process",
     "dstack.stacking.evaluation": "dstack.evaluation.verdict",
+    "dstack.stacking.record": "dstack.stacking.results",
 }
 """Each old module, and the one that has its classes now. An entry is never removed."""
 

@@ -11,6 +11,8 @@ import dis
 import importlib
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec, resolve_name
 from types import CodeType, FunctionType, ModuleType
@@ -21,6 +23,12 @@ from dstack.cache.library_versions import is_compiled, release, release_on_disk
 
 _HEAP_TYPE = 1 << 9
 _LOOKUPS_BY_TEXT = (eval, exec, globals, __import__, importlib.import_module)
+# Keys in users' caches hold the names that these modules of dstack had at first.
+_FIRST_NAMES = {"dstack.partitioned.cuts": "dstack.plan.spread.cuts"}
+_FRAMES = (
+    *(("pandas", kind) for kind in ("DataFrame", "Series", "Index")),
+    *(("polars", kind) for kind in ("DataFrame", "Series", "LazyFrame", "Expr")),
+)
 # Python writes these itself, some only once a class has been pickled or inspected.
 _BOOKKEEPING = frozenset(
     {
@@ -44,7 +52,7 @@ def library_name(value: Any, module: str | None, qualname: str) -> str | None:
     found: Any = sys.modules[module]
     for name in qualname.split("."):
         found = getattr(found, name, None)
-    return f"{module} {qualname} {version}" if found is value else None
+    return f"{_FIRST_NAMES.get(module, module)} {qualname} {version}" if found is value else None
 
 
 def name_of(definition: type | FunctionType) -> str | None:
@@ -52,7 +60,7 @@ def name_of(definition: type | FunctionType) -> str | None:
     module, qualname = definition.__module__, definition.__qualname__
     if isinstance(definition, FunctionType):
         # `functools.wraps` lends a library's name to the user's code.
-        return library_name(definition, module, qualname) if _home(definition) else None
+        return library_name(definition, module, qualname) if home_of(definition) else None
     if not definition.__flags__ & _HEAP_TYPE and (version := release(module)):
         return f"{module} {qualname} {version}"
     return library_name(definition, module, qualname)
@@ -80,7 +88,7 @@ def describe_function(function: FunctionType) -> Parts:
             yield (cell.cell_contents,)
         except ValueError:
             yield ()
-    if home := _home(function):
+    if home := home_of(function):
         yield home
         return
     paths, imports = _references(function.__code__)
@@ -88,6 +96,8 @@ def describe_function(function: FunctionType) -> Parts:
         yield _resolve(path, function)
     for statement in imports:
         yield from _imported(statement, function.__globals__.get("__package__"))
+    for _, _, addition in _added_to_frames(function.__code__):
+        yield addition
 
 
 def describe_code(code: CodeType) -> Parts:
@@ -108,12 +118,56 @@ def describe_module(module: ModuleType) -> Parts:
         yield _members(module)
 
 
+def module_reads(function: FunctionType) -> Iterator[tuple[str, str]]:
+    """Yield (module, name) for what a function takes from the user's modules while it runs."""
+    paths, imports = _references(function.__code__)
+    for name, *attributes in paths:
+        value = function.__globals__.get(name)
+        for attribute in attributes:
+            if not isinstance(value, ModuleType) or release(value.__name__):
+                break
+            module, value = value.__name__, getattr(value, attribute, None)
+            if not isinstance(value, ModuleType):
+                yield module, attribute
+    for statement in imports:
+        with suppress(ImportError):
+            module = resolve_name(statement.module, function.__globals__.get("__package__"))
+            if release(module) is None:
+                yield from ((module, name) for name in statement.names)
+    for module, name, _ in _added_to_frames(function.__code__):
+        yield module, name
+
+
+def _added_to_frames(code: CodeType) -> Iterator[tuple[str, str, Any]]:
+    """Yield the accessors and methods that the user has added to data frames, if code names them.
+
+    Nothing else leads to these: `frame.geo` names no module and no global.
+    """
+    for library, kind in _FRAMES:
+        if (cls := getattr(sys.modules.get(library), kind, None)) is None:
+            continue
+        for name in sorted(_attribute_names(code) & vars(cls).keys()):
+            # On the class, an accessor's descriptor gives the accessor's own class.
+            member = getattr(cls, name, None)
+            member = member.fget if isinstance(member, property) else member
+            own = isinstance(member, type | FunctionType) and release(member.__module__) is None
+            if own and name_of(member) is None:  # type: ignore[arg-type]
+                yield library, f"{kind}.{name}", member
+
+
+@lru_cache(maxsize=4096)
+def _attribute_names(code: CodeType) -> frozenset[str]:
+    inner = [_attribute_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    texts = [each for each in code.co_consts if isinstance(each, str)]  # as for getattr
+    return frozenset(code.co_names).union(texts, *inner)
+
+
 def _members(owner: type | ModuleType) -> dict[str, Any]:
     members = vars(owner)
     return {name: members[name] for name in sorted(members) if name not in _BOOKKEEPING}
 
 
-def _home(function: FunctionType) -> str | None:
+def home_of(function: FunctionType) -> str | None:
     """Name the library module whose globals the function uses, if they are a library's."""
     module = function.__globals__.get("__name__")
     if getattr(sys.modules.get(module or ""), "__dict__", None) is not function.__globals__:

@@ -35,7 +35,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from dstack.cache import contents, definitions
 from dstack.cache.contents import SLAB_ITEMS, Parts, Raw, Unfingerprintable
 
-__all__ = ["Unfingerprintable", "fingerprint", "own_definitions"]
+__all__ = ["Unfingerprintable", "explore", "fingerprint", "own_definitions"]
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Later versions of marshal's format record which equal objects are the same object.
@@ -62,6 +62,12 @@ def own_definitions(value: Any) -> list[type | FunctionType]:
     walk.run(value)
     found = (item for item, _ in walk.done.values() if isinstance(item, type | FunctionType))
     return [item for item in found if definitions.name_of(item) is None]
+
+
+def explore(value: Any) -> tuple[str, list[Any]]:
+    """Return a digest of all that can be seen of a value, and the code that it reaches."""
+    walk = _PartialWalk()
+    return walk.digest(value).hex(), walk.reached
 
 
 class _Walk:
@@ -113,6 +119,24 @@ class _Walk:
             else:
                 hasher.update(b"#" + self.digest(part))
         return hasher.digest()
+
+
+class _PartialWalk(_Walk):
+    """Passes over what cannot be looked into, where `_Walk` gives up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reached: list[Any] = []
+
+    def digest(self, value: Any) -> bytes:
+        if isinstance(value, type | FunctionType | ModuleType) and id(value) not in self.done:
+            self.reached.append(value)
+        try:
+            return super().digest(value)
+        except Exception:
+            self.depths.pop(id(value), None)
+            self.done[id(value)] = value, b"unknown"
+            return b"unknown"
 
 
 @lru_cache(maxsize=1024)

@@ -33,12 +33,13 @@ import scipy
 import sklearn
 import xxhash
 
-import dstack
 from dstack.cache.definitions import name_of
 from dstack.cache.fingerprint import fingerprint, own_definitions
 from dstack.engine.warnings import warn
 
 FORMAT = 1
+_JOB_REVISION = "0.1.0"
+"""Part of every entry's name. It changes only if the same model would give another result."""
 _FIRST_HOME = "dstack.plan.cache"
 """The name of this module in the entries that 0.1.0 wrote."""
 _CHECKSUM_BYTES = 16
@@ -70,8 +71,8 @@ class Cache:
         self.folder = Path(location).expanduser().absolute() / f"dstack-v{FORMAT}"
         self._drafts = self.folder / "drafts"
         self._warned: set[type] = set()
-        libraries = (dstack, numpy, scipy, sklearn)
-        self._versions = (FORMAT, platform.python_version(), *(m.__version__ for m in libraries))
+        libraries = (library.__version__ for library in (numpy, scipy, sklearn))
+        self._versions = (FORMAT, platform.python_version(), _JOB_REVISION, *libraries)
         try:
             self._drafts.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._drafts).close()

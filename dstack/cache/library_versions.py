@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
@@ -14,16 +17,42 @@ import xxhash
 _STDLIB = os.path.dirname(os.__file__)
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
+REVISIONS: dict[str, str] = {}
+"""The modules of dstack whose estimators fit differently than they did, each with its revision.
+
+A cached fit of one of dstack's own estimators is keyed by this, and not by dstack's version, so
+that a release keeps the fits that it would repeat exactly. Change a module's entry with its answers.
+"""
+FIRST_REVISION = "0.1.0"
+
+_thread = threading.local()
+
+
+@contextmanager
+def only_own(modules: Collection[str]) -> Iterator[None]:
+    """In this thread, count the packages of these modules as the user's, and others as libraries.
+
+    All libraries then have the same release, so digests can be compared between two machines that
+    have installed the same code in different ways.
+    """
+    _thread.own = {module.partition(".")[0] for module in modules}
+    try:
+        yield
+    finally:
+        _thread.own = None
+
 
 def release(module: str | None) -> str | None:
     """Return what identifies a loaded module's code, or None if only the code itself does."""
     if module is None or module == "__main__" or module not in sys.modules:
         return None
     package = module.partition(".")[0]
+    if (own := getattr(_thread, "own", None)) is not None:
+        return None if package in own else "library"
+    if package == "dstack":
+        return REVISIONS.get(module, FIRST_REVISION)
     version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
     version = version if isinstance(version, str) else None
-    if package == "dstack":
-        return version
     file = _file(module)
     if package in sys.stdlib_module_names and _is_pythons(file):
         return _PYTHON
@@ -34,8 +63,10 @@ def release(module: str | None) -> str | None:
 
 def release_on_disk(package: str) -> str | None:
     """Like `release` for a top-level package, with the same answer before and after its import."""
+    if (own := getattr(_thread, "own", None)) is not None:
+        return None if package in own else "library"
     if package == "dstack":
-        return release(package)
+        return FIRST_REVISION
     spec = find_spec(package) if package != "__main__" else None
     file = spec.origin if spec and spec.has_location else None
     if package in sys.stdlib_module_names and _is_pythons(file):

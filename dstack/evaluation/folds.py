@@ -12,29 +12,20 @@ from sklearn.model_selection import PredefinedSplit
 
 from dstack.data.rows import take
 from dstack.engine.warnings import warn
-from dstack.plan.folds import Fold, Split, draw_folds, within
-from dstack.stacking.problem import Problem
+from dstack.plan.folds import Fold, Split, Training, draw_folds, within
+from dstack.stacking.prepare import Problem
 
 
-@dataclass(frozen=True)
-class Nest:
-    """The fit of one stack on an outer fold's training rows."""
+def nested_trainings(problem: Problem) -> list[Training]:
+    """Return the training of a stack on each outer fold that has inner folds.
 
-    fold: int
-    train: np.ndarray
-    test: np.ndarray
-    inner: list[Fold]
-    """Its own folds, as positions in `train`."""
-    splits: list[Split]
-    """The split that serves each of those. Without a refit, it predicts `test` as well."""
-
-
-def nest(problem: Problem, cv: Any, *, refit: bool) -> list[Nest]:
-    """Return a nest for each outer fold that has inner folds."""
+    Its `whole` split is the outer fold. Without a refit, its other splits predict that fold too.
+    """
+    cv, refit = problem.parameters.cv, problem.parameters.refit
     n, folds = len(problem.target.y), problem.folds
     if _is_partition(folds, n):
-        return _paired(folds, n)
-    nests = []
+        return _paired(folds, n, refit=refit)
+    trainings = []
     for i, (train, test) in enumerate(folds):
         inner = _redrawn(problem, cv, i) if _can_redraw(cv) else _restricted(folds, train, n)
         splits = [
@@ -42,16 +33,16 @@ def nest(problem: Problem, cv: Any, *, refit: bool) -> list[Nest]:
             for j, (a, b) in enumerate(inner)
         ]
         if inner:
-            nests.append(Nest(i, train, test, inner, splits))
-    if lost := sorted(set(range(len(folds))) - {each.fold for each in nests}):
+            trainings.append(Training(len(train), inner, splits, Split(i, train, test), refit))
+    if lost := sorted(set(range(len(folds))) - {each.whole.fold for each in trainings}):
         message = (
             f"No other split of cv lies within the training rows of folds {lost}, so a stack "
             "cannot be fitted on them. A splitter, such as TimeSeriesSplit, can be nested in full."
         )
-        if not nests:
+        if not trainings:
             raise ValueError(message)
         warn(f"{message} Those folds are left out.")
-    return nests
+    return trainings
 
 
 def _is_partition(folds: list[Fold], n: int) -> bool:
@@ -64,7 +55,7 @@ def _is_partition(folds: list[Fold], n: int) -> bool:
     return len(folds) > 2 and once_each(*tests) and all(once_each(*fold) for fold in folds)
 
 
-def _paired(folds: list[Fold], n: int) -> list[Nest]:
+def _paired(folds: list[Fold], n: int, *, refit: bool) -> list[Training]:
     """The model fitted without folds i and j serves the stacks of both."""
     fold_of = np.empty(n, dtype=np.intp)
     for i, (_, test) in enumerate(folds):
@@ -73,12 +64,13 @@ def _paired(folds: list[Fold], n: int) -> list[Nest]:
     for i, j in itertools.combinations(range(len(folds)), 2):
         out = (fold_of == i) | (fold_of == j)
         shared[i, j] = shared[j, i] = Split((i, j), np.flatnonzero(~out), np.flatnonzero(out))
-    nests = []
+    trainings = []
     for i, (train, test) in enumerate(folds):
         others, own = [j for j in range(len(folds)) if j != i], fold_of[train]
         inner = [(np.flatnonzero(own != j), np.flatnonzero(own == j)) for j in others]
-        nests.append(Nest(i, train, test, inner, [shared[i, j] for j in others]))
-    return nests
+        splits = [shared[i, j] for j in others]
+        trainings.append(Training(len(train), inner, splits, Split(i, train, test), refit))
+    return trainings
 
 
 def _can_redraw(cv: Any) -> bool:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import uuid
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -17,19 +19,22 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
+from dstack.cache.own_code import PROCESS, OwnCode
 from dstack.data.labels import Classes
 from dstack.data.rows import n_rows, take, take_metadata
-from dstack.models.cloning import fresh
-from dstack.models.columns import Kind, Seen, align, kind_of, seen_in, to_columns
+from dstack.models.parts import fresh
+from dstack.models.columns import Kind, Seen, align, kind_of, to_columns
 from dstack.models.metadata import Route, consumed, is_frozen, routing_enabled
-from dstack.models.relabel import narrow, relabel_metadata
+from dstack.models.relabel import recode
 from dstack.models.threads import capped
+from dstack.plan import out_of_bag
 from dstack.plan.folds import Split
+from dstack.plan.probe import Probe, answer, probe_rows
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A base model, ready to be cloned and fitted: seeded, and speaking of classes by code."""
+    """A base model, ready to be cloned and fitted: seeded, and naming classes by their codes."""
 
     name: str
     estimator: Any
@@ -37,6 +42,15 @@ class Model:
     route: Route = field(default_factory=dict)
     finite: bool = True
     """Whether a prediction of NaN or infinity is a failure."""
+    predict_route: Route = field(default_factory=dict)
+    """The metadata that `method` is given, for the rows that it predicts."""
+    width: int | None = None
+    """The number of columns that level 2 needs from the model, if it needs a certain number."""
+    out_of_bag: bool = False
+    """Whether one fit on all the rows also predicts them, in place of the folds."""
+    own_code: OwnCode | None = None
+    """The user's own code in the model, if its fits have to be checked against the caller."""
+    resources: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def kind(self) -> Kind:
@@ -58,27 +72,32 @@ class Target:
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=get_config)
     """scikit-learn's configuration is per thread, so the caller's has to travel."""
-
-    @property
-    def codes(self) -> np.ndarray:
-        """The codes of all the classes."""
-        return np.arange(0 if self.classes is None else len(self.classes))
+    coded: bool = True
+    """Whether y holds positions in `classes`. The textbook's functions pass the labels instead."""
 
     def routed(self, route: Route, rows: Any) -> dict[str, Any]:
-        """Return the keywords for a fit on `rows`."""
+        """Return the keywords for a call on `rows`."""
         wanted = {name: self.metadata[name] for name in route.values()}
         values = take_metadata(wanted, rows, len(self.y))
         return {keyword: values[name] for keyword, name in route.items()}
+
+    def take(self, rows: np.ndarray) -> Target:
+        """Return the target of some of the rows."""
+        return replace(
+            self, y=self.y[rows], metadata=take_metadata(self.metadata, rows, len(self.y))
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Transformed:
     """A split's rows after some shared steps."""
 
-    train: Any
-    test: Any
+    sides: dict[str, Any]
+    """The rows by their use: "train", and perhaps "test" and "probe"."""
     steps: list[tuple[str, Any]]
-    """Each step, with a token unique to its fit. The step is None unless the split keeps it."""
+    """Each step, with a token unique to its fit. The step is None if nothing will need it."""
+    raw_probe: Any
+    """The probe's rows before any step."""
 
 
 class Result(TypedDict):
@@ -91,48 +110,53 @@ class Result(TypedDict):
     """The tokens of the estimator's leading steps, where those were shared."""
     seconds: NotRequired[float]
     """What the fit took in earlier jobs, where it was done in several."""
+    out_of_bag: NotRequired[np.ndarray]
+    """The columns of the training rows, which stand for the results of all the folds."""
+    probe: NotRequired[Probe]
 
 
 class OnlyClass(ClassifierMixin, BaseEstimator):
-    """Stands in for a model whose training rows are all of one class, which most refuse."""
+    """Replaces a model whose training rows are all of one class, which most models refuse."""
 
     def fit(self, X: Any, y: Any, **metadata: Any) -> OnlyClass:
         """Learn nothing."""
         self.classes_ = np.zeros(1, dtype=int)
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Be certain."""
+    def predict_proba(self, X: Any, **metadata: Any) -> np.ndarray:
+        """Give the class a probability of 1."""
         return np.ones((n_rows(X), 1))
 
     decision_function = predict_proba
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, **metadata: Any) -> np.ndarray:
         """Give the class."""
-        return np.zeros(len(self.predict_proba(X)), dtype=int)
+        return np.zeros(n_rows(X), dtype=int)
 
 
 def fit_steps(
-    model: Model, start: int, stop: int, source: Any, target: Target, split: Split
+    model: Model, start: int, stop: int, probed: bool, source: Any, target: Target, split: Split
 ) -> Transformed:
     """Fit steps `start` to `stop` of a pipeline, as the pipeline would, and apply them."""
+    positions = _positions(split, target, probed=probed)
     with config_context(**target.config):
         own = fresh(model.estimator.steps[start:stop])
         part = _with_steps(model.estimator, [*own, (model.estimator.steps[-1][0], "passthrough")])
         part.memory = None  # One pipeline's cache must not answer for the others.
-        y, keywords, seen = _lesson(model, part, route_of(part, model.route), target, split)
+        y, keywords, seen = _fit_arguments(model, part, route_of(part, model.route), target, split)
         if _is_one_class(seen):
-            part, keywords = part[-1:], {}  # `OnlyClass` will stand in for all the steps.
+            part, keywords = part[-1:], {}  # `OnlyClass` will replace all the steps.
         with capped(part):
-            train = part.fit_transform(_rows(model, source, split, "train"), y, **keywords)
+            X = _rows(model, source, positions, "train")
+            sides = {"train": part.fit_transform(X, y, **keywords)}
             fitted = [step for _, step in part.steps[:-1]]
-            test = None
-            if split.test is not None:
-                test = _rows(model, source, split, "test")
+            for side in list(positions)[1:]:
+                sides[side] = _rows(model, source, positions, side)
                 for step in fitted:
-                    test = apply_step(step, test)
-    steps = [(uuid.uuid4().hex, step if split.keep else None) for step in fitted]
-    return Transformed(train, test, [*_steps_of(source), *steps])
+                    sides[side] = apply_step(step, sides[side])
+    steps = [(uuid.uuid4().hex, step if split.keep or probed else None) for step in fitted]
+    raw_probe = _raw_probe(model, source, positions) if probed else None
+    return Transformed(sides, [*_steps_of(source), *steps], raw_probe)
 
 
 def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result:
@@ -140,39 +164,80 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
 
     `source` is X, or the `Transformed` rows if the pipeline's first steps are fitted already.
     """
-    shared = _steps_of(source)
+    shared, whole, code = _steps_of(source), model.estimator, model.own_code
+    # A fit that is wholly the caller's needs a probe only for a later process that finds it cached.
+    probed = code is not None and (code.process != PROCESS or bool(shared) or split.keep)
+    positions = _positions(split, target, probed=probed)
     with config_context(**target.config):
-        whole = model.estimator
-        estimator = fresh(_with_steps(whole, whole.steps[len(shared) :]) if shared else whole)
-        route = route_of(estimator, model.route) if shared else model.route
-        y, keywords, seen = _lesson(model, estimator, route, target, split)
-        if _is_one_class(seen):
-            estimator = OnlyClass()
-        columns = None
-        with capped(estimator):
-            estimator.fit(_rows(model, source, split, "train"), y, **keywords)
+        rest = fresh(_with_steps(whole, whole.steps[len(shared) :]) if shared else whole)
+        route = route_of(rest, model.route) if shared else model.route
+        y, keywords, seen = _fit_arguments(model, rest, route, target, split)
+        rest = OnlyClass() if _is_one_class(seen) else rest
+        result = Result(columns=None, estimator=None, seen=seen, tokens=[t for t, _ in shared])
+
+        def columns_of(output: Any, n: int) -> np.ndarray:
+            output = align(output, model.method, seen, target.classes)
+            return to_columns(output, model.method, target.classes, n)
+
+        def arguments(side: str) -> tuple[Any, dict[str, Any]]:
+            X = _rows(model, source, positions, side)
+            return X, target.routed(model.predict_route, positions[side])
+
+        bagged = model.out_of_bag and not _is_one_class(seen)
+        with capped(rest):
+            with out_of_bag.recording(rest) if bagged else nullcontext([]) as bags:
+                rest.fit(_rows(model, source, positions, "train"), y, **keywords)
             if split.test is not None:
-                output = getattr(estimator, model.method)(_rows(model, source, split, "test"))
-                output = align(output, model.method, seen, target.classes)
-                columns = check_finite(model, to_columns(output, model.method, target.classes))
-    if split.keep and shared:
+                X, keywords = arguments("test")
+                columns = columns_of(
+                    getattr(rest, model.method)(X, **keywords), len(target.y[split.test])
+                )
+                result["columns"] = checked(model, columns)
+            if probed:
+                X, keywords = arguments("probe")
+                there = answer(rest, model.method, X, keywords)
+        if model.out_of_bag:
+            columns = columns_of(bags[0] if bagged else np.ones((len(y), 1)), len(y))
+            result["out_of_bag"] = _without_gaps(model, columns, source, target, split)
+    estimator = rest
+    if shared and (split.keep or probed) and not _is_one_class(seen):
         first = [(name, step) for (name, _), (_, step) in zip(whole.steps, shared, strict=False)]
-        estimator = _with_steps(whole, [*first, *estimator.steps])
-    tokens = [token for token, _ in shared]
-    kept = estimator if split.keep else None
-    return Result(columns=columns, estimator=kept, seen=seen, tokens=tokens)
+        estimator = _with_steps(whole, [*first, *rest.steps])
+    if split.keep:
+        result["estimator"] = estimator
+    if probed and not _is_one_class(seen):
+        X = _raw_probe(model, source, positions)
+        result["probe"] = Probe(
+            estimator=estimator, method=model.method, X=X, keywords=keywords, columns=there
+        )
+    return result
 
 
-def is_acceptable(model: Model, columns: np.ndarray | None) -> bool:
-    """Whether level 2 can learn from these predictions."""
-    return columns is None or not model.finite or bool(np.isfinite(columns).all())
+def fault_in(model: Model, columns: np.ndarray | None) -> str | None:
+    """Say why level 2 could not learn from a model's predictions; None if it could."""
+    if columns is None:
+        return None
+    if model.finite and not np.isfinite(columns).all():
+        return f"{model.method} returned NaN or infinity, which level 2 cannot use."
+    if not columns.shape[1]:
+        return f"{model.method} returned no column for level 2."
+    if model.width not in (None, columns.shape[1]):
+        return (
+            f"{model.method} returned {columns.shape[1]} columns, and a named combiner weighs "
+            f"{model.width} from each model. Use an estimator as final_estimator, or make a model "
+            "of each column."
+        )
+    return None
 
 
-def check_finite(model: Model, columns: np.ndarray) -> np.ndarray:
-    """Return the predictions, if they are acceptable."""
-    if not is_acceptable(model, columns):
-        raise ValueError(f"{model.method} returned NaN or infinity, which level 2 cannot use.")
+def checked(model: Model, columns: np.ndarray) -> np.ndarray:
+    """Return the predictions, or raise if level 2 could not learn from them."""
+    if (fault := fault_in(model, columns)) is not None:
+        raise ValueError(fault)
     return columns
+
+
+check_finite = checked
 
 
 def apply_step(step: Any, X: Any) -> Any:
@@ -188,17 +253,31 @@ def route_of(part: Pipeline, route: Route) -> Route:
     return {key: name for key, name in route.items() if key.partition("__")[0] in steps}
 
 
-def _lesson(
+def _fit_arguments(
     model: Model, estimator: Any, route: Route, target: Target, split: Split
 ) -> tuple[np.ndarray, dict[str, Any], Seen]:
     """Return the y and keywords of a fit, and the classes that it sees; relabel `estimator`."""
     y, keywords = take(target.y, split.train), target.routed(route, split.train)
-    seen = seen_in(y, target.classes) if model.learns_classes else None
-    if isinstance(seen, np.ndarray):
-        # Some models demand the codes 0, 1, ... with no gap.
-        y, keywords = np.searchsorted(seen, y), relabel_metadata(keywords, seen)
-        narrow(estimator, seen, target.codes)
-    return y, keywords, seen
+    if not (target.coded and model.learns_classes):
+        return y, keywords, None
+    return recode(estimator, y, keywords, target.classes)
+
+
+def _without_gaps(
+    model: Model, columns: np.ndarray, source: Any, target: Target, split: Split
+) -> np.ndarray:
+    """Complete a forest's out-of-bag columns, by further fits that hold the missing rows out."""
+    train = np.arange(len(target.y))[split.train]
+    plain = replace(model, out_of_bag=False, own_code=None)
+
+    def hold_out(others: np.ndarray, rows: np.ndarray) -> Any:
+        inner = source
+        if isinstance(source, Transformed):
+            X = source.sides["train"]
+            inner = replace(source, sides={"train": take(X, others), "test": take(X, rows)})
+        return fit_model(plain, inner, target, Split(None, train[others], train[rows]))["columns"]
+
+    return checked(model, out_of_bag.fill_gaps(columns, hold_out))
 
 
 def _is_one_class(seen: Seen) -> bool:
@@ -209,16 +288,28 @@ def _steps_of(source: Any) -> list[tuple[str, Any]]:
     return source.steps if isinstance(source, Transformed) else []
 
 
-def _rows(model: Model, source: Any, split: Split, side: str) -> Any:
+def _positions(split: Split, target: Target, *, probed: bool) -> dict[str, Any]:
+    """Return the rows of each side of the split that a job uses, the training side first."""
+    probe = probe_rows(split.train, len(target.y)) if probed else None
+    sides = {"train": split.train, "test": split.test, "probe": probe}
+    return {side: rows for side, rows in sides.items() if rows is not None}
+
+
+def _rows(model: Model, source: Any, positions: dict[str, Any], side: str) -> Any:
     if isinstance(source, Transformed):
-        return copy.deepcopy(getattr(source, side))
-    rows = take(source, getattr(split, side))
+        return copy.deepcopy(source.sides[side])
+    rows = take(source, positions[side])
     # The columns of a precomputed kernel are training rows too.
-    return rows[:, split.train] if get_tags(model.estimator).input_tags.pairwise else rows
+    return rows[:, positions["train"]] if get_tags(model.estimator).input_tags.pairwise else rows
+
+
+def _raw_probe(model: Model, source: Any, positions: dict[str, Any]) -> Any:
+    shared = isinstance(source, Transformed)
+    return source.raw_probe if shared else _rows(model, source, positions, "probe")
 
 
 def _with_steps(template: Pipeline, steps: list[tuple[str, Any]]) -> Pipeline:
-    """Unlike a slice, this keeps every setting of the pipeline."""
+    """Return a pipeline with other steps. Unlike a slice, it keeps every setting."""
     pipeline = copy.copy(template)
     pipeline.steps = steps
     return pipeline

@@ -43,13 +43,34 @@ def has_folds(cv: Any) -> bool:
     return not (isinstance(cv, str) and cv in NO_FOLDS)
 
 
-def splits_of(folds: Sequence[Fold], *, refit: bool) -> list[Split]:
-    """Return the splits of a fit. With no folds, one fit on all rows predicts those rows."""
-    everything = slice(None)
-    if not folds:
-        return [Split(None, everything, everything, keep=True)]
-    held_out = [Split(i, train, test, keep=not refit) for i, (train, test) in enumerate(folds)]
-    return [Split(None, everything, None, keep=True), *held_out] if refit else held_out
+@dataclass(frozen=True, eq=False)
+class Training:
+    """The rows that one stack learns from, its folds, and the splits that serve them.
+
+    A fit has one, of all the rows. An evaluation has one for each outer fold.
+    """
+
+    n_rows: int
+    folds: list[Fold]
+    """As positions among this stack's own rows."""
+    splits: list[Split]
+    """For each fold, a split that learns from its training rows and predicts its test rows."""
+    whole: Split
+    """The split that learns from all this stack's rows."""
+    refit: bool
+    """Whether the stack predicts with the fits on `whole`, and not with those on the folds."""
+
+    @classmethod
+    def of(cls, folds: list[Fold], n_rows: int, *, refit: bool) -> Training:
+        """Return the training of a fit. With no folds, one fit on all rows predicts those rows."""
+        everything = slice(None)
+        splits = [Split(i, train, test, keep=not refit) for i, (train, test) in enumerate(folds)]
+        whole = Split(None, everything, None if folds else everything, keep=True)
+        return cls(n_rows, folds, splits, whole, refit)
+
+    def among_all(self, rows: np.ndarray) -> np.ndarray:
+        """Turn positions among this stack's rows into positions among all the rows."""
+        return rows if isinstance(self.whole.train, slice) else self.whole.train[rows]
 
 
 def choose_splitter(cv: Any, y: np.ndarray, *, classifier: bool, grouped: bool) -> Any:

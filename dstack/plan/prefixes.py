@@ -35,13 +35,19 @@ def prefix_ids(
 ) -> dict[str, list[str]]:
     """Name each prefix that a model could share: equal names mean equal steps, y and metadata."""
     pipelines = [
-        m for m in models if is_plain_pipeline(m.estimator) and not _transforms_metadata(m)
+        m
+        for m in models
+        if is_plain_pipeline(m.estimator)
+        # Such steps need what only the model's own job has: its metadata, or its resources.
+        and not (_transforms_metadata(m) or m.predict_route or m.resources)
     ]
     if len(pipelines) < 2:
         return {}
     # Where a split lacks a class, classifiers are given other codes than regressors are.
-    apart = len({model.learns_classes for model in pipelines}) > 1 and any(
-        seen_in(target.y[split.train], target.classes) is not None for split in splits
+    apart = (
+        target.coded
+        and len({model.learns_classes for model in pipelines}) > 1
+        and any(seen_in(target.y[split.train], target.classes) is not None for split in splits)
     )
     return {model.name: _ids(model, apart and model.learns_classes) for model in pipelines}
 

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import copy
-import time
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils import Bunch
 
+from dstack.data.lazy import gather_labels
+from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, n_columns
-from dstack.partitioned.layout import Partitioned
-from dstack.plan.folds import Split, splits_of
-from dstack.stacking import oof
-from dstack.stacking.checks import CONSTRAINTS
-from dstack.stacking.features import join
-from dstack.stacking.fitted import fitted_models
+from dstack.data.schema import schema_of
+from dstack.plan.folds import Training
 from dstack.stacking.lazy import lazy_on_dask
-from dstack.stacking.level1 import Level1, Options, fit_level1
-from dstack.stacking.level2 import fit_level2
-from dstack.stacking.partitioned import posed
-from dstack.stacking.prefit import score_prefit
-from dstack.stacking.problem import Problem
+from dstack.stacking.parameters import Parameters
+from dstack.stacking.prepare import Problem, prepare, settings_of
 from dstack.stacking.responses import Responses
+from dstack.stacking.train import Trained, train
 
 _OPTIONAL_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "oof_indices_", "weights_")
 
@@ -32,16 +28,7 @@ _OPTIONAL_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "oof_indices_", "
 class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A stack. See `StackingClassifier` for the parameters."""
 
-    _parameter_constraints = CONSTRAINTS
-
-    verbose: int
-    scheduler: str | None
     refit: bool
-    memory: Any
-    on_error: str
-    time_limit: float | None
-    max_meta_rows: int
-    random_state: Any
 
     def fit(
         self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None, **metadata: Any
@@ -65,60 +52,56 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
         -------
         self
         """
-        began = time.monotonic()
         metadata = {"groups": groups, "sample_weight": sample_weight, **metadata}
-        with posed(self, X, y, metadata, began) as problem:
-            options = Options.of(self, began)
-            splits = splits_of(problem.folds, refit=self.refit)
-            fit_models = score_prefit if self.cv == "prefit" else fit_level1
-            level1 = fit_models(problem.models, splits, problem.X, problem.target, options)
-        problem = replace(problem, models=level1.survivors(problem.models))
-        blocks, rows = oof.assemble(level1, problem.models, splits, len(problem.target.y))
-        held_out = {name: block[rows] for name, block in blocks.items()}
-        final, seen = fit_level2(problem, join(self, held_out, problem.X, rows), rows)
-
+        with prepared(self._parameters(), X, y, metadata) as problem:
+            training = Training.of(problem.folds, len(problem.target.y), refit=self.refit)
+            trained = train(problem, [training])
         # Nothing is stored until here, so a fit that fails leaves the earlier one whole.
-        for name in _OPTIONAL_ATTRIBUTES:
-            self.__dict__.pop(name, None)
-        self._store_data(problem)
-        self._store_level1(problem, level1, splits, blocks)
-        self.final_estimator_, self._final_seen = final, seen
-        if problem.combiner is not None and hasattr(final, "weights_"):
-            self.weights_ = dict(zip(blocks, map(float, final.weights_), strict=True))
+        self._store(problem, trained)
         return self
 
-    def _store_level1(
-        self, problem: Problem, level1: Level1, splits: list[Split], blocks: dict[str, np.ndarray]
-    ) -> None:
-        models = problem.models
-        fitted = fitted_models(level1, models, splits, problem.target.classes)
-        by_name = dict(zip(blocks, fitted, strict=True))
-        self.estimators_ = fitted
-        self.named_estimators_ = Bunch(**{n: by_name.get(n, "drop") for n, _ in self.estimators})
-        self.stack_method_ = [model.method for model in models]
-        self.errors_ = level1.errors
-        self.fits_ = level1.records(models)
-        self.oof_ = np.hstack(list(blocks.values()))
-        self._model_names = list(blocks)
-        self._n_feature_outs = [block.shape[1] for block in blocks.values()]
-        self._prefit = self.cv == "prefit"
-
-    def _store_data(self, problem: Problem) -> None:
+    def _store(self, problem: Problem, trained: Trained) -> None:
+        """Set the fitted attributes."""
+        (stack,), target = trained.stacks, problem.target
+        for name in _OPTIONAL_ATTRIBUTES:
+            self.__dict__.pop(name, None)
+        self.estimators_ = trained.results.fitted(stack.models, stack.training, target.classes)
+        by_name = dict(zip(stack.oof, self.estimators_, strict=True))
+        names = [name for name, _ in problem.parameters.estimators]
+        self.named_estimators_ = Bunch(**{name: by_name.get(name, "drop") for name in names})
+        self.stack_method_ = [model.method for model in stack.models]
+        self.final_estimator_, self._final_seen = stack.level2.final, stack.level2.seen
+        if stack.level2.weights:
+            self.weights_ = stack.level2.weights
+        self.oof_ = np.hstack(list(stack.oof.values()))
+        self.errors_ = trained.errors
+        self.fits_ = [] if problem.parameters.prefit else trained.records(problem.models)
+        self.shortcuts_ = stack.shortcuts(problem.models)
+        self._model_names = list(stack.oof)
+        self._n_feature_outs = [block.shape[1] for block in stack.oof.values()]
+        self._predict_routes = {m.name: m.predict_route for m in stack.models if m.predict_route}
+        self._prefit = problem.parameters.prefit
         # The leaderboard scores `oof_` against these, fold by fold.
         self._held_out = {
-            "y": problem.target.y.copy(),
-            "sample_weight": copy.copy(problem.target.metadata.get("sample_weight")),
+            "y": target.y.copy(),
+            "sample_weight": copy.copy(target.metadata.get("sample_weight")),
             "tests": [test for _, test in problem.folds],
+            "by_fold": stack.beyond_oof(trained.results, target.classes),
         }
-        if problem.target.classes is not None:
-            self.classes_ = problem.target.classes
+        if target.classes is not None:
+            self.classes_ = target.classes
         X = problem.X
-        if isinstance(X, Partitioned):
+        if problem.partitioned:
             X, self.oof_indices_ = X.header, X.indices
+        self._schema = schema_of(X)
         if (width := n_columns(X)) is not None:
             self.n_features_in_ = width
         if (columns := column_names(X)) is not None:
             self.feature_names_in_ = columns
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Supply what stacks that were pickled by an earlier release lack."""
+        super().__setstate__({"shortcuts_": {}, **state} if "estimators_" in state else state)
 
     @lazy_on_dask
     def transform(self, X: Any) -> Any:
@@ -146,3 +129,20 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
         from dstack.stacking.leaderboard import leaderboard
 
         return leaderboard(self, scoring)
+
+
+@contextmanager
+def prepared(
+    parameters: Parameters, X: Any, y: Any, metadata: Mapping[str, Any]
+) -> Iterator[Problem]:
+    """Yield the problem for any input. Partitions can be read until the context is left."""
+    settings = settings_of(parameters)
+    given = {name: value for name, value in {"y": y, **metadata}.items() if value is not None}
+    if y is not None and is_lazy(X):
+        from dstack.stacking.partitioned import prepare_partitioned
+
+        with prepare_partitioned(parameters, settings, X, given) as problem:
+            yield problem
+    else:
+        given = gather_labels(X, given)
+        yield prepare(parameters, settings, X, given.pop("y", None), given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from sklearn.base import ClassifierMixin
@@ -52,6 +53,13 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         For Dask collections only: the most rows that level 2 learns from.
     random_state : int, optional
         Fills every seed that is unset. It never turns shuffling on.
+    scoring : str or scorer, optional
+        What the stack is judged by.
+    shortcuts : bool, or some of "race" and "oob", default=False
+        Less work, for an answer within noise. "race" retires, after each fold, the models that add
+        nothing to the others. "oob" fits a forest once, and uses its out-of-bag predictions.
+    resources : dict, optional
+        What each fit of a model holds, as Dask's workers declare it: `{"xgb": {"GPU": 1}}`.
 
     Attributes
     ----------
@@ -74,6 +82,8 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         and `started`.
     errors_ : dict
         Why each model that failed or ran late was dropped.
+    shortcuts_ : dict
+        What a shortcut did to each model that it touched. A retired model is like "drop".
     weights_ : dict
         Each model's weight, where the combiner has one weight per model.
 
@@ -107,6 +117,9 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         time_limit: float | None = None,
         max_meta_rows: int = 2_000_000,
         random_state: int | None = None,
+        scoring: Any = None,
+        shortcuts: bool | str | Collection[str] = False,
+        resources: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
         self.estimators = estimators
         self.final_estimator = final_estimator
@@ -121,23 +134,26 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         self.time_limit = time_limit
         self.max_meta_rows = max_meta_rows
         self.random_state = random_state
+        self.scoring = scoring
+        self.shortcuts = shortcuts
+        self.resources = resources
         self.stack_method = stack_method
 
     @available_if(final_has("predict"))
     @lazy_on_dask
     def predict(self, X: Any, **predict_params: Any) -> Any:
-        """Return the predicted labels. `predict_params` go to the final estimator."""
+        """Return the predicted labels. `predict_params` go to level 2, or as requested."""
         return decode_labels(self._respond("predict", X, **predict_params), self.classes_)
 
     @available_if(final_has("predict_proba"))
     @lazy_on_dask
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, **predict_params: Any) -> Any:
         """Return each class's probability or, if multilabel, that of each label being present."""
-        output = self._respond("predict_proba", X)
+        output = self._respond("predict_proba", X, **predict_params)
         return per_label(output, self.classes_) if isinstance(self.classes_, list) else output
 
     @available_if(final_has("decision_function"))
     @lazy_on_dask
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Any, **predict_params: Any) -> Any:
         """Return the final estimator's margins."""
-        return self._respond("decision_function", X)
+        return self._respond("decision_function", X, **predict_params)

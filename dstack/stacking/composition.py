@@ -6,17 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
 from sklearn.model_selection import GroupKFold
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 
 from dstack.data.sklearn_private import visual_block
-
-
-def is_dropped(estimator: Any) -> bool:
-    """Whether an entry of `estimators` is "drop"."""
-    return isinstance(estimator, str) and estimator == "drop"
+from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters, is_dropped
+from dstack.stacking.routing import router_of
 
 
 class Composition(MetaEstimatorMixin, BaseEstimator):
@@ -29,6 +26,27 @@ class Composition(MetaEstimatorMixin, BaseEstimator):
 
     # The stack only passes these on, so it has no requests of its own.
     __metadata_request__fit = {"groups": UNUSED, "sample_weight": UNUSED}  # noqa: RUF012
+
+    _parameter_constraints = CONSTRAINTS
+
+    # Stacks that were pickled before these parameters existed find their defaults here.
+    scoring: Any = None
+    shortcuts: Any = False
+    resources: Any = None
+
+    def _parameters(self) -> Parameters:
+        """Check all that can be checked without data, and return the parameters as a value."""
+        self._validate_params()
+        own = self.get_params(deep=False)
+        names = [name for name in (*CONSTRAINTS, "scheduler", "memory") if hasattr(self, name)]
+        parameters = Parameters(
+            owner=type(self).__name__,
+            classifier=is_classifier(self),
+            default_final=self._default_final,
+            **{name: getattr(self, name) for name in names},
+        )
+        check_parameters(parameters, set(own))
+        return parameters
 
     @property
     def named_estimators(self) -> Bunch:
@@ -67,14 +85,7 @@ class Composition(MetaEstimatorMixin, BaseEstimator):
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Route `fit`'s metadata to the base models and the splitter, `predict`'s to level 2."""
-        router = MetadataRouter(owner=type(self).__name__)
-        for name, model in self.estimators:
-            router.add(**{name: model}, method_mapping=_mapping("fit", "fit"))
-        # With no splitter of the user's, the stack picks a group-aware one if it is given groups.
-        splitter = self.cv if hasattr(self.cv, "get_n_splits") else GroupKFold()
-        router.add(cv=splitter, method_mapping=_mapping("fit", "split"))
-        final = self._final_template()
-        return router.add(final_estimator_=final, method_mapping=_mapping("predict", "predict"))
+        return router_of(type(self).__name__, self.estimators, self.cv, self._final_template())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -93,7 +104,3 @@ class Composition(MetaEstimatorMixin, BaseEstimator):
             visual_block("parallel", [final], names=["final_estimator"], dash_wrapped=False),
         )
         return visual_block("serial", levels, dash_wrapped=False)
-
-
-def _mapping(caller: str, callee: str) -> MethodMapping:
-    return MethodMapping().add(caller=caller, callee=callee)

@@ -11,12 +11,14 @@ import numpy as np
 from dstack.data.rows import Rows, column_names, indexable, prepend_columns, take
 
 
-def join(stack: Any, blocks: Mapping[str, np.ndarray], X: Any, rows: Rows = None) -> Any:
+def join(
+    blocks: Mapping[str, np.ndarray], X: Any, rows: Rows = None, *, passthrough: bool, owner: str
+) -> Any:
     """Return each named model's columns, and with `passthrough` those `rows` of X beside them."""
     matrix = np.hstack(list(blocks.values()))
-    if not stack.passthrough:
+    if not passthrough:
         return matrix
-    names = meta_names(stack, list(blocks), [block.shape[1] for block in blocks.values()])
+    names = meta_names(owner, list(blocks), [block.shape[1] for block in blocks.values()])
     return prepend_columns(X if rows is None else take(indexable(X), rows), matrix, names)
 
 
@@ -31,9 +33,9 @@ def in_fitted_order(stack: Any, X: Any) -> Any:
     return nw.from_native(X).select(*known).to_native() if sorted(known) == sorted(given) else X
 
 
-def meta_names(stack: Any, models: Sequence[str], widths: Sequence[int]) -> list[str]:
-    """Return a name for each of each model's columns."""
-    prefix = type(stack).__name__.lower()
+def meta_names(owner: str, models: Sequence[str], widths: Sequence[int]) -> list[str]:
+    """Return a name for each of each model's columns. `owner` is the name of the stack's class."""
+    prefix = owner.lower()
     return [
         f"{prefix}_{model}{i if width > 1 else ''}"
         for model, width in zip(models, widths, strict=True)

@@ -16,8 +16,7 @@ from dstack.models.metadata import is_frozen
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, held_out
 
-if TYPE_CHECKING:
-    from dstack.stacking.base import BaseStacking
+from dstack.stacking.parameters import Parameters
 
 
 def check_lengths(X: Any, **vectors: Any) -> None:
@@ -67,46 +66,46 @@ def check_groups(groups: Any) -> np.ndarray | None:
     return pd.factorize(groups)[0] if mixed else groups
 
 
-def check_shape(stack: BaseStacking, models: Sequence[Model], X: Any) -> None:
+def check_shape(parameters: Parameters, models: Sequence[Model], X: Any) -> None:
     """Check that X has the shape that passthrough, or a precomputed kernel, needs."""
-    if stack.passthrough and (n_columns(X) is None or len(getattr(X, "shape", ())) > 2):
+    if parameters.passthrough and (n_columns(X) is None or len(getattr(X, "shape", ())) > 2):
         raise ValueError(
             "passthrough=True needs a two-dimensional X. Put texts in a data frame's column, and "
             "give the final estimator a step that encodes it."
         )
     for model in models:
-        if stack.cv == "prefit" or not get_tags(model.estimator).input_tags.pairwise:
+        if parameters.prefit or not get_tags(model.estimator).input_tags.pairwise:
             continue
         if is_frame(X) or not hasattr(X, "shape") or n_columns(X) != n_rows(X):
             raise ValueError(
                 f"X should be a square kernel matrix, as an array, for {model.name!r}."
             )
-        if not stack.refit:
+        if not parameters.refit:
             raise ValueError(f"{model.name!r} takes a precomputed kernel, which needs refit=True.")
 
 
 def check_level2(
-    stack: BaseStacking, models: Sequence[Model], X: Any, target: Target, folds: list[Fold]
+    parameters: Parameters, models: Sequence[Model], X: Any, target: Target, folds: list[Fold]
 ) -> None:
     """Check that a combiner, or the default final estimator, will be able to learn.
 
     What another final estimator accepts is not known until it is fitted.
     """
-    final, n = stack.final_estimator, len(target.y)
+    final, n = parameters.final_estimator, len(target.y)
     if not (final is None or isinstance(final, str)):
         return
     rows = held_out([test for _, test in folds], n)
     if final is not None:
         _check_for_combiner(final, target, rows)
         for model in models:
-            if stack.cv == "prefit" or is_frozen(model.estimator):
+            if parameters.prefit or is_frozen(model.estimator):
                 _check_known_classes(final, model, target.classes)
     elif isinstance(target.classes, list):
         raise ValueError(
             f"y has {len(target.classes)} labels per row, and the default final estimator learns "
             "one. Pass final_estimator=OneVsRestClassifier(LogisticRegression()), for example."
         )
-    elif stack.passthrough:
+    elif parameters.passthrough:
         _check_passed_through(X if len(rows) == n else take(indexable(X), rows))
     one_class = isinstance(target.classes, np.ndarray) and np.ptp(target.y[rows]) == 0
     if one_class and final in (None, "auto"):

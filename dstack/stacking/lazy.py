@@ -12,8 +12,6 @@ from sklearn.utils.validation import check_is_fitted
 from dstack.data.lazy import layout_of, respond_lazily
 from dstack.data.partitions import is_lazy
 
-if TYPE_CHECKING:
-    from dstack.stacking.base import BaseStacking
 
 # What describes the training run, and is of no use to a worker that predicts.
 _STAYS_HOME = ("oof_", "oof_indices_", "fits_", "errors_", "_held_out", "cv", "memory")
@@ -23,7 +21,7 @@ def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
     """Make a method of a stack answer a Dask collection with one, partition by partition."""
 
     @functools.wraps(method)
-    def respond(stack: BaseStacking, X: Any, **params: Any) -> Any:
+    def respond(stack: Any, X: Any, **params: Any) -> Any:
         if not is_lazy(X):
             return method(stack, X, **params)
         check_is_fitted(stack)
@@ -37,7 +35,7 @@ def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
     return respond
 
 
-def _travelling(stack: BaseStacking) -> BaseStacking:
+def _travelling(stack: Any) -> Any:
     """Return a light copy, which a later fit of the stack does not change."""
     twin = copy.copy(stack)
     twin.__dict__.update(dict.fromkeys(_STAYS_HOME))
@@ -45,7 +43,7 @@ def _travelling(stack: BaseStacking) -> BaseStacking:
     return twin
 
 
-def _layout(stack: BaseStacking, method: Callable[..., Any]) -> tuple[Any, list[str] | str]:
+def _layout(stack: Any, method: Callable[..., Any]) -> tuple[Any, list[str] | str]:
     if method.__name__ == "transform":
         return None if stack.passthrough else float, stack.get_feature_names_out().tolist()
     y: Any = stack._held_out["y"]

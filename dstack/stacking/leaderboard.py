@@ -12,33 +12,42 @@ from dstack.models.columns import Kind, kind_of
 from dstack.scoring import predictions
 from dstack.scoring.scorer import Scorer, mean_and_std
 
-if TYPE_CHECKING:
-    from dstack.stacking.base import BaseStacking
 
-
-def leaderboard(stack: BaseStacking, scoring: Any = None) -> pd.DataFrame:
+def leaderboard(stack: Any, scoring: Any = None) -> pd.DataFrame:
     """Return a row per base model, best first. `attrs["scoring"]` names the score."""
     models = _held_out_columns(stack, "A leaderboard")
     held: dict[str, Any] = stack._held_out
-    judge = Scorer.of(
+    by_fold = {
+        name: (kind, {i: columns[test] for i, test in enumerate(held["tests"])})
+        for name, (kind, columns) in models.items()
+    } | held.get("by_fold", {})
+    scorer = Scorer.of(
         scoring,
         held["y"],
         stack._classes,
         held["sample_weight"],
-        probabilities=all(kind == "probability" for kind, _ in models.values()),
+        probabilities=all(kind == "probability" for kind, _ in by_fold.values()),
     )
     rows = []
-    for name, (kind, columns) in models.items():
-        stand_in = predictions.for_model(kind, stack._classes)
-        scores = [judge.score(repr(name), stand_in, columns[t], t) for t in held["tests"] if len(t)]
+    for name, (kind, folds) in by_fold.items():
+        model = predictions.for_model(kind, stack._classes)
+        scores = [
+            scorer.score(repr(name), model, columns, held["tests"][i])
+            for i, columns in folds.items()
+            if len(columns)
+        ]
         seconds = sum(fit.seconds for fit in stack.fits_ if fit.model == name)
-        rows.append((*mean_and_std(scores), seconds))
-    table = pd.DataFrame(rows, pd.Index(models, name="model"), ["score", "std", "fit_seconds"])
-    table.attrs["scoring"] = judge.name
-    return table.sort_values("score", ascending=False, kind="stable")
+        rows.append((*mean_and_std(scores), seconds, len(folds), name not in models))
+    names = ["score", "std", "fit_seconds", "folds", "retired"]
+    table = pd.DataFrame(rows, pd.Index(by_fold, name="model"), names)
+    # A retired model's score is of other folds, so it is not ranked among the rest.
+    table = table.sort_values(["retired", "score"], ascending=[True, False], kind="stable")
+    table = table if table["retired"].any() else table[names[:3]]
+    table.attrs["scoring"] = scorer.name
+    return table
 
 
-def error_correlation(stack: BaseStacking) -> pd.DataFrame:
+def error_correlation(stack: Any) -> pd.DataFrame:
     """Return the correlations of the models' held-out errors; NaN for a model with none."""
     models = _held_out_columns(stack, "The correlation of errors")
     held: dict[str, Any] = stack._held_out
@@ -57,7 +66,7 @@ def error_correlation(stack: BaseStacking) -> pd.DataFrame:
     return pd.DataFrame(covariance / np.outer(spread, spread), list(models), list(models))
 
 
-def _held_out_columns(stack: BaseStacking, what: str) -> dict[str, tuple[Kind, np.ndarray]]:
+def _held_out_columns(stack: Any, what: str) -> dict[str, tuple[Kind, np.ndarray]]:
     check_is_fitted(stack)
     if not stack._held_out["tests"]:
         raise ValueError(

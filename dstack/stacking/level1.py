@@ -1,176 +1,231 @@
-"""Fit the base models: take from the cache what is there, plan the rest, and read the outcomes."""
+"""Fit the base models: run what the policy wants, and put the outcomes among the results."""
 
 from __future__ import annotations
 
-import pickle
-import traceback
-from collections.abc import Iterator, Sequence
+import math
+import time
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
 
-from dstack.cache.folder import Cache, open_cache
-from dstack.engine import serialize
-from dstack.engine.job import Done, Expired, Failed, Notice, Plan, Settings
-from dstack.engine.run import run
+from dstack.cache.own_code import CodeDiffers
+from dstack.engine.job import Done, Failed, Notice, Plan, Started
+from dstack.engine.run import Run, runs_on_cluster, start
 from dstack.engine.warnings import warn
-from dstack.partitioned.build import plan_partitioned
-from dstack.partitioned.layout import Partitioned
-from dstack.plan.build import Pair, build_plan, job_key
-from dstack.plan.fit import Model, Result, Target, is_acceptable
-from dstack.plan.folds import Split
-from dstack.plan.keys import cache_keys
-from dstack.stacking.progress import with_progress
-from dstack.stacking.record import Fit
+from dstack.models.columns import to_columns
+from dstack.plan.build import Pair, build_plan, job_key, placed
+from dstack.plan.cached import CachedFits
+from dstack.plan.fit import Model, Result, checked
+from dstack.plan.probe import agrees_here
+from dstack.stacking.policy import Policy, Running
+from dstack.stacking.prepare import Problem
+from dstack.stacking.progress import Progress
+from dstack.stacking.results import Results
 
-if TYPE_CHECKING:
-    from dstack.stacking.base import BaseStacking
-
-
-@dataclass(frozen=True)
-class Options:
-    """How a stack wants its base models to be fitted."""
-
-    settings: Settings
-    cache: Cache | None = None
-    drop_failed: bool = False
-    verbose: bool = False
-
-    @classmethod
-    def of(cls, stack: BaseStacking, began: float) -> Options:
-        """Read the options of a stack whose fit `began` at this `time.monotonic`."""
-        deadline = None if stack.time_limit is None else began + stack.time_limit
-        drop = stack.on_error == "drop"
-        settings = Settings(stack.scheduler, stack.n_jobs, deadline, isolate=drop)
-        return cls(settings, open_cache(stack.memory), drop, bool(stack.verbose))
+# A cancelled fit that is quicker than this is left to end, as restarting its worker takes longer.
+_RESTART_SECONDS = 1.0
 
 
-@dataclass
-class Level1:
-    """What the fits of the base models have given."""
+def fit_level1(problem: Problem, policy: Policy, results: Results) -> None:
+    """Add to `results` until the policy wants nothing more."""
+    if problem.parameters.prefit and not problem.partitioned:
+        _predict_prefit(problem, policy.pairs, results)
+    cache = None
+    if problem.cache is not None and not problem.parameters.prefit:
+        cache = CachedFits(problem.cache, problem.X, problem.target, sampled=problem.partitioned)
+        found = cache.recall(pair for pair in policy.pairs if pair not in results.done)
+        results.done |= found
+        results.cached |= found.keys()
+    with (
+        start(problem.settings) as run,
+        closing(Progress(bool(problem.parameters.verbose))) as progress,
+    ):
+        fits = _Fits(problem, run, results, cache, progress)
+        while True:
+            decision = policy.decide(results, time.monotonic(), fits.running, run.slots)
+            if decision.wanted is not None:
+                fits.follow(decision.wanted)
+                progress.show_retired({m for s in policy.standings.values() for m in s.retired})
+            if not fits.keys:
+                return
+            fits.interrupt(decision.interrupt)
+            seconds = max(0.0, decision.next_time - time.monotonic())
+            for event in run.wait(None if seconds == math.inf else seconds):
+                fits.receive(event)
 
-    drop_failed: bool
-    results: dict[Pair, Result] = field(default_factory=dict)
-    fits: dict[Pair, Fit] = field(default_factory=dict)
-    errors: dict[str, BaseException] = field(default_factory=dict)
-    notices: dict[tuple[str, Notice], None] = field(default_factory=dict)
 
-    def add(self, pair: Pair, done: Done, *, cached: bool) -> None:
-        """Record a finished fit."""
+class _Fits:
+    """The jobs of a live run, and the (model, split) pairs that each one serves."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        run: Run,
+        results: Results,
+        cache: CachedFits | None,
+        progress: Progress,
+    ) -> None:
+        self.keys: dict[Pair, str] = {}
+        """The last job of each unfinished pair."""
+        self.running: dict[str, Running] = {}
+        self._problem, self._run, self._results = problem, run, results
+        self._cache, self._progress = cache, progress
+        self._priorities: dict[Pair, int] = {}
+        self._serves: dict[str, frozenset[Pair]] = {}
+        self._needs: dict[str, tuple[str, ...]] = {}
+        self._notices: dict[str, tuple[Notice, ...]] = {}
+        self._seconds: dict[Model, float] = {}
+        self._in_caller: set[Model] = set()
+        self._n_plans = 0
+
+    def follow(self, wanted: dict[Pair, int]) -> None:
+        """Cancel, reorder and add jobs, so that exactly the wanted fits are under way."""
+        self._cancel([pair for pair in self.keys if pair not in wanted])
+        changed = [pair for pair in self.keys if wanted[pair] != self._priorities[pair]]
+        self._run.prioritize({self.keys[pair]: wanted[pair] for pair in changed})
+        self._priorities = wanted
+        self._add([pair for pair in wanted if pair not in self.keys])
+
+    def interrupt(self, keys: list[str]) -> None:
+        """Take running jobs off their workers, to be started again later."""
+        self._run.interrupt(keys)
+        for key in keys:
+            self.running.pop(key, None)
+
+    def receive(self, event: Started | Done | Failed) -> None:
+        """Take in what has happened to a job."""
+        pairs = [pair for pair in self._serves.get(event.key, ()) if pair in self.keys]
+        if not pairs:
+            return
+        if isinstance(event, Started):
+            self.running[event.key] = Running(frozenset(m.name for m, _ in pairs), event.at)
+            return
+        self.running.pop(event.key, None)
+        self._progress.end(event)
+        if isinstance(event, Failed):
+            self._fail(pairs, event)
+            return
+        # A fit's warnings include those of the shared steps before it.
+        earlier = [n for key in self._needs[event.key] for n in self._notices.get(key, ())]
+        notices = self._notices[event.key] = tuple(dict.fromkeys([*earlier, *event.notices]))
+        if self.keys[pairs[0]] == event.key:
+            self._finish(pairs[0], replace(event, notices=notices))
+
+    def _add(self, pairs: list[Pair]) -> None:
+        for in_caller in (False, True):
+            if some := [pair for pair in pairs if (pair[0] in self._in_caller) == in_caller]:
+                # A key is used once in a run, and a cancelled fit can be wanted again.
+                suffix = f"-again-{self._n_plans}" if self._n_plans else ""
+                priorities = {pair: self._priorities[pair] for pair in some}
+                plan, serves = placed(self._plan(some), priorities, suffix, in_caller=in_caller)
+                self._n_plans += 1
+                self._serves |= serves
+                self._needs |= {job.key: job.needs for job in plan.jobs}
+                self.keys |= {pair: job_key(*pair) + suffix for pair in some}
+                self._progress.add(plan.jobs)
+                self._run.add(plan)
+
+    def _plan(self, pairs: list[Pair]) -> Plan:
+        if not self._problem.partitioned:
+            return build_plan(pairs, self._problem.X, self._problem.target)
+        from dstack.partitioned.build import plan_partitioned
+
+        return plan_partitioned(pairs, self._problem.X, self._problem.target)
+
+    def _cancel(self, pairs: list[Pair]) -> None:
+        if not pairs:
+            return
+        for quick in (True, False):
+            some = [
+                p for p in pairs if (self._seconds.get(p[0], math.inf) < _RESTART_SECONDS) == quick
+            ]
+            self._run.cancel([self.keys.pop(pair) for pair in some], stop=not quick)
+        unneeded = [
+            key for key, served in self._serves.items() if self.keys.keys().isdisjoint(served)
+        ]
+        self._progress.cancel(unneeded)
+        for key in unneeded:
+            del self._serves[key]
+            self.running.pop(key, None)
+
+    def _finish(self, pair: Pair, done: Done) -> None:
         model, split = pair
-        self.results[pair] = done.value
-        earlier = done.value.get("seconds", 0.0)
-        seconds, started = done.seconds + earlier, done.started - earlier
-        self.fits[pair] = Fit(model.name, split.fold, seconds, done.worker, cached, started)
-        self.notices.update(dict.fromkeys((model.name, notice) for notice in done.notices))
+        if model not in self._in_caller and not agrees_here(done.value):
+            self._bring_home(
+                model,
+                "predicts differently in another process than in this one, as code does that "
+                "depends on the order of a set of strings (use sorted()). A saved copy will too",
+                always_warn=True,
+            )
+            return
+        if not split.keep:
+            done.value.pop("probe", None)
+        if self._cache is not None:
+            self._cache.store(pair, done)
+        done.value.pop("probe", None)
+        if self._problem.parameters.prefit:
+            done.value["estimator"] = model.estimator
+        del self.keys[pair]
+        self._results.done[pair] = done
+        self._seconds[model] = done.seconds
 
-    def fail(self, name: str, where: str, error: BaseException) -> None:
-        """Raise a model's error, or keep it if failed models are to be dropped."""
-        error.add_note(f"Raised by the base model {name!r} {where}.")
-        if not self.drop_failed:
-            raise error
-        self.errors.setdefault(name, _storable(error))
+    def _fail(self, pairs: list[Pair], failed: Failed) -> None:
+        error = failed.error
+        if isinstance(error, CodeDiffers):
+            for model in {model for model, _ in pairs} - self._in_caller:
+                self._bring_home(
+                    model,
+                    f"uses {', '.join(map(repr, error.args))}, of which a worker has another "
+                    "version or other values than this process. Give the workers the same file and "
+                    "restart them, and pass settings as parameters of the model",
+                )
+            return
+        # Each model gets one exception with one note, though several of its fits may fail with it.
+        for pair in sorted(pairs, key=lambda pair: job_key(*pair)):
+            if self.keys[pair] == failed.key:
+                self._results.failures[pair] = _noted(error, pair)
+            else:
+                self._results.failures[pair] = _noted(error, pair, f"in the job {failed.key}")
+        self._cancel(pairs)
 
-    def survivors(self, models: Sequence[Model]) -> list[Model]:
-        """Pass the models' warnings on, and return the models that neither failed nor ran late."""
-        for name, (category, message) in self.notices:
-            warn(f"{message} [base model {name!r}]", category)
-        kept = [model for model in models if model.name not in self.errors]
-        if not kept:
-            raise self._nothing_left()
-        for name, error in self.errors.items():
-            warn(f"The base model {name!r} is left out of the stack: {error!r}")
-        return kept
-
-    def records(self, models: Sequence[Model]) -> list[Fit]:
-        """Return the fits of `models`, model by model: the folds in order, then the refit."""
-        place = {model.name: i for i, model in enumerate(models)}
-        fits = [fit for fit in self.fits.values() if fit.model in place]
-        return sorted(fits, key=lambda fit: (place[fit.model], fit.fold is None, fit.fold))
-
-    def _nothing_left(self) -> Exception:
-        errors = list(self.errors.values())
-        causes = "".join(f"\n  {name}: {error!r}" for name, error in self.errors.items())
-        if any(isinstance(error, TimeoutError) for error in errors):
-            return TimeoutError(f"No base model was complete within time_limit:{causes}")
-        problem = ValueError(f"Every base model failed, so there is nothing to stack:{causes}")
-        problem.__cause__ = errors[0]
-        return problem
-
-
-def fit_level1(
-    models: Sequence[Model], splits: Sequence[Split], X: Any, target: Target, options: Options
-) -> Level1:
-    """Fit every model on every split."""
-    level1 = Level1(options.drop_failed)
-    cache, pairs = options.cache, [(model, split) for model in models for split in splits]
-    keys = {} if cache is None else cache_keys(pairs, X, target)
-    for pair, key in keys.items():
-        if cache is not None and (done := _recall(cache, key, pair)) is not None:
-            level1.add(pair, done, cached=True)
-    missing = {job_key(*pair): pair for pair in pairs if pair not in level1.results}
-    plan = (plan_partitioned if isinstance(X, Partitioned) else build_plan)(
-        list(missing.values()), X, target
-    )
-    for pair, done in finished_fits(plan, missing, level1, options):
-        if cache is not None and pair in keys:
-            entry = {name: value for name, value in vars(done).items() if name != "key"}
-            cache.put(keys[pair], entry, pair[0].estimator)
-        level1.add(pair, done, cached=False)
-    return level1
+    def _bring_home(self, model: Model, why: str, *, always_warn: bool = False) -> None:
+        """Run a model's remaining fits in the calling process, where it means what was intended."""
+        settings, code = self._problem.settings, model.own_code
+        modules = ", ".join(sorted(code.modules)) if code else ""
+        message = f"The base model {model.name!r} (from {modules}) {why}."
+        if self._problem.partitioned and runs_on_cluster(settings):
+            raise RuntimeError(message)
+        apart = settings.isolate or settings.deadline is not None or settings.scheduler is not None
+        if always_warn or apart or runs_on_cluster(settings):
+            warn(f"{message} It is fitted in the calling process, where a fit cannot be stopped.")
+        pairs = [pair for pair in self.keys if pair[0] is model]
+        self._cancel(pairs)
+        self._in_caller.add(model)
+        self._add(pairs)
 
 
-def finished_fits(
-    plan: Plan, pairs: dict[str, Pair], level1: Level1, options: Options
-) -> Iterator[tuple[Pair, Done]]:
-    """Run a plan. Yield each pair's outcome, with the warnings of the jobs that it needed.
-
-    Failures and overruns go to `level1`.
-    """
-    needs = {job.key: job.needs for job in plan.jobs}
-    groups = {job.key: job.cost_class for job in plan.jobs}
-    names = {model.name for model, _ in pairs.values()}
-    notices: dict[str, tuple[Notice, ...]] = {}
-    with closing(run(plan, options.settings)) as outcomes:
-        shown = with_progress(outcomes, plan) if options.verbose and plan.jobs else outcomes
-        with closing(shown):
-            for outcome in shown:
-                if isinstance(outcome, Done):
-                    earlier = [n for key in needs[outcome.key] for n in notices.get(key, ())]
-                    notices[outcome.key] = tuple(dict.fromkeys([*earlier, *outcome.notices]))
-                if (pair := pairs.get(outcome.key)) is None:
-                    if isinstance(outcome, Failed) and groups[outcome.key] in names:
-                        level1.fail(groups[outcome.key], f"in the job {outcome.key}", outcome.error)
-                    continue
-                if isinstance(outcome, Done):
-                    yield pair, replace(outcome, notices=notices[outcome.key])
-                else:
-                    _record_loss(level1, pair, outcome)
-
-
-def _record_loss(level1: Level1, pair: Pair, outcome: Failed | Expired) -> None:
+def _noted(error: BaseException, pair: Pair, where: str | None = None) -> BaseException:
+    """Return the error with a note of the model and the split, unless it names the model."""
     model, split = pair
-    if isinstance(outcome, Expired):
-        level1.errors.setdefault(model.name, TimeoutError("It was not complete at time_limit."))
-    else:
-        where = "in the refit on all rows" if split.fold is None else f"in fold {split.fold}"
-        level1.fail(model.name, where, outcome.error)
-
-
-def _recall(cache: Cache, key: str, pair: Pair) -> Done | None:
-    model, split = pair
-    entry: Any = cache.get(key, model.estimator)
-    if entry is None or (split.keep and entry["value"]["estimator"] is None):
-        return None
-    usable = is_acceptable(model, entry["value"]["columns"])
-    return Done(job_key(*pair), **entry) if usable else None
-
-
-def _storable(error: BaseException) -> BaseException:
-    """`errors_` must neither hold a fold's data alive nor stop the stack from being pickled."""
-    traceback.clear_frames(error.__traceback__)
-    try:
-        serialize.unpack(serialize.pack(error))
-    except pickle.PickleError:
-        return RuntimeError("".join(traceback.format_exception(error)))
+    where = where or ("in the refit on all rows" if split.fold is None else f"in fold {split.fold}")
+    named = f"Raised by the base model {model.name!r} "
+    if not any(note.startswith(named) for note in getattr(error, "__notes__", ())):
+        error.add_note(f"{named}{where}.")
     return error
+
+
+def _predict_prefit(problem: Problem, pairs: Iterable[Pair], results: Results) -> None:
+    """Have each fitted model predict the caller's X, as it is, in the calling thread."""
+    for pair in pairs:
+        model, target = pair[0], problem.target
+        try:
+            keywords = target.routed(model.predict_route, None)
+            output = getattr(model.estimator, model.method)(problem.X, **keywords)
+            columns = checked(
+                model, to_columns(output, model.method, target.classes, len(target.y))
+            )
+        except Exception as error:
+            results.failures[pair] = _noted(error, pair, "while predicting the training rows")
+        else:
+            result = Result(columns=columns, estimator=model.estimator, seen=None, tokens=[])
+            results.done[pair] = Done(job_key(*pair), result, time.time(), 0.0, "caller")

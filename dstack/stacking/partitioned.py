@@ -1,4 +1,4 @@
-"""Pose the problem for Dask input: that of a sample of the rows, with a `Partitioned` for its X."""
+"""Prepare the problem for Dask input: that of a sample of the rows, with a `Partitioned` for its X."""
 
 from __future__ import annotations
 
@@ -22,36 +22,26 @@ from dstack.partitioned.piecewise import Piecewise
 from dstack.partitioned.sources import open_sources
 from dstack.partitioned.survey import Labels, Survey
 from dstack.plan.folds import has_folds
-from dstack.stacking import checks, input_checks
-from dstack.stacking.composition import is_dropped
-from dstack.stacking.level1 import Options
-from dstack.stacking.problem import Problem, pose
-
-if TYPE_CHECKING:
-    from dstack.stacking.base import BaseStacking
+from dstack.stacking import input_checks
+from dstack.stacking.parameters import Parameters
+from dstack.stacking.prepare import Problem, prepare
+from dstack.engine.job import Settings
 
 
 @contextmanager
-def posed(
-    stack: BaseStacking, X: Any, y: Any, metadata: Mapping[str, Any], began: float
+def prepare_partitioned(
+    parameters: Parameters, settings: Settings, X: Any, given: Mapping[str, Any]
 ) -> Iterator[Problem]:
-    """Like `pose`, for any input. Partitions can be read until the context is left."""
-    given = {name: value for name, value in {"y": y, **metadata}.items() if value is not None}
+    """Like `prepare`. `given` has y and the metadata. Partitions can be read within the block."""
     lazy = {name: value for name, value in given.items() if is_lazy(value)}
-    if y is None or not is_lazy(X):
-        given |= {name: value.compute() for name, value in lazy.items()}
-        yield pose(stack, X, given.pop("y", None), given)
-        return
-    checks.check_parameters(stack)
-    plain = _check_models(stack)
-    settings = Options.of(stack, began).settings
+    plain = _check_models(parameters)
     with ExitStack() as cleanup:
         survey = Survey(
             open_sources({"X": X, **lazy}, settings, cleanup),
             settings,
-            classifier=is_classifier(stack),
-            keep=stack.max_meta_rows,
-            digest=stack.memory is not None,
+            classifier=parameters.classifier,
+            keep=parameters.max_meta_rows,
+            digest=parameters.memory is not None,
         )
         slots, memory = capacity(settings)
         _check_room(plain, survey.n_bytes, memory)
@@ -60,44 +50,55 @@ def posed(
             others["sample_weight"] = input_checks.check_weights(
                 others["sample_weight"], survey.n_rows
             )
-        problem, spread = _lay_out(stack, survey, survey.share_out(others), gather=bool(plain))
-        spread = replace(spread, slots=slots, prefit=stack.cv == "prefit", header=header(X))
-        yield replace(problem, X=spread, folds=spread.folds)
+        problem, spread = _lay_out(
+            parameters, settings, survey, survey.share_out(others), gather=bool(plain)
+        )
+        spread = replace(spread, slots=slots, prefit=parameters.prefit, header=header(X))
+        yield replace(problem, X=spread, folds=spread.folds, partitioned=True)
 
 
 def _lay_out(
-    stack: BaseStacking, survey: Survey, constants: dict[str, Any], *, gather: bool
+    parameters: Parameters,
+    settings: Settings,
+    survey: Survey,
+    constants: dict[str, Any],
+    *,
+    gather: bool,
 ) -> tuple[Problem, Partitioned]:
     """Draw the folds on the client where that needs every row's labels, or they are few."""
 
-    def pose_on(labels: Labels, **options: Any) -> Problem:
+    def prepare_on(labels: Labels, **options: Any) -> Problem:
         y = labels.pop("y")
-        return pose(stack, np.empty((len(y), 0)), y, {**constants, **labels}, **options)
+        return prepare(
+            parameters, settings, np.empty((len(y), 0)), y, {**constants, **labels}, **options
+        )
 
-    size, seed = stack.max_meta_rows, derive(as_seed(stack.random_state) or 0, "max_meta_rows")
-    counted = stack.cv is None or isinstance(stack.cv, numbers.Integral)
-    if survey.n_rows > size and not gather and (counted or not has_folds(stack.cv)):
-        n_folds = KFold(5 if stack.cv is None else stack.cv).n_splits if counted else 0
+    size, seed = (
+        parameters.max_meta_rows,
+        derive(as_seed(parameters.random_state) or 0, "max_meta_rows"),
+    )
+    counted = parameters.cv is None or isinstance(parameters.cv, numbers.Integral)
+    if survey.n_rows > size and not gather and (counted or not has_folds(parameters.cv)):
+        n_folds = KFold(5 if parameters.cv is None else parameters.cv).n_splits if counted else 0
         spread, labels = by_rule(survey, n_folds, size, seed)
-        return pose_on(labels, folds=spread.folds), spread
-    whole = pose_on(survey.labels())
+        return prepare_on(labels, folds=spread.folds), spread
+    whole = prepare_on(survey.labels())
     spread = by_list(survey, whole.target, whole.folds, size, seed)
-    target, rows = whole.target, spread.indices
-    metadata = take_metadata(target.metadata, rows, survey.n_rows)
-    return replace(whole, target=replace(target, y=target.y[rows], metadata=metadata)), spread
+    if survey.n_rows > size:
+        # Out-of-bag predictions come for all the rows, and level 2 wants those of the sample.
+        whole = replace(whole, models=[replace(m, out_of_bag=False) for m in whole.models])
+    return replace(whole, target=whole.target.take(spread.indices)), spread
 
 
-def _check_models(stack: BaseStacking) -> list[str]:
+def _check_models(parameters: Parameters) -> list[str]:
     """Refuse what can be refused before any data is read. Return the names of the plain models."""
-    if stack.passthrough:
+    if parameters.passthrough:
         raise ValueError(
             "passthrough=True would bring X to the client, where level 2 is fitted, so it cannot "
             "be used with a Dask collection. Leave it off, or compute X first."
         )
     plain = []
-    for name, estimator in stack.estimators:
-        if is_dropped(estimator) or stack.cv == "prefit":
-            continue
+    for name, estimator in [] if parameters.prefit else parameters.models:
         if isinstance(estimator, Piecewise):
             estimator._reading()
         else:

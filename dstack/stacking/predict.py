@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 from sklearn import config_context, get_config
 
 from dstack.data.labels import Classes
-from dstack.data.rows import copier, indexable, n_columns, n_rows, take
+from dstack.data.rows import copier, indexable, n_columns, n_rows, take, take_metadata
 from dstack.engine.job import Job, Plan, Settings
 from dstack.engine.run import count_cores, worker_threads
 from dstack.models.columns import to_columns
@@ -41,12 +41,14 @@ class Predictor:
     estimators: Sequence[Any]
     methods: Sequence[str]
     classes: Classes
+    keywords: Sequence[dict[str, Any]] = ()
+    """Metadata for each model's method, such as an offset per row."""
 
     def as_given(self, X: Any) -> list[np.ndarray]:
         """Return each model's columns, handing it X itself, as prefit models expect."""
         return [
-            to_columns(getattr(estimator, method)(X), method, self.classes)
-            for estimator, method in zip(self.estimators, self.methods, strict=True)
+            to_columns(getattr(estimator, method)(X, **keywords), method, self.classes)
+            for estimator, method, keywords in self._calls()
         ]
 
     def columns(self, X: Any, n_jobs: int | None) -> list[np.ndarray]:
@@ -69,14 +71,19 @@ class Predictor:
 
     def _chunk(self, X: Any, config: dict[str, Any], rows: slice) -> list[np.ndarray]:
         with config_context(**config):
-            return self._direct(take(X, rows))
+            own = [take_metadata(keywords, rows, n_rows(X)) for keywords in self.keywords]
+            return replace(self, keywords=own)._direct(take(X, rows))
 
     def _direct(self, X: Any) -> list[np.ndarray]:
         rows = _Rows(X, self.estimators)
         return [
-            to_columns(rows.respond(method, estimator), method, self.classes)
-            for estimator, method in zip(self.estimators, self.methods, strict=True)
+            to_columns(rows.respond(method, keywords, estimator), method, self.classes)
+            for estimator, method, keywords in self._calls()
         ]
+
+    def _calls(self) -> Iterable[tuple[Any, str, dict[str, Any]]]:
+        keywords = self.keywords or [{}] * len(self.estimators)
+        return zip(self.estimators, self.methods, keywords, strict=True)
 
 
 class _Rows:
@@ -92,9 +99,11 @@ class _Rows:
                 for depth in range(1, len(path) + 1):
                     self._users[path[:depth]] = self._users.get(path[:depth], 0) + 1
 
-    def respond(self, method: str, estimator: Any) -> Any:
+    def respond(self, method: str, keywords: dict[str, Any], estimator: Any) -> Any:
         if type(estimator) is FoldAverage:
-            return estimator.mean(method, partial(self.respond, method))
+            return estimator.mean(method, partial(self.respond, method, keywords))
+        if keywords:  # A pipeline routes them among its steps itself.
+            return getattr(estimator, method)(self._copy(), **keywords)
         *steps, last = _steps(estimator)
         path = tuple(map(id, steps))
         start = max(depth for depth in range(len(path) + 1) if path[:depth] in self._values)

@@ -3,39 +3,87 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from statistics import fmean
+from typing import Any
 
-from dstack.engine.job import Done, Outcome, Plan
+from dstack.engine.job import Done, Failed, Job
 
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left"
 
 
-def with_progress(outcomes: Iterable[Outcome], plan: Plan) -> Generator[Outcome, None, None]:
-    """Pass the outcomes through, showing in a terminal or a notebook how far the plan is."""
+class Progress:
+    """Shows, in a terminal or a notebook, how far a live run is. It appears with the first job."""
+
+    def __init__(self, shown: bool) -> None:
+        self.remark = ""
+        """Text that follows the count of fits."""
+        self._shown = shown
+        self._bar: Any = None
+        self._open: dict[str, Job] = {}
+        self._left: dict[str, float] = defaultdict(float)
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._sizes: dict[str, float] = defaultdict(float)
+        self._fits = self._total = self._retired = 0
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        """Count more jobs."""
+        if not self._shown:
+            return
+        for job in jobs:
+            self._open[job.key] = job
+            self._left[job.cost_class] += job.size
+            self._total += job.gather
+        self._draw()
+
+    def cancel(self, keys: Iterable[str]) -> None:
+        """Stop counting jobs that will not run."""
+        for job in filter(None, map(self._close, keys)):
+            self._total -= job.gather
+        self._draw()
+
+    def end(self, outcome: Done | Failed) -> None:
+        """Count a job as done, or as one that will not be."""
+        if isinstance(outcome, Failed):
+            self.cancel([outcome.key])
+        elif (job := self._close(outcome.key)) is not None:
+            self._fits += job.gather
+            self._seconds[job.cost_class] += outcome.seconds
+            self._sizes[job.cost_class] += job.size
+            self._draw()
+
+    def show_retired(self, models: Collection[Any]) -> None:
+        """Show how many models have left the race."""
+        self._retired = len(models)
+        self._draw()
+
+    def close(self) -> None:
+        """Leave the bar as it stands."""
+        if self._bar is not None:
+            self._bar.close()
+
+    def _close(self, key: str) -> Job | None:
+        if (job := self._open.pop(key, None)) is not None:
+            self._left[job.cost_class] -= job.size
+        return job
+
+    def _draw(self) -> None:
+        if not (self._open or self._bar is not None):
+            return
+        rates = {name: self._seconds[name] / size for name, size in self._sizes.items()}
+        usual, spent = fmean(rates.values() or [1.0]), sum(self._seconds.values())
+        ahead = sum(max(0, size) * rates.get(name, usual) for name, size in self._left.items())
+        retired = f", {self._retired} retired" if self._retired else ""
+        text = f"{self._fits}/{self._total} fits{retired}{self.remark}"
+        bar = self._bar = _new_bar(text) if self._bar is None else self._bar
+        bar.set_description_str(text, refresh=False)
+        bar.update(spent / (spent + ahead + 1e-12) - bar.n)
+
+
+def _new_bar(text: str) -> Any:
     with warnings.catch_warnings():
         # In a notebook without ipywidgets, tqdm warns and then draws a text bar, which is fine.
         warnings.simplefilter("ignore")
         from tqdm.auto import tqdm
-
-    jobs = {job.key: job for job in plan.jobs}
-    left: dict[str, float] = {}
-    for job in plan.jobs:
-        left[job.cost_class] = left.get(job.cost_class, 0.0) + job.size
-    rates: dict[str, list[float]] = {}
-    fits, total, spent = 0, sum(job.gather for job in plan.jobs), 0.0
-    with tqdm(total=1, desc=f"0/{total} fits", bar_format=_FORMAT, smoothing=0) as bar:
-        for outcome in outcomes:
-            job = jobs[outcome.key]
-            if isinstance(outcome, Done):
-                fits, spent = fits + job.gather, spent + outcome.seconds
-                left[job.cost_class] = max(0.0, left[job.cost_class] - job.size)
-                rates.setdefault(job.cost_class, []).append(outcome.seconds / job.size)
-            else:
-                left[job.cost_class] = 0.0
-            known = {group: fmean(values) for group, values in rates.items()}
-            usual = fmean(known.values()) if known else 1.0
-            ahead = sum(size * known.get(group, usual) for group, size in left.items())
-            bar.set_description_str(f"{fits}/{total} fits", refresh=False)
-            bar.update(spent / (spent + ahead + 1e-12) - bar.n)
-            yield outcome
+    return tqdm(total=1, desc=text, bar_format=_FORMAT, smoothing=0, miniters=0)

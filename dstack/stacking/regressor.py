@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from sklearn.base import RegressorMixin
@@ -49,6 +50,9 @@ class StackingRegressor(RegressorMixin, BaseStacking):
         time_limit: float | None = None,
         max_meta_rows: int = 2_000_000,
         random_state: int | None = None,
+        scoring: Any = None,
+        shortcuts: bool | str | Collection[str] = False,
+        resources: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
         self.estimators = estimators
         self.final_estimator = final_estimator
@@ -63,9 +67,12 @@ class StackingRegressor(RegressorMixin, BaseStacking):
         self.time_limit = time_limit
         self.max_meta_rows = max_meta_rows
         self.random_state = random_state
+        self.scoring = scoring
+        self.shortcuts = shortcuts
+        self.resources = resources
 
     @available_if(final_has("predict"))
     @lazy_on_dask
     def predict(self, X: Any, **predict_params: Any) -> Any:
-        """Return the predicted values. `predict_params` go to the final estimator."""
+        """Return the predicted values. `predict_params` go to level 2, or as requested."""
         return self._respond("predict", X, **predict_params)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from dstack.data.labels import Classes
 from dstack.data.rows import is_frame, take
 from dstack.data.sklearn_private import wants_frames
 from dstack.models.columns import Seen, align
-from dstack.models.metadata import routing_enabled
+from dstack.models.metadata import Route, consumed, routing_enabled
+from dstack.data.schema import Schema
 from dstack.stacking.composition import Composition
 from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
 from dstack.stacking.predict import Predictor
@@ -44,6 +47,9 @@ class Responses(TransformerMixin, Composition):
     _model_names: list[str]
     _n_feature_outs: list[int]
     _prefit: bool
+    # Stacks that were pickled before these existed find them here.
+    _predict_routes: Mapping[str, Route] = MappingProxyType({})
+    _schema: Schema | None = None
 
     @property
     def _classes(self) -> Classes:
@@ -54,7 +60,7 @@ class Responses(TransformerMixin, Composition):
         if not hasattr(self, "final_estimator_"):
             check_is_fitted(self)
 
-    def _features(self, X: Any, *, for_level2: bool) -> Any:
+    def _features(self, X: Any, *, for_level2: bool, **metadata: Any) -> Any:
         """Return the meta-features. Level 2 has no use for those of a model with no weight."""
         weights = getattr(self, "weights_", {}) if for_level2 else {}
         used = [i for i, name in enumerate(self._model_names) if weights.get(name) != 0] or [0]
@@ -62,10 +68,13 @@ class Responses(TransformerMixin, Composition):
             [self.estimators_[i] for i in used],
             [self.stack_method_[i] for i in used],
             self._classes,
+            [self._keywords(self._model_names[i], metadata) for i in used],
         )
+        if self._schema is not None:
+            X = self._schema.conform(X)
         if (ordered := in_fitted_order(self, X)) is not X:
             # Most models refuse reordered columns, and should; LightGBM would misread them.
-            predictor.columns(take(X, slice(1)), n_jobs=1)
+            replace(predictor, keywords=()).columns(take(X, slice(1)), n_jobs=1)
             X = ordered
         found = predictor.as_given(X) if self._prefit else predictor.columns(X, self.n_jobs)
         by_place = dict(zip(used, found, strict=True))
@@ -75,16 +84,25 @@ class Responses(TransformerMixin, Composition):
                 zip(self._model_names, self._n_feature_outs, strict=True)
             )
         }
-        return join(self, blocks, X)
+        return join(blocks, X, passthrough=self.passthrough, owner=type(self).__name__)
+
+    def _keywords(self, model: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what a base model has requested for its predictions, as far as it is given."""
+        route = self._predict_routes.get(model, {})
+        return {keyword: metadata[name] for keyword, name in route.items() if name in metadata}
 
     def _respond(self, method: str, X: Any, **params: Any) -> Any:
         """Return what level 2 makes of the rows, in terms of all the class codes."""
         self._check_fitted()
+        routed = {name for route in self._predict_routes.values() for name in route.values()}
+        metadata = {name: params[name] for name in routed & params.keys()}
+        if params and routing_enabled():
+            shared = consumed(self, metadata, method)
+            params = {k: v for k, v in params.items() if k not in metadata or k in shared}
         if params and routing_enabled():
             params = process_routing(self, method, **params)["final_estimator_"][method]
-        output = getattr(self.final_estimator_, method)(
-            self._features(X, for_level2=True), **params
-        )
+        features = self._features(X, for_level2=True, **metadata)
+        output = getattr(self.final_estimator_, method)(features, **params)
         return align(output, method, self._final_seen, self._classes)
 
     def transform(self, X: Any) -> Any:
@@ -97,5 +115,5 @@ class Responses(TransformerMixin, Composition):
         """Return the names of the columns of `transform`."""
         check_is_fitted(self)
         inputs = check_input_features(self, input_features)
-        names = meta_names(self, self._model_names, self._n_feature_outs)
+        names = meta_names(type(self).__name__, self._model_names, self._n_feature_outs)
         return np.asarray([*names, *inputs] if self.passthrough else names, dtype=object)

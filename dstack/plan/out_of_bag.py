@@ -1,0 +1,123 @@
+"""Let a forest's out-of-bag predictions stand for those of its folds.
+
+Each tree of a forest that bootstraps leaves out about a third of the rows. The mean of the trees
+that left a row out is as honest as a fold's prediction, provided that nothing else has seen the
+row's target: not a related row, and not an earlier step of the pipeline.
+"""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+
+from dstack.engine.warnings import collecting, warn
+from dstack.models.metadata import last_step
+from dstack.models.parts import parts
+
+_ATTRIBUTES = ("oob_score_", "oob_decision_function_", "oob_prediction_")
+# Rows that every tree has drawn are held out of further fits, this share of all rows at a time.
+_HELD_OUT = 0.2
+
+
+def folds_allow(cv: Any, groups: Any) -> bool:
+    """Whether the user treats the rows as independent. Any other splitter may hide groups."""
+    plain = cv is None or isinstance(cv, numbers.Integral) or type(cv) in (KFold, StratifiedKFold)
+    return plain and groups is None
+
+
+def model_allows(estimator: Any, method: str) -> bool:
+    """Whether a model is a forest that bootstraps, after steps that cannot learn from y."""
+    from sklearn import ensemble
+
+    families = ("RandomForest", "ExtraTrees", "Bagging")
+    kinds = [getattr(ensemble, f + kind) for f in families for kind in ("Classifier", "Regressor")]
+    forest = last_step(estimator)
+    # A subclass may resample or transform the rows in ways that the trees' draws do not show.
+    if type(forest) not in kinds or not forest.bootstrap or forest.warm_start:
+        return False
+    if method != ("predict_proba" if is_classifier(forest) else "predict"):
+        return False
+    inside = [part for _, part, _ in parts(forest)]
+    before = [part for _, part, _ in parts(estimator) if not any(part is each for each in inside)]
+    if get_tags(estimator).input_tags.pairwise or not all(map(_is_known, inside)):
+        return False
+    return all(_ignores_y(step) for step in before) and not _has_strangers(estimator)
+
+
+def _is_known(part: Any) -> bool:
+    return type(part).__module__.startswith(("sklearn.", "dstack."))
+
+
+def _ignores_y(step: Any) -> bool:
+    """Other libraries' steps often learn from y without a tag that says so."""
+    if type(step) is Pipeline:
+        return True
+    y = inspect.signature(step.fit).parameters.get("y")
+    optional = y is None or y.default is None
+    return _is_known(step) and optional and not get_tags(step).target_tags.required
+
+
+def _has_strangers(value: Any) -> bool:
+    """Whether there is a step that `parts` passes over: a frozen one, or one with no parameters."""
+    if isinstance(value, list | tuple):
+        return any(map(_has_strangers, value))
+    if isinstance(value, type) or not hasattr(value, "fit"):
+        return False
+    own = next(parts(value), None)
+    return own is None or _has_strangers(list(own[2].values()))
+
+
+@contextmanager
+def recording(estimator: Any) -> Iterator[list[np.ndarray]]:
+    """Have a fit in this block also give its out-of-bag output, as the item of the list.
+
+    Rows that were never out of bag get NaN. The forest ends up as an ordinary fit would leave it.
+    """
+    found: list[np.ndarray] = []
+    asked = last_step(estimator).oob_score
+    last_step(estimator).oob_score = asked or True
+    with collecting() as raised:
+        yield found
+    forest = last_step(estimator)
+    name = "oob_decision_function_" if is_classifier(forest) else "oob_prediction_"
+    output = np.array(getattr(forest, name), dtype=float)
+    if (always_drawn := _always_drawn(forest, len(output))).size:
+        output[always_drawn] = np.nan
+    found.append(output)
+    for category, message in raised:
+        # scikit-learn warns of those rows, and NumPy of dividing by their count of trees.
+        if not (always_drawn.size and category in (UserWarning, RuntimeWarning)):
+            warn(message, category)
+    if not asked:
+        forest.oob_score = False
+        for name in _ATTRIBUTES:
+            vars(forest).pop(name, None)
+
+
+def _always_drawn(forest: Any, n: int) -> np.ndarray:
+    always = np.ones(n, dtype=bool)
+    for drawn in forest.estimators_samples_:
+        always &= np.bincount(drawn, minlength=n) > 0
+        if not always.any():
+            break
+    return np.flatnonzero(always)
+
+
+def fill_gaps(
+    columns: np.ndarray, hold_out: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Predict the rows that were never out of bag by `hold_out(other rows, those rows)`."""
+    gaps, n = np.flatnonzero(np.isnan(columns).any(axis=1)), len(columns)
+    count = -(-len(gaps) // max(1, int(_HELD_OUT * n)))
+    for rows in (gaps[i::count] for i in range(count)):
+        columns[rows] = hold_out(np.delete(np.arange(n), rows), rows)
+    return columns

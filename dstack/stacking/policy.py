@@ -1,0 +1,221 @@
+"""Decide which fits are wanted: under a deadline, after failures, and in a race.
+
+A policy reads the results so far and is told the time. It starts and stops nothing itself, so it
+is tested with no process and no clock.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dstack.plan.build import Pair
+from dstack.plan.fit import Model
+from dstack.plan.folds import Training
+from dstack.stacking.results import Results, pairs_of
+
+# The priority of a model that has held a worker for too long: after anything else.
+_POSTPONED = -1000
+
+
+class Running(NamedTuple):
+    """A job that is on a worker now."""
+
+    models: frozenset[str]
+    """The names of the models that need it."""
+    since: float
+
+
+class Retired(NamedTuple):
+    """Why a model left a race."""
+
+    folds: tuple[int, ...]
+    """The folds that it had run."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where one stack's models stand, given the results so far."""
+
+    models: list[Model]
+    """Those that are still in the stack."""
+    needed: list[Pair]
+    """The fits that the answer depends on, whatever is decided later."""
+    ahead: dict[Pair, int] = field(default_factory=dict)
+    """The fits that may be needed, and in how many rounds. Spare workers can start on them."""
+    retired: dict[Model, Retired] = field(default_factory=dict)
+
+
+Referee = Callable[[Training, Sequence[Model], Results], Standing]
+
+
+class Decision(NamedTuple):
+    """What is to be done now."""
+
+    wanted: dict[Pair, int] | None
+    """Every unfinished fit that should run, with its priority; None if nothing has changed."""
+    interrupt: list[str]
+    """The keys of running jobs that should give their workers up for now."""
+    next_time: float
+    """When to ask again, if no job has started or ended by then."""
+
+
+def keep_all(training: Training, models: Sequence[Model], results: Results) -> Standing:
+    """Return the standing of a stack with no race: every fit of every model is needed."""
+    return Standing(list(models), [pair for model in models for pair in pairs_of(model, training)])
+
+
+class Policy:
+    """The decisions of one fit, or of one evaluation, which trains a stack per outer fold."""
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        trainings: Sequence[Training],
+        *,
+        referee: Referee = keep_all,
+        also: Sequence[Pair] = (),
+        deadline: float | None = None,
+        drop_failed: bool = False,
+    ) -> None:
+        """`also` are fits that are needed whether or not their models stay in a stack."""
+        self.models, self.trainings = list(models), trainings
+        self.errors: dict[str, BaseException] = {}
+        """Why each model that failed or ran late was dropped."""
+        self.standings: dict[Training, Standing] = {}
+        self.needed: list[Pair] = []
+        self._referee, self._also, self._drop_failed = referee, also, drop_failed
+        self._deadline = math.inf if deadline is None else deadline
+        self._began: float | None = None
+        self._awaited: list[list[Pair]] = [[]]
+        self._unfinished: dict[str, list[Pair]] = {}
+        self._n_failures = 0
+        self._postponed: set[str] = set()
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """Every fit that could come to be wanted."""
+        pairs = [pair for t in self.trainings for m in self.models for pair in pairs_of(m, t)]
+        return list(dict.fromkeys([*self._also, *pairs]))
+
+    def decide(
+        self, results: Results, now: float, running: Mapping[str, Running], slots: int
+    ) -> Decision:
+        """Return what to do, or raise the error of a needed fit if models are not to be dropped."""
+        self._began = now if self._began is None else self._began
+        overdue, next_time = self._overdue(results, now, running, slots)
+        late = now >= self._deadline
+        if not (overdue or late or self._has_news(results)):
+            return Decision(None, [], next_time)
+        self._postponed.update(name for key in overdue for name in running[key].models)
+        self._update(results)
+        if late:
+            self._drop_late(results)
+        wanted = {} if late else self._wanted(results)
+        self._awaited = [
+            pending for s in self.standings.values() if (pending := _missing(s.needed, results))
+        ]
+        self._unfinished = {}
+        for pair in wanted:
+            self._unfinished.setdefault(pair[0].name, []).append(pair)
+        self._n_failures = len(results.failures)
+        return Decision(wanted, overdue, next_time)
+
+    def _has_news(self, results: Results) -> bool:
+        """Whether a fit has failed, or a stack has all the results that it was waiting for."""
+        ended = [_all_done(pairs, results) for pairs in self._awaited]
+        return any(ended) or len(results.failures) > self._n_failures
+
+    def _update(self, results: Results, without: Collection[Model] = ()) -> None:
+        """Work the standings out. A dropped model leaves them as if it had never been there."""
+        while True:
+            models = [m for m in self.models if m.name not in self.errors and m not in without]
+            self.standings = {t: self._referee(t, models, results) for t in self.trainings}
+            needed = [pair for pair in self._also if pair[0].name not in self.errors]
+            needed += [pair for standing in self.standings.values() for pair in standing.needed]
+            self.needed = list(dict.fromkeys(needed))
+            # A fit that ran ahead of the race is not consulted, and nor is its failure.
+            failed = [pair for pair in self.needed if pair in results.failures]
+            if not failed:
+                return
+            for pair in failed:
+                if not self._drop_failed:
+                    raise results.failures[pair]
+                self.errors.setdefault(pair[0].name, results.failures[pair])
+
+    def _drop_late(self, results: Results) -> None:
+        """Drop the incomplete models. That can bring back a complete one that they had retired."""
+        before = self.standings
+        stay_retired: list[Model] = []
+        while late := self._incomplete(results):
+            for model in late:
+                if len(before) == 1 and model in before[self.trainings[0]].retired:
+                    stay_retired.append(model)
+                else:
+                    self.errors[model.name] = TimeoutError("It was not complete at time_limit.")
+            self._update(results, without=stay_retired)
+        for model in stay_retired:
+            training = self.trainings[0]
+            self.standings[training].retired[model] = before[training].retired[model]
+            self.needed += [pair for pair in before[training].needed if pair[0] is model]
+
+    def _incomplete(self, results: Results) -> list[Model]:
+        pairs = [*self.needed, *(pair for s in self.standings.values() for pair in s.ahead)]
+        return list(dict.fromkeys(model for model, _ in _missing(pairs, results)))
+
+    def _wanted(self, results: Results) -> dict[Pair, int]:
+        wanted: dict[Pair, int] = {}
+        for standing in self.standings.values():
+            for pair, rounds in standing.ahead.items():
+                wanted[pair] = max(-rounds, wanted.get(pair, -rounds))
+        wanted |= dict.fromkeys(self.needed, 0)
+        if self._deadline < math.inf:
+            # Only complete models count at a deadline, so the engine must be free to finish the
+            # cheap ones first. A retired model is the fallback until one of the others is complete.
+            wanted = dict.fromkeys(wanted, 0)
+            in_stack = {model for standing in self.standings.values() for model in standing.models}
+            if in_stack <= set(self._incomplete(results)):
+                wanted = {pair: 0 for pair in self.pairs if pair[0].name not in self.errors}
+        return {
+            pair: _POSTPONED if pair[0].name in self._postponed else priority
+            for pair, priority in wanted.items()
+            if pair not in results.done and pair not in results.failures
+        }
+
+    def _overdue(
+        self, results: Results, now: float, running: Mapping[str, Running], slots: int
+    ) -> tuple[list[str], float]:
+        """Return the jobs that keep other models from their share of the time, and when to look.
+
+        A model has several fits. One that takes half of an equal share of the workers' time shows
+        that the model needs more than its share, so it waits until the others have had theirs.
+        """
+        if self._deadline == math.inf or self._began is None:
+            return [], self._deadline
+        patience = (self._deadline - self._began) * slots / len(self.models) / 2
+        ends = {
+            key: job.since + patience
+            for key, job in running.items()
+            if not job.models <= self._postponed
+        }
+        served = self._postponed.union(*(job.models for job in running.values()))
+        others_wait = any(
+            name not in served and not _all_done(pairs, results)
+            for name, pairs in self._unfinished.items()
+        )
+        overdue = [key for key, end in ends.items() if end <= now and others_wait]
+        return overdue, min([self._deadline, *(end for end in ends.values() if end > now)])
+
+
+def _missing(pairs: Sequence[Pair], results: Results) -> list[Pair]:
+    return [pair for pair in pairs if pair not in results.done]
+
+
+def _all_done(pairs: list[Pair], results: Results) -> bool:
+    """Whether every pair has its result. Those at the end that have one are removed, for speed."""
+    while pairs and pairs[-1] in results.done:
+        pairs.pop()
+    return not pairs

@@ -1,0 +1,210 @@
+"""From a stack's parameters and the user's data to a checked problem. No model is fitted here."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from dstack.cache.folder import Cache, open_cache
+from dstack.cache.own_code import own_code
+from dstack.data.labels import Classes, check_values, encode_labels
+from dstack.data.rows import indexable
+from dstack.engine.job import Settings
+from dstack.engine.warnings import warn
+from dstack.models.columns import seen_in
+from dstack.models.metadata import Route, final_route, routing_enabled
+from dstack.models.parts import parts
+from dstack.models.prepare import prepare_model
+from dstack.models.relabel import relabel_metadata
+from dstack.models.seeds import as_seed
+from dstack.plan import out_of_bag
+from dstack.plan.fit import Model, Target
+from dstack.plan.folds import Fold, draw_folds, is_time_ordered
+from dstack.scoring.scorer import check_scoring_suits
+from dstack.stacking import input_checks
+from dstack.stacking.parameters import Parameters, choose_method, is_stack
+from dstack.stacking.routing import fit_routes, model_route, predict_route
+
+LAST_LAYERS_SHARE = 0.25
+"""The share of `time_limit` that is kept for a final estimator which is a stack itself."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything that one fit of a stack works from."""
+
+    parameters: Parameters
+    X: Any
+    """The rows; for Dask input a `Partitioned`, whose sample has the target and folds."""
+    target: Target
+    folds: list[Fold]
+    models: list[Model]
+    final: Any
+    """The unfitted estimator for level 2; where a combiner is named, the default one."""
+    final_route: Route
+    random_state: int | None
+    settings: Settings
+    cache: Cache | None
+    partitioned: bool = False
+
+
+def settings_of(parameters: Parameters) -> Settings:
+    """Return where and how the base models are fitted. `time_limit` counts from this call."""
+    seconds = parameters.time_limit
+    if seconds is not None and any(is_stack(p) for _, p, _ in parts(parameters.final_estimator)):
+        seconds *= 1 - LAST_LAYERS_SHARE
+    deadline = None if seconds is None else time.monotonic() + seconds
+    isolate = parameters.on_error == "drop"
+    return Settings(parameters.scheduler, parameters.n_jobs, deadline, isolate=isolate)
+
+
+def prepare(
+    parameters: Parameters,
+    settings: Settings,
+    X: Any,
+    y: Any,
+    metadata: Mapping[str, Any],
+    folds: list[Fold] | None = None,
+) -> Problem:
+    """Check the data, draw the folds unless they are given, and make the models ready.
+
+    `metadata` holds all the keywords of `fit`, `groups` and `sample_weight` among them.
+    """
+    if y is None:
+        raise ValueError(f"{parameters.owner} requires y to be passed, but the target y is None")
+    X = X if parameters.prefit and hasattr(X, "__len__") else indexable(X)
+    given_y, own_final = y, parameters.final_estimator is not None and not parameters.combiner
+    y, classes = (
+        encode_labels(y) if parameters.classifier else (check_values(y, strict=not own_final), None)
+    )
+    metadata = _check_metadata(parameters, X, y, classes, metadata)
+    if parameters.scoring is not None:
+        check_scoring_suits(parameters.scoring, y, classes, metadata.get("sample_weight"))
+    random_state = as_seed(parameters.random_state)
+    final = parameters.final_estimator if own_final else parameters.default_final()
+    final = prepare_model(final, "final_estimator", classes, random_state, y=given_y, final=True)
+    _share_settings(final, parameters)
+    routes, split_route = fit_routes(parameters, final, set(metadata))
+    folds = folds or draw_folds(
+        parameters.cv,
+        X,
+        y,
+        metadata.get("groups"),
+        classifier=parameters.classifier,
+        random_state=random_state,
+        metadata={keyword: metadata[name] for keyword, name in split_route.items()},
+    )
+    if is_time_ordered(folds):
+        metadata["time_ordered"] = True
+    target, models = Target(y, classes, metadata), []
+    finite = parameters.on_error == "drop" or not _may_take_nan(final)
+    for name, estimator in parameters.models:
+        model = _model(parameters, name, estimator, target, finite=finite)
+        if parameters.prefit:
+            check_is_fitted(estimator)
+        else:
+            route = model_route(name, estimator, routes.get(name), metadata)
+            estimator = prepare_model(estimator, name, classes, random_state, y=given_y)
+            model = replace(model, estimator=estimator, route=route)
+        models.append(with_own_code(model, parameters))
+    input_checks.check_shape(parameters, models, X)
+    input_checks.check_level2(parameters, models, X, target, folds)
+    route = final_route(final, list(metadata))
+    _warn_of_missing_classes(y, classes, folds)
+    cache = open_cache(parameters.memory)
+    return Problem(
+        parameters, X, target, folds, models, final, route, random_state, settings, cache
+    )
+
+
+def with_own_code(model: Model, parameters: Parameters) -> Model:
+    """Return the model with a record of the user's code in it, if another process may fit it."""
+    here = parameters.scheduler == "threads" or (parameters.scheduler, parameters.n_jobs) == (
+        None,
+        1,
+    )
+    if here and parameters.memory is None:
+        return model
+    return replace(model, own_code=own_code(model.estimator))
+
+
+def _model(
+    parameters: Parameters, name: str, estimator: Any, target: Target, *, finite: bool
+) -> Model:
+    method, classes = choose_method(name, estimator, parameters.stack_method), target.classes
+    bagged = (
+        "oob" in parameters.shortcut_names
+        and target.y.ndim == 1
+        and out_of_bag.folds_allow(parameters.cv, target.metadata.get("groups"))
+        and out_of_bag.model_allows(estimator, method)
+    )
+    width = len(classes) if classes is not None and len(classes) > 2 else 1
+    return Model(
+        name,
+        estimator,
+        method,
+        finite=finite,
+        predict_route=predict_route(estimator, method, target.metadata),
+        width=width if parameters.combiner else None,
+        out_of_bag=bagged,
+        resources=dict((parameters.resources or {}).get(name, {})),
+    )
+
+
+def _check_metadata(
+    parameters: Parameters, X: Any, y: np.ndarray, classes: Classes, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    extra = given.keys() - {"groups", "sample_weight"}
+    if extra and not routing_enabled():
+        raise ValueError(
+            f"Passing extra keyword arguments to {parameters.owner}.fit is only supported if "
+            "enable_metadata_routing=True, which you can set using `sklearn.set_config`. "
+            f"Extra parameters passed are: {extra}"
+        )
+    groups = input_checks.check_groups(given.get("groups"))
+    weights = input_checks.check_weights(given.get("sample_weight"), len(y))
+    input_checks.check_lengths(X, y=y, groups=groups, sample_weight=weights)
+    metadata = {**given, "groups": groups, "sample_weight": weights}
+    metadata = {name: value for name, value in metadata.items() if value is not None}
+    return relabel_metadata(metadata, classes) if isinstance(classes, np.ndarray) else metadata
+
+
+def _share_settings(final: Any, parameters: Parameters) -> None:
+    """Have any stack inside level 2 run where this one does, unless it says otherwise."""
+    for _, layer, own in list(parts(final)):
+        if is_stack(layer):
+            unset = [name for name in ("scheduler", "memory") if own[name] is None]
+            unset += ["n_jobs"] if own["n_jobs"] == -1 else []
+            layer.set_params(**{name: getattr(parameters, name) for name in unset})
+
+
+def _may_take_nan(final: Any) -> bool:
+    """Whether level 2 may accept NaN. Tags do not tell that of a pipeline, nor of a search."""
+    return any(
+        isinstance(part, Pipeline)
+        or (hasattr(part, "__sklearn_tags__") and get_tags(part).input_tags.allow_nan)
+        for _, part, _ in parts(final)
+    )
+
+
+def _warn_of_missing_classes(y: np.ndarray, classes: Classes, folds: list[Fold]) -> None:
+    lacking = [i for i, (train, _) in enumerate(folds) if seen_in(y[train], classes) is not None]
+    if not lacking:
+        return
+    which = "some labels have only one value"
+    if isinstance(classes, np.ndarray):
+        rare = [np.setdiff1d(np.arange(len(classes)), y[folds[i][0]]) for i in lacking]
+        which = f"the classes {classes[np.unique(np.concatenate(rare))].tolist()} are missing"
+    warn(
+        f"Number of classes in training fold does not match total number of classes: in the "
+        f"training rows of folds {lacking}, {which}. Those folds' models rule them out. "
+        "Stratified folds, or merging the rarest classes, avoids this.",
+        RuntimeWarning,
+    )

@@ -1,0 +1,131 @@
+"""Run the folds in rounds, and after each retire the models that add nothing to the others.
+
+A standing follows from the results alone, by playing the rounds through from the first. So it does
+not depend on the order in which fits end, nor on fits that spare workers have run ahead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dstack.plan.build import Pair
+from dstack.plan.fit import Model, Target
+from dstack.plan.folds import Training, is_time_ordered
+from dstack.stacking.policy import Retired, Standing, keep_all
+from dstack.stacking.results import Results, pairs_of
+from dstack.stacking.usefulness import choose_rows, useful_models
+
+_MOST_ROUNDS = 5
+
+Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
+"""Fits level 2 on some models; returns their weights, or nothing if it has none per model."""
+
+
+class Race:
+    """A referee for `Policy`."""
+
+    def __init__(self, target: Target, loss: str, weights: Weights) -> None:
+        self._target, self._loss, self._weights = target, loss, weights
+        self._verdicts: dict[Any, list[Model]] = {}
+
+    def __call__(self, training: Training, models: Sequence[Model], results: Results) -> Standing:
+        """Return the standing at the first round whose results are not all there."""
+        if not training.folds or not models:
+            return keep_all(training, models, results)
+        rounds = rounds_of(training)
+        alive, run = list(models), tuple[int, ...]()
+        needed: list[Pair] = []
+        retired: dict[Model, Retired] = {}
+
+        def keep(survivors: list[Model], reason: str) -> list[Model]:
+            retired.update({m: Retired(run, reason) for m in alive if m not in survivors})
+            return survivors
+
+        for number, folds in enumerate(rounds):
+            pairs = _pairs(alive, training, folds)
+            needed += pairs
+            if not all(pair in results.done for pair in pairs):
+                later = [_pairs(alive, training, each) for each in rounds[number + 1 :]]
+                later.append([pair for m in alive for pair in pairs_of(m, training)])
+                ahead = {p: i for i, pairs in reversed(list(enumerate(later, 1))) for p in pairs}
+                return Standing(alive, needed, ahead, retired)
+            run += folds
+            reason = f"retired after {len(run)} of {len(training.folds)} folds"
+            alive = keep(self.useful(training, alive, run, results), reason)
+        while weighted := self._weighted(training, alive):
+            alive = keep(weighted, "retired with no weight")
+        needed += [pair for model in alive for pair in pairs_of(model, training)]
+        return Standing(alive, list(dict.fromkeys(needed)), {}, retired)
+
+    def useful(
+        self, training: Training, models: list[Model], folds: tuple[int, ...], results: Results
+    ) -> list[Model]:
+        """Return the models that are worth going on with, judged on the test rows of `folds`."""
+        key = (training, folds, *models)
+        if key not in self._verdicts and len(models) > 1:
+            tests = [training.among_all(training.folds[fold][1]) for fold in folds]
+            rows, target = np.concatenate(tests), self._target
+            y, classes = target.y[rows], target.classes
+            weight = target.metadata.get("sample_weight")
+            weight = np.ones(len(rows)) if weight is None else np.maximum(weight[rows], 0)
+            chosen, weight = choose_rows(y, classes, weight, len(models))
+            starts = np.cumsum([0, *map(len, tests)])
+            by_fold = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
+            columns = [
+                np.concatenate(
+                    [
+                        results.fold_columns(model, training, fold)[own - start]
+                        for fold, own, start in zip(folds, by_fold, starts, strict=False)
+                    ]
+                )
+                for model in models
+            ]
+            keep = useful_models(
+                columns,
+                [model.kind for model in models],
+                y[chosen],
+                classes,
+                weight,
+                self._units(training, rows[chosen]),
+                self._loss,
+                share_run=len(folds) / len(training.folds),
+            )
+            self._verdicts[key] = [model for model, kept in zip(models, keep, strict=True) if kept]
+        return self._verdicts.get(key, models)
+
+    def _weighted(self, training: Training, models: list[Model]) -> list[Model]:
+        """Return the models to which level 2 gives weight, if that is only some of them."""
+        key = (training, None, *models)
+        if key not in self._verdicts:
+            weights = self._weights(training, models)
+            weighted = [model for model in models if weights.get(model.name) != 0]
+            self._verdicts[key] = weighted if len(weighted) < len(models) else []
+        return self._verdicts[key]
+
+    def _units(self, training: Training, rows: np.ndarray) -> np.ndarray:
+        """Label rows whose errors go together: those of a group, or of a stretch of time."""
+        if (groups := self._target.metadata.get("groups")) is not None:
+            return np.unique(groups[rows], return_inverse=True)[1]
+        ranks = np.unique(rows, return_inverse=True)[1]
+        return ranks // int(np.cbrt(len(rows)) + 1) if is_time_ordered(training.folds) else ranks
+
+
+def rounds_of(training: Training) -> list[tuple[int, ...]]:
+    """Return the folds of each round.
+
+    In time order the latest fold goes first: the earliest has little to learn from, and would
+    retire the models that need many rows.
+    """
+    folds = np.arange(len(training.folds))[:: -1 if is_time_ordered(training.folds) else 1]
+    return [tuple(each.tolist()) for each in np.array_split(folds, min(len(folds), _MOST_ROUNDS))]
+
+
+def _pairs(models: Sequence[Model], training: Training, folds: Sequence[int]) -> list[Pair]:
+    return [
+        (model, training.whole if model.out_of_bag else training.splits[fold])
+        for model in models
+        for fold in folds
+    ]

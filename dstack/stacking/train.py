@@ -1,0 +1,148 @@
+"""Level 1, the OOF matrix, level 2: the one path by which every stack is trained."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dstack.data.labels import Classes
+from dstack.models.columns import Kind
+from dstack.scoring.predictions import in_codes
+from dstack.engine import serialize
+from dstack.engine.warnings import warn
+from dstack.plan.build import Pair
+from dstack.plan.fit import Model
+from dstack.plan.folds import Training
+from dstack.scoring.scorer import race_loss
+from dstack.stacking.level1 import fit_level1
+from dstack.stacking.level2 import Level2, fit_level2
+from dstack.stacking.policy import Policy, Retired, keep_all
+from dstack.stacking.prepare import Problem
+from dstack.stacking.race import Race
+from dstack.stacking.results import Fit, Results
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One trained stack."""
+
+    training: Training
+    models: list[Model]
+    oof: dict[str, np.ndarray]
+    """Each model's columns of the OOF matrix, by its name."""
+    level2: Level2
+    retired: dict[Model, Retired]
+
+    def shortcuts(self, models: Sequence[Model]) -> dict[str, str]:
+        """Return, by name and in the order of `models`, what the shortcuts did to each."""
+        found = {}
+        for model in models:
+            bagged = model.out_of_bag and (model in self.models or model in self.retired)
+            words = ["out of bag"] if bagged else []
+            words += [self.retired[model].reason] if model in self.retired else []
+            found |= {model.name: ", ".join(words)} if words else {}
+        return found
+
+    def beyond_oof(
+        self, results: Results, classes: Classes
+    ) -> dict[str, tuple[Kind, dict[int, np.ndarray]]]:
+        """Return, by model and fold, the held-out predictions that the OOF matrix does not show.
+
+        Those are the retired models', and all where it has the mean of folds that overlap.
+        """
+        training = self.training
+        tests = [test for _, test in training.folds]
+        overlap = bool(tests) and np.bincount(np.concatenate(tests)).max() > 1
+        run = {model: tuple(range(len(tests))) for model in self.models if overlap}
+        run |= {model: retired.folds for model, retired in self.retired.items()}
+
+        def columns(model: Model, fold: int) -> np.ndarray:
+            found = results.fold_columns(model, training, fold)
+            return in_codes(model.estimator, model.kind, found, classes)
+
+        return {m.name: (m.kind, {f: columns(m, f) for f in sorted(run[m])}) for m in run}
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What training has given."""
+
+    stacks: list[Stack]
+    results: Results
+    pairs: list[Pair]
+    """The fits that the stacks depend on."""
+    errors: dict[str, BaseException]
+    """Why each model that failed or ran late was dropped."""
+
+    def records(self, models: Sequence[Model]) -> list[Fit]:
+        """Return the fits, in the order of `models`: each one's folds, then its refit."""
+        place = {model.name: i for i, model in enumerate(models)}
+        fits = self.results.records(self.pairs)
+        return sorted(fits, key=lambda fit: (place[fit.model], fit.fold is None, fit.fold))
+
+
+def train(
+    problem: Problem,
+    trainings: Sequence[Training],
+    also: Sequence[Pair] = (),
+    make_policy: Callable[..., Policy] = Policy,
+) -> Trained:
+    """Train a stack for each of `trainings`, in one run. The fits in `also` are made as well."""
+    results, parameters = Results(), problem.parameters
+
+    @functools.lru_cache(maxsize=len(trainings))
+    def on_top(training: Training, *models: Model) -> tuple[dict[str, np.ndarray], Level2]:
+        oof = {model.name: results.oof(model, training) for model in models}
+        return oof, fit_level2(problem, training, oof)
+
+    def weights(training: Training, models: Sequence[Model]) -> dict[str, float]:
+        return on_top(training, *models)[1].weights if parameters.combiner else {}
+
+    race = Race(problem.target, race_loss(parameters.scoring, problem.target.classes), weights)
+    policy = make_policy(
+        problem.models,
+        trainings,
+        referee=race if "race" in parameters.shortcut_names else keep_all,
+        also=also,
+        deadline=problem.settings.deadline,
+        drop_failed=parameters.on_error == "drop",
+    )
+    fit_level1(problem, policy, results)
+    errors = report(policy, results)
+    stacks = [
+        Stack(training, standing.models, *on_top(training, *standing.models), standing.retired)
+        for training, standing in policy.standings.items()
+    ]
+    return Trained(stacks, results, policy.needed, errors)
+
+
+def report(policy: Policy, results: Results) -> dict[str, BaseException]:
+    """Pass on the models' warnings, and warn of dropped models; raise if none is left."""
+    notices = [(m.name, n) for m, split in policy.needed for n in results.done[m, split].notices]
+    for name, (category, message) in dict.fromkeys(notices):
+        warn(f"{message} [base model {name!r}]", category)
+    errors = {name: _storable(error) for name, error in policy.errors.items()}
+    if not all(standing.models for standing in policy.standings.values()):
+        causes = "".join(f"\n  {name}: {error!r}" for name, error in errors.items())
+        if any(isinstance(error, TimeoutError) for error in errors.values()):
+            raise TimeoutError(f"No base model was complete within time_limit:{causes}")
+        message = f"Every base model failed, so there is nothing to stack:{causes}"
+        raise ValueError(message) from next(iter(errors.values()))
+    for name, error in errors.items():
+        warn(f"The base model {name!r} is left out of the stack: {error!r}")
+    return errors
+
+
+def _storable(error: BaseException) -> BaseException:
+    """Return the error in a form that neither holds a fold's data alive nor fails to pickle."""
+    traceback.clear_frames(error.__traceback__)
+    try:
+        serialize.unpack(serialize.pack(error))
+    except pickle.PickleError:
+        return RuntimeError("".join(traceback.format_exception(error)))
+    return error

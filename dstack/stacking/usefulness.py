@@ -1,0 +1,241 @@
+"""The race's rule: which models does a combiner need, judged on the rows held out so far?
+
+The combiner is that of "pool": a weight for each model, none negative. Its loss is approximated by
+a quadratic around the best weights, and that quadratic is perturbed as other samples of the rows
+would perturb it (a multiplier bootstrap). Models are then taken away, the least weighted first, as
+long as the loss that this adds, averaged over the perturbations, stays within a tolerance.
+
+So a weak model that errs differently stays, since the others cannot replace it. One of two twins
+goes at no cost, after which the other is needed. And with few rows the perturbations are large,
+so that many models could be of use, and many stay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+from scipy.optimize import nnls
+from scipy.special import logsumexp
+
+from dstack.data.labels import Classes
+from dstack.models.columns import Kind
+
+TOLERANCE = 0.005
+"""The share of the loss that one round may give up."""
+SAMPLES = 16
+LEAST_ROWS = 40
+LEAST_OF_A_CLASS = 10
+"""With fewer rows, groups or rows of the second commonest class, no model is retired."""
+
+_MOST_ROWS, _FEWEST_ROWS = 40_000, 1_500
+_MOST_PRODUCTS = 2e8  # rows x classes x models x models: what one Newton step multiplies
+_STEPS = 6
+_FLOOR = 1e-4
+
+
+def choose_rows(
+    y: np.ndarray, classes: Classes, weight: np.ndarray, n_models: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return as many rows as the rule has time for, in order, and the weights that they stand for.
+
+    Rare classes are kept whole as far as possible, and weighted down to their share.
+    """
+    rows = np.flatnonzero(weight)
+    single = isinstance(classes, np.ndarray)
+    outputs = len(classes) if single else int(np.prod(y.shape[1:]))  # type: ignore[arg-type]
+    most = max(_FEWEST_ROWS, int(min(_MOST_ROWS, _MOST_PRODUCTS / n_models**2) / outputs))
+    if len(rows) <= most:
+        return rows, weight[rows]
+    strata = y[rows] if single else np.zeros(len(rows), dtype=np.intp)
+    counts = np.bincount(strata)
+    wanted = most * (counts / len(rows) + 1 / np.count_nonzero(counts)) / 2
+    chance = np.minimum(1, wanted / np.maximum(counts, 1))[strata]
+    drawn = np.random.default_rng(0).random(len(rows)) < chance
+    return rows[drawn], weight[rows[drawn]] / chance[drawn]
+
+
+def useful_models(
+    columns: Sequence[np.ndarray],
+    kinds: Sequence[Kind],
+    y: np.ndarray,
+    classes: Classes,
+    weight: np.ndarray,
+    units: np.ndarray,
+    loss: str = "squared",
+    *,
+    share_run: float = 1.0,
+) -> np.ndarray:
+    """Mark the models to keep, given each one's held-out columns for the same rows.
+
+    `units` numbers the rows whose errors go together. `loss` is for targets that are not one class
+    per row: "squared", "absolute" or "squared_log". A model whose columns cannot be weighed against
+    the others', such as several quantiles, is kept.
+    """
+    single = isinstance(classes, np.ndarray)
+    keep = np.ones(len(columns), dtype=bool)
+    if not _is_enough(y, classes, weight, units):
+        return keep
+    width = len(classes) if single else int(np.prod(y.shape[1:]))  # type: ignore[arg-type]
+    views = [
+        _margins(block, kind, width) if single else block if block.shape[1] == width else None
+        for block, kind in zip(columns, kinds, strict=True)
+    ]
+    known = [i for i, view in enumerate(views) if view is not None and np.isfinite(view).all()]
+    if len(known) < 2:
+        return keep
+    F = np.stack([views[i] for i in known], axis=2, dtype=float)  # type: ignore[misc]
+    share = weight / weight.sum()
+    value, gradients, hessian, best = (
+        _log_loss(F, y, share) if single else _error(F, y.reshape(len(y), -1), share, loss)
+    )
+    noise = np.random.default_rng(0).choice([-1.0, 1.0], (SAMPLES // 2, units.max() + 1))[:, units]
+    centred = gradients - np.outer(share, gradients.sum(axis=0))
+    shifts = np.vstack([noise @ centred, -noise @ centred])
+    factor = cholesky(hessian)
+    linear = hessian @ best - gradients.sum(axis=0) - shifts
+    targets = solve_triangular(factor, linear.T, trans="T").T
+    keep[known] = _eliminate(factor, targets, TOLERANCE * value)
+    return keep
+
+
+def _is_enough(y: np.ndarray, classes: Classes, weight: np.ndarray, units: np.ndarray) -> bool:
+    def effective(weights: np.ndarray) -> float:
+        return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+
+    if y.dtype.kind not in "biuf" or not np.isfinite(y).all() or effective(weight) < LEAST_ROWS:
+        return False
+    if effective(np.bincount(units, weight)) < LEAST_OF_A_CLASS:
+        return False
+    if classes is None:
+        return True
+    sizes = np.bincount(y.ravel().astype(np.intp), minlength=2)
+    return bool(np.sort(sizes)[-2] >= LEAST_OF_A_CLASS)
+
+
+def _margins(columns: np.ndarray, kind: Kind, n_classes: int) -> np.ndarray | None:
+    """Return a model's score for each class, on a scale where models' scores can be added."""
+    columns, codes = columns.astype(float), np.arange(n_classes)
+    if kind in ("label", "value") and columns.shape[1] == 1:
+        return (columns == codes) * 1.0 if kind == "label" else -((columns - codes) ** 2)
+    if n_classes == 2 and columns.shape[1] == 1:
+        columns = np.hstack([(kind == "probability") - columns, columns])
+    if columns.shape[1] != n_classes:
+        return None
+    return np.log(np.maximum(columns, _FLOOR)) if kind == "probability" else columns
+
+
+Quadratic = tuple[float, np.ndarray, np.ndarray, np.ndarray]
+"""The least loss, each row's part of its gradient in the weights, its Hessian, and the weights."""
+
+
+def _log_loss(F: np.ndarray, y: np.ndarray, share: np.ndarray) -> Quadratic:
+    """Fit softmax(F @ weights + biases) by Newton's method. F is rows x classes x models."""
+    n, k, m = F.shape
+    F -= F.mean(axis=1, keepdims=True)
+    F /= np.maximum(np.sqrt(np.einsum("n,nkm,nkm->m", share, F, F)), 1e-12)
+    rows, truth = np.arange(n), np.eye(k)[y]
+    if k == 2:
+        difference = F[:, 1] - F[:, 0]
+
+    def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
+        margins = F @ point[:m] + point[m:]
+        margins -= logsumexp(margins, axis=1, keepdims=True)
+        return float(-share @ margins[rows, y]), np.exp(margins)
+
+    point = np.r_[np.zeros(m), np.log(np.maximum(share @ truth, 1e-6))]
+    value, p = evaluate(point)
+    for step in range(_STEPS + 1):
+        mass = p * share[:, None]
+        if k == 2:  # One product in place of three, for the commonest case.
+            scaled = difference * np.sqrt(mass[:, :1] * p[:, 1:])
+            by_models = scaled.T @ scaled
+            across = np.outer([-1, 1], (mass[:, 0] * p[:, 1]) @ difference)
+        else:
+            apart = F - np.einsum("nk,nkm->nm", p, F)[:, None]
+            across = np.einsum("nk,nkm->km", mass, apart)
+            scaled = (apart * np.sqrt(mass)[:, :, None]).reshape(-1, m)
+            by_models = scaled.T @ scaled
+        by_classes = np.diag(mass.sum(axis=0)) - mass.T @ p + 1e-6 * np.eye(k)
+        # The biases are free, so they are solved for, and leave a problem in the weights alone.
+        follow = np.linalg.solve(by_classes, across)
+        errors = (p - truth) * share[:, None]
+        gradients = np.einsum("nk,nkm->nm", errors, F) - errors @ follow
+        hessian = _definite(by_models - across.T @ follow)
+        if step == _STEPS:
+            break
+        change = _least(hessian, hessian @ point[:m] - gradients.sum(axis=0)) - point[:m]
+        change = np.r_[change, -np.linalg.solve(by_classes, errors.sum(axis=0)) - follow @ change]
+        trials = ((scale, *evaluate(point + scale * change)) for scale in (1, 0.5, 0.1))
+        better = next((trial for trial in trials if trial[1] < value * (1 - 1e-3)), None)
+        if better is None:
+            break
+        scale, value, p = better
+        point = point + scale * change
+    return value, gradients, hessian, point[:m]
+
+
+def _error(F: np.ndarray, y: np.ndarray, share: np.ndarray, loss: Any) -> Quadratic:
+    """Fit F @ weights + biases by least squares. F is rows x targets x models."""
+    y, mass = y.astype(float), np.broadcast_to(share[:, None], y.shape)
+    if loss == "squared_log":
+        F, y = np.log1p(np.maximum(F, 0)), np.log1p(np.maximum(y, 0))
+    # Absolute error is squared error with each row weighted by the inverse of its own error.
+    for step in range(3 if loss == "absolute" else 1):
+        if step:
+            size = np.abs(errors)  # noqa: F821
+            mass = share[:, None] / np.maximum(size, 0.25 * size.mean() + 1e-300)
+        within = mass / mass.sum(axis=0)
+        F = F - np.einsum("nk,nkm->km", within, F)
+        y = y - (within * y).sum(axis=0)
+        F /= np.maximum(np.sqrt(np.einsum("nk,nkm,nkm->m", mass, F, F)), 1e-150)
+        scaled = (F * np.sqrt(mass)[:, :, None]).reshape(-1, F.shape[2])
+        hessian = _definite(scaled.T @ scaled)
+        best = _least(hessian, np.einsum("nk,nkm->m", mass * y, F))
+        errors = F @ best - y
+    # The quadratic is that of half the squared error, whose rise is also the root's, relatively.
+    value = float((mass * errors**2).sum())
+    return value, np.einsum("nk,nkm->nm", mass * errors, F), hessian, best
+
+
+def _definite(hessian: np.ndarray) -> np.ndarray:
+    """Add the little that makes the matrix invertible among twins and constant models."""
+    return hessian + (1e-9 * hessian.diagonal().max() + 1e-300) * np.eye(len(hessian))
+
+
+def _least(hessian: np.ndarray, linear: np.ndarray) -> np.ndarray:
+    """Minimise x'Hx / 2 - c'x over x >= 0."""
+    factor = cholesky(hessian)
+    return _solve(factor, solve_triangular(factor, linear, trans="T"))[0]
+
+
+def _solve(factor: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
+    """Minimise |Rx - b|^2 / 2 over x >= 0; return x and that least value."""
+    weights, norm = nnls(factor, target, maxiter=100 * len(factor))
+    return weights, norm**2 / 2
+
+
+def _eliminate(factor: np.ndarray, targets: np.ndarray, tolerance: float) -> np.ndarray:
+    """Mark the models that are left when as many have gone as the tolerance allows."""
+    solved = [_solve(factor, target) for target in targets]
+    weights, losses = np.array([w for w, _ in solved]), np.array([loss for _, loss in solved])
+    allowed, keep = losses.mean() + tolerance, weights.any(axis=0)
+    # Among equals the last goes first, so that the first of two twins stays.
+    importance = np.round(weights.mean(axis=0) / (weights.mean(axis=0).max() or 1), 3)
+    for model in np.lexsort((-np.arange(len(keep)), importance)):
+        if not keep[model] or keep.sum() == 1:
+            continue
+        keep[model] = False
+        new_weights, new_losses = weights.copy(), losses.copy()
+        for sample in np.flatnonzero(weights[:, model]):
+            new_weights[sample] = 0
+            new_weights[sample, keep], new_losses[sample] = _solve(factor[:, keep], targets[sample])
+            if new_losses.mean() > allowed:
+                keep[model] = True
+                break
+        else:
+            weights, losses = new_weights, new_losses
+    keep[0] |= not keep.any()
+    return keep
