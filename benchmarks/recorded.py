@@ -106,13 +106,18 @@ def folds_of(data: Data) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def recorded(name: str, seed: int, folder: Path) -> tuple[Data, dict[str, Record]]:
     """Return a task and the fits of `sixteen` on it, which are made once and kept in `folder`."""
-    path, data = folder / f"{name}-{seed}.pkl", load(name, seed)
+    data = load(name, seed)
+    return data, record_all(data, folder / f"{name}-{seed}.pkl")
+
+
+def record_all(data: Data, path: Path) -> dict[str, Record]:
+    """Return the fits of `sixteen`, from `path` if they have been recorded there."""
     if not path.exists():
         with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
             fits = {label: tuple(_record(model, data)) for label, model in sixteen(data.classify)}
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(pickle.dumps(fits))
-    return data, {label: Record(*each) for label, each in pickle.loads(path.read_bytes()).items()}
+    return {label: Record(*each) for label, each in pickle.loads(path.read_bytes()).items()}
 
 
 def _record(model: Any, data: Data) -> Record:

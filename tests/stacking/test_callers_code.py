@@ -75,7 +75,10 @@ def test_so_does_one_that_a_scripts_function_reads_from_the_module(mine):
     scope = {"mine": mine, "__name__": "__main__"}
     exec("def scaled(X): return X * mine.SCALE", scope)
     mine.SCALE = 5
-    models = [(n, make_pipeline(FunctionTransformer(scope["scaled"]), Ridge(a))) for n, a in (("a", 50), ("b", 9))]
+    models = [
+        (n, make_pipeline(FunctionTransformer(scope["scaled"]), Ridge(a)))
+        for n, a in (("a", 50), ("b", 9))
+    ]
     with pytest.warns(UserWarning, match=mine.__name__):
         stack = StackingRegressor(models, scheduler="processes", n_jobs=2).fit(X, y)
     assert_allclose(stack.oof_, StackingRegressor(models, n_jobs=1).fit(X, y).oof_)
@@ -152,10 +155,15 @@ for options in eval(sys.argv[1]):
 
 @pytest.mark.slow
 def test_the_order_of_a_set_is_the_callers_on_workers_and_from_the_cache(tmp_path):
-    runs = {"1": "{'time_limit': 200, 'n_jobs': 2, 'memory': 'fits'},", "2": "{'n_jobs': 1, 'memory': 'fits'},"}
+    runs = {
+        "1": "{'time_limit': 200, 'n_jobs': 2, 'memory': 'fits'},",
+        "2": "{'n_jobs': 1, 'memory': 'fits'},",
+    }
     for seed, options in runs.items():
         command, variables = [sys.executable, "-c", SET_ORDER, options], {"PYTHONHASHSEED": seed}
-        ran = subprocess.run(command, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True)
+        ran = subprocess.run(
+            command, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True
+        )
         assert ran.returncode == 0, ran.stderr
 
 

@@ -118,7 +118,9 @@ def test_a_second_layer_keeps_the_time_limit_too(tmp_path):
     second = StackingRegressor([("endless", Faulty(folder=tmp_path)), ("b", Faulty())], cv=2)
     try:
         with pytest.warns(UserWarning, match="'endless' is left out.*time_limit"):
-            stack = fit_in_growing_time(StackingRegressor([("a", Faulty())], second, cv=2, n_jobs=2))
+            stack = fit_in_growing_time(
+                StackingRegressor([("a", Faulty())], second, cv=2, n_jobs=2)
+            )
     finally:
         gate.unlink()
     assert list(stack.final_estimator_.errors_) == ["endless"]

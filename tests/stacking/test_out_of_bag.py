@@ -49,7 +49,10 @@ def test_one_fit_gives_the_forests_own_out_of_bag_predictions(forest, weights):
 
 @pytest.mark.parametrize("refit", [True, False])
 def test_it_works_after_shared_steps_on_every_scheduler(where, refit):
-    models = [(n, make_pipeline(StandardScaler(), m)) for n, m in [("f", FEW), ("l", LogisticRegression())]]
+    models = [
+        (n, make_pipeline(StandardScaler(), m))
+        for n, m in [("f", FEW), ("l", LogisticRegression())]
+    ]
     stack = StackingClassifier(models, shortcuts=["oob"], refit=refit, **where).fit(X, y)
     assert stack.shortcuts_ == {"f": "out of bag"}
     assert_allclose(stack.transform(X)[:, :3], clone(models[0][1]).fit(X, y).predict_proba(X))
@@ -105,7 +108,9 @@ def test_where_it_could_leak_the_folds_run_as_ever(model, options, keywords):
     options = {"cv": 2, "random_state": 0} | options
     stack = stack_of(model, **options).fit(X, y, **keywords)
     assert stack.shortcuts_ == {}
-    assert_allclose(stack.oof_, stack_of(model, shortcuts=False, **options).fit(X, y, **keywords).oof_)
+    assert_allclose(
+        stack.oof_, stack_of(model, shortcuts=False, **options).fit(X, y, **keywords).oof_
+    )
 
 
 def test_the_one_fit_is_the_refit_of_a_stack_without_shortcuts(tmp_path):

@@ -56,7 +56,10 @@ def test_metadata_requested_for_predicting_reaches_held_out_and_new_rows(piped, 
 
 @pytest.mark.parametrize(
     "cv",
-    [RepeatedKFold(n_splits=3, n_repeats=4, random_state=0), ShuffleSplit(8, test_size=0.5, random_state=0)],
+    [
+        RepeatedKFold(n_splits=3, n_repeats=4, random_state=0),
+        ShuffleSplit(8, test_size=0.5, random_state=0),
+    ],
     ids=["repeated", "shuffled"],
 )
 def test_folds_that_overlap_are_scored_one_by_one(cv):
@@ -75,7 +78,9 @@ def test_evaluate_picks_by_the_inner_folds_own_scores():
     gains = []
     for fold, (train, _) in enumerate(cv.split(X)):
         inner = {n: cross_val_score(m, X[train], y[train], cv=cv).mean() for n, m in models}
-        gains.append(found.scores.at[fold, "stack"] - found.scores.at[fold, max(inner, key=inner.get)])
+        gains.append(
+            found.scores.at[fold, "stack"] - found.scores.at[fold, max(inner, key=inner.get)]
+        )
     assert found.gain == pytest.approx(np.mean(gains))
 
 

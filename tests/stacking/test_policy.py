@@ -149,6 +149,10 @@ def test_the_outcome_does_not_depend_on_the_order_in_which_fits_end(random, fail
             if not todo:
                 return kept(policy), sorted(policy.errors), set(policy.needed)
             del todo[pair := choose(todo)]
-            results.failures.update({pair: OSError()}) if pair in doomed else finish(results, [pair])
+            results.failures.update({pair: OSError()}) if pair in doomed else finish(
+                results, [pair]
+            )
 
-    assert play(lambda todo: random.choice(list(todo))) == play(lambda todo: max(todo, key=todo.get))
+    assert play(lambda todo: random.choice(list(todo))) == play(
+        lambda todo: max(todo, key=todo.get)
+    )

@@ -56,7 +56,9 @@ def raced():
 
 def test_a_weak_model_that_errs_differently_stays_and_one_of_two_twins(raced):
     assert kept(raced) == KEPT
-    assert raced.shortcuts_ == dict.fromkeys(["twin", "noise", "constant"], "retired after 1 of 5 folds")
+    assert raced.shortcuts_ == dict.fromkeys(
+        ["twin", "noise", "constant"], "retired after 1 of 5 folds"
+    )
     assert [fit.fold for fit in raced.fits_ if fit.model == "twin"] == [0]
     assert len(raced.fits_) == 2 * 6 + 3
     assert not raced.errors_
@@ -110,7 +112,9 @@ def test_with_memory_turning_shortcuts_off_fits_only_what_was_skipped(tmp_path):
     stack = race(memory=tmp_path, random_state=0).fit(X, y)
     done = {fit[:2] for fit in stack.fits_}
     stack.set_params(shortcuts=False).fit(X, y)
-    assert {fit[:2] for fit in stack.fits_ if fit.cached} == done | {("twin", f) for f in (1, 2, 3, 4, None)}
+    assert {fit[:2] for fit in stack.fits_ if fit.cached} == done | {
+        ("twin", f) for f in (1, 2, 3, 4, None)
+    }
 
 
 @pytest.mark.parametrize("final", ["pool", "greedy"])
@@ -140,7 +144,9 @@ def test_an_unknown_shortcut_is_refused_before_any_fit(shortcuts, tmp_path):
 
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_probabilities_margins_labels_and_values_race_together(n_classes):
-    labels = np.array(list("abc"))[np.digitize(y, np.quantile(y, np.arange(1, n_classes) / n_classes))]
+    labels = np.array(list("abc"))[
+        np.digitize(y, np.quantile(y, np.arange(1, n_classes) / n_classes))
+    ]
     models = [
         ("strong", seeing([0], LogisticRegression())),
         ("margins", seeing([1], RidgeClassifier())),
@@ -158,7 +164,9 @@ def test_several_targets_race_and_dask_input_races():
     assert kept(race().fit(X, both)) == KEPT
     lazy = da.from_array(X, chunks=(500, 4))
     assert kept(race().fit(lazy, y)) == KEPT
-    assert kept(race([(n, Blockwise(m)) for n, m in MODELS], max_meta_rows=1200).fit(lazy, y)) == KEPT
+    assert (
+        kept(race([(n, Blockwise(m)) for n, m in MODELS], max_meta_rows=1200).fit(lazy, y)) == KEPT
+    )
 
 
 def test_rows_count_by_their_weights():
@@ -249,7 +257,12 @@ def test_on_noise_evaluate_is_no_more_hopeful_with_shortcuts():
         rng = np.random.default_rng(seed)
         rows, noise = rng.normal(size=(240, 3)), rng.normal(size=240)
         verdicts = [
-            evaluate(race(models, "pool", cv=3, shortcuts=each, random_state=seed), rows, noise, scoring="r2")
+            evaluate(
+                race(models, "pool", cv=3, shortcuts=each, random_state=seed),
+                rows,
+                noise,
+                scoring="r2",
+            )
             for each in (True, False)
         ]
         scores.append([each.scores["stack"].mean() for each in verdicts])
