@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np

@@ -22,9 +22,9 @@ from sklearn.utils import get_tags
 from dstack.cache.own_code import PROCESS, OwnCode
 from dstack.data.labels import Classes
 from dstack.data.rows import n_rows, take, take_metadata
-from dstack.models.parts import fresh
 from dstack.models.columns import Kind, Seen, align, kind_of, to_columns
 from dstack.models.metadata import Route, consumed, is_frozen, routing_enabled
+from dstack.models.parts import fresh
 from dstack.models.relabel import recode
 from dstack.models.threads import capped
 from dstack.plan import out_of_bag

@@ -7,9 +7,8 @@ from contextlib import suppress
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, is_classifier
-from sklearn.model_selection import GroupKFold
 from sklearn.utils import Bunch, Tags, get_tags
-from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter
 
 from dstack.data.sklearn_private import visual_block
 from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters, is_dropped

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from sklearn.utils import check_array, get_tags
@@ -15,7 +15,6 @@ from dstack.data.rows import indexable, is_frame, n_columns, n_rows, take
 from dstack.models.metadata import is_frozen
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, held_out
-
 from dstack.stacking.parameters import Parameters
 
 

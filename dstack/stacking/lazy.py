@@ -5,13 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.lazy import layout_of, respond_lazily
 from dstack.data.partitions import is_lazy
-
 
 # What describes the training run, and is of no use to a worker that predicts.
 _STAYS_HOME = ("oof_", "oof_indices_", "fits_", "errors_", "_held_out", "cv", "memory")

@@ -114,7 +114,7 @@ class _Fits:
     def _add(self, pairs: list[Pair]) -> None:
         for in_caller in (False, True):
             if some := [pair for pair in pairs if (pair[0] in self._in_caller) == in_caller]:
-                # A key is used once in a run, and a cancelled fit can be wanted again.
+                # A cancelled fit can be wanted again, while its old job is still ending.
                 suffix = f"-again-{self._n_plans}" if self._n_plans else ""
                 priorities = {pair: self._priorities[pair] for pair in some}
                 plan, serves = placed(self._plan(some), priorities, suffix, in_caller=in_caller)

@@ -6,16 +6,15 @@ import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from dask.utils import format_bytes
-from sklearn.base import is_classifier
 from sklearn.model_selection import KFold
 
 from dstack.data.partitions import header, is_lazy
-from dstack.data.rows import take_metadata
 from dstack.engine.capacity import capacity
+from dstack.engine.job import Settings
 from dstack.models.seeds import as_seed, derive
 from dstack.partitioned.layout import Partitioned, by_list, by_rule
 from dstack.partitioned.piecewise import Piecewise
@@ -25,7 +24,6 @@ from dstack.plan.folds import has_folds
 from dstack.stacking import input_checks
 from dstack.stacking.parameters import Parameters
 from dstack.stacking.prepare import Problem, prepare
-from dstack.engine.job import Settings
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training, is_time_ordered
+from dstack.scoring.losses import Loss
 from dstack.stacking.policy import Retired, Standing, keep_all
 from dstack.stacking.results import Results, pairs_of
 from dstack.stacking.usefulness import choose_rows, useful_models
@@ -27,7 +28,7 @@ Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
 class Race:
     """A referee for `Policy`."""
 
-    def __init__(self, target: Target, loss: str, weights: Weights) -> None:
+    def __init__(self, target: Target, loss: Loss, weights: Weights) -> None:
         self._target, self._loss, self._weights = target, loss, weights
         self._verdicts: dict[Any, list[Model]] = {}
 

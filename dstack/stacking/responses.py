@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from dstack.data.labels import Classes
 from dstack.data.rows import is_frame, take
+from dstack.data.schema import Schema
 from dstack.data.sklearn_private import wants_frames
 from dstack.models.columns import Seen, align
 from dstack.models.metadata import Route, consumed, routing_enabled
-from dstack.data.schema import Schema
 from dstack.stacking.composition import Composition
 from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
 from dstack.stacking.predict import Predictor

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from dstack.data.labels import Classes
-from dstack.models.columns import Kind
-from dstack.scoring.predictions import in_codes
 from dstack.engine import serialize
 from dstack.engine.warnings import warn
+from dstack.models.columns import Kind
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
+from dstack.scoring.predictions import in_codes
 from dstack.scoring.scorer import race_loss
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.level2 import Level2, fit_level2

@@ -22,6 +22,7 @@ from scipy.special import logsumexp
 
 from dstack.data.labels import Classes
 from dstack.models.columns import Kind
+from dstack.scoring.losses import Loss, as_least_squares
 
 TOLERANCE = 0.005
 """The share of the loss that one round may give up."""
@@ -64,14 +65,14 @@ def useful_models(
     classes: Classes,
     weight: np.ndarray,
     units: np.ndarray,
-    loss: str = "squared",
+    loss: Loss = "squared",
     *,
     share_run: float = 1.0,
 ) -> np.ndarray:
     """Mark the models to keep, given each one's held-out columns for the same rows.
 
-    `units` numbers the rows whose errors go together. `loss` is for targets that are not one class
-    per row: "squared", "absolute" or "squared_log". A model whose columns cannot be weighed against
+    `units` numbers the rows whose errors go together. One class per row is judged by log loss,
+    and any other target by `loss`. A model whose columns cannot be weighed against
     the others', such as several quantiles, is kept.
     """
     single = isinstance(classes, np.ndarray)
@@ -177,24 +178,21 @@ def _log_loss(F: np.ndarray, y: np.ndarray, share: np.ndarray) -> Quadratic:
     return value, gradients, hessian, point[:m]
 
 
-def _error(F: np.ndarray, y: np.ndarray, share: np.ndarray, loss: Any) -> Quadratic:
+def _error(F: np.ndarray, y: np.ndarray, share: np.ndarray, loss: Loss) -> Quadratic:
     """Fit F @ weights + biases by least squares. F is rows x targets x models."""
-    y, mass = y.astype(float), np.broadcast_to(share[:, None], y.shape)
-    if loss == "squared_log":
-        F, y = np.log1p(np.maximum(F, 0)), np.log1p(np.maximum(y, 0))
-    # Absolute error is squared error with each row weighted by the inverse of its own error.
-    for step in range(3 if loss == "absolute" else 1):
-        if step:
-            size = np.abs(errors)  # noqa: F821
-            mass = share[:, None] / np.maximum(size, 0.25 * size.mean() + 1e-300)
-        within = mass / mass.sum(axis=0)
-        F = F - np.einsum("nk,nkm->km", within, F)
-        y = y - (within * y).sum(axis=0)
-        F /= np.maximum(np.sqrt(np.einsum("nk,nkm,nkm->m", mass, F, F)), 1e-150)
-        scaled = (F * np.sqrt(mass)[:, :, None]).reshape(-1, F.shape[2])
-        hessian = _definite(scaled.T @ scaled)
-        best = _least(hessian, np.einsum("nk,nkm->m", mass * y, F))
-        errors = F @ best - y
+    n, k, m = F.shape
+    flat: Any = as_least_squares(loss, F.reshape(-1, m), y.ravel() * 1.0, share.repeat(k))
+    F, y, mass = flat[0].reshape(n, k, m), flat[1].reshape(n, k), flat[2].reshape(n, k)
+    within = mass / mass.sum(axis=0)
+    F = F - np.einsum("nk,nkm->km", within, F)
+    y = y - (within * y).sum(axis=0)
+    scaled = (F * np.sqrt(mass)[:, :, None]).reshape(-1, m)
+    hessian = scaled.T @ scaled
+    # Columns of one size make weights comparable. What rounding leaves of a constant is not scaled.
+    sizes = np.sqrt(np.maximum(hessian.diagonal(), 1e-18 * hessian.diagonal().max() + 1e-300))
+    F, hessian = F / sizes, _definite(hessian / np.outer(sizes, sizes))
+    best = _least(hessian, np.einsum("nk,nkm->m", mass * y, F))
+    errors = F @ best - y
     # The quadratic is that of half the squared error, whose rise is also the root's, relatively.
     value = float((mass * errors**2).sum())
     return value, np.einsum("nk,nkm->nm", mass * errors, F), hessian, best

@@ -32,12 +32,14 @@ NAMES_IN_PICKLES = {
     "dstack.stacking.average.FoldAverage",
     "dstack.stacking.classifier.StackingClassifier",
     "dstack.stacking.record.Fit",
+    "dstack.stacking.results.Fit",
     "dstack.stacking.regressor.StackingRegressor",
     "dstack.wrappers.blockwise.Blockwise",
     "dstack.wrappers.early_stopping.EarlyStopping",
     "dstack.wrappers.incremental.Incremental",
     "dstack.wrappers.subsample.Subsample",
 }
+MOVED = {"dstack.stacking.record.Fit"}
 # A stack's `errors_` can hold these.
 ERRORS_IN_PICKLES = {"dstack.engine.parcel.Unportable", "dstack.engine.process.ProcessLost"}
 
@@ -60,7 +62,8 @@ def names_in(path):
 
 def test_pickles_name_only_the_pinned_classes(tmp_path):
     write(tmp_path)
-    assert set().union(*map(names_in, tmp_path.glob("*.dstack"))) == NAMES_IN_PICKLES
+    names = set().union(*map(names_in, tmp_path.glob("*.dstack")))
+    assert names == NAMES_IN_PICKLES - MOVED
 
 
 @pytest.mark.parametrize("name", sorted(NAMES_IN_PICKLES | ERRORS_IN_PICKLES))
