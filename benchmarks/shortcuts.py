@@ -1,4 +1,4 @@
-"""Time `shortcuts=True` beside scikit-learn's stack, on tasks that had no part in the race's rule."""
+"""Time `shortcuts=True` beside scikit-learn's stack, on tasks that the race was not tuned on."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> 
 
 
 def against_peers(models_name: str, options: Any) -> list[Target]:
-    """Print a row for each task. A peer that is well behind on the first tasks is not run further."""
+    """Print a row for each task. A peer that is well behind on the first tasks stops there."""
     names, rows = (
         (recorded.CONFIRMATION[:3], 300) if options.quick else (recorded.CONFIRMATION, 2000)
     )

@@ -26,7 +26,7 @@ def model_key(data: str, name: str, estimator: Any, metadata: Mapping[str, str])
 
 
 def split_key(*sides: Any) -> str:
-    """Return the key of a split's training rows, its test rows, and whatever else tells it apart."""
+    """Return the key of a split's training rows, test rows, and whatever else tells it apart."""
     return fingerprint(["all" if isinstance(side, slice) else side for side in sides])
 
 

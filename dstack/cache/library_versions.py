@@ -21,7 +21,7 @@ REVISIONS: dict[str, str] = {}
 """The modules of dstack whose estimators fit differently than they did, each with its revision.
 
 A cached fit of one of dstack's own estimators is keyed by this, and not by dstack's version, so
-that a release keeps the fits that it would repeat exactly. Change a module's entry with its answers.
+that a release keeps the fits that it would repeat exactly. Raise an entry when its answers change.
 """
 FIRST_REVISION = "0.1.0"
 

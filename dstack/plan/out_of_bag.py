@@ -7,7 +7,6 @@ row's target: not a related row, and not an earlier step of the pipeline.
 
 from __future__ import annotations
 
-import inspect
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +23,12 @@ from dstack.models.metadata import last_step
 from dstack.models.parts import parts
 
 _ATTRIBUTES = ("oob_score_", "oob_decision_function_", "oob_prediction_")
+_UNSUPERVISED = (
+    *("sklearn.preprocessing", "sklearn.impute", "sklearn.decomposition", "sklearn.compose"),
+    *("sklearn.feature_extraction", "sklearn.kernel_approximation", "sklearn.random_projection"),
+    *("sklearn.pipeline", "sklearn.feature_selection._variance", "dstack.auto"),
+)
+"""Where steps are defined that ignore y, unless their tags say that they need it."""
 # Rows that every tree has drawn are held out of further fits, this share of all rows at a time.
 _HELD_OUT = 0.2
 
@@ -58,12 +63,9 @@ def _is_known(part: Any) -> bool:
 
 
 def _ignores_y(step: Any) -> bool:
-    """Other libraries' steps often learn from y without a tag that says so."""
-    if type(step) is Pipeline:
-        return True
-    y = inspect.signature(step.fit).parameters.get("y")
-    optional = y is None or y.default is None
-    return _is_known(step) and optional and not get_tags(step).target_tags.required
+    """Whether a step is known not to learn from y. Tags alone do not tell: SelectKBest has none."""
+    known = type(step).__module__.startswith(_UNSUPERVISED)
+    return type(step) is Pipeline or (known and not get_tags(step).target_tags.required)
 
 
 def _has_strangers(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Prepare the problem for Dask input: that of a sample of the rows, with a `Partitioned` for its X."""
+"""Prepare the problem for Dask input: a sample's target and folds, and a `Partitioned` X."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def prepare_partitioned(
             keep=parameters.max_meta_rows,
             digest=parameters.memory is not None,
         )
-        slots, memory = capacity(settings)
+        slots, memory, *_ = capacity(settings)
         _check_room(plain, survey.n_bytes, memory)
         others = {name: value for name, value in given.items() if name not in lazy}
         if "sample_weight" in others:

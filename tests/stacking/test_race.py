@@ -112,9 +112,7 @@ def test_with_memory_turning_shortcuts_off_fits_only_what_was_skipped(tmp_path):
     stack = race(memory=tmp_path, random_state=0).fit(X, y)
     done = {fit[:2] for fit in stack.fits_}
     stack.set_params(shortcuts=False).fit(X, y)
-    assert {fit[:2] for fit in stack.fits_ if fit.cached} == done | {
-        ("twin", f) for f in (1, 2, 3, 4, None)
-    }
+    assert {fit[:2] for fit in stack.fits_ if fit.cached} == done
 
 
 @pytest.mark.parametrize("final", ["pool", "greedy"])
@@ -219,7 +217,7 @@ def test_the_rules_sample_keeps_a_rare_class_and_its_share():
 
 
 def test_the_race_goes_by_the_scorer():
-    """One model is for the rare, huge values that decide the squared error; the other for the rest."""
+    """One model is for the rare, huge values that decide squared error; one for the rest."""
     spikes = (X[:, 2] > 2) * 300.0
     rows = np.column_stack([X[:, 0], spikes * (rng.random(len(X)) < 0.9), X[:, 1]])
     target = X[:, 0] + spikes + 0.1 * rng.normal(size=len(X))
