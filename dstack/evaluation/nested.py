@@ -17,11 +17,11 @@ from dstack.models.columns import Kind
 from dstack.plan.fit import Model
 from dstack.scoring import predictions
 from dstack.scoring.scorer import Scorer, mean_and_std
-from dstack.stacking.base import BaseStacking, prepared
+from dstack.stacking.base import BaseStacking
 from dstack.stacking.level2 import features_of
 from dstack.stacking.prepare import Problem
 from dstack.stacking.results import Results
-from dstack.stacking.train import Stack, train
+from dstack.stacking.train import Stack
 
 
 def evaluate(
@@ -65,20 +65,22 @@ def evaluate(
     """
     metadata = {"groups": groups, "sample_weight": sample_weight}
     _check_arguments(stack, X)
-    with prepared(stack._parameters(), X, y, metadata) as problem:
+    with stack._prepared(X, y, metadata) as problem:
         _check_problem(problem)
         scorer = _scorer(problem, problem.parameters.scoring if scoring is None else scoring)
         trainings = nested_trainings(problem)
         # Every base model is scored on the outer folds, even where a stack's race retires it.
         outer = [(model, each.whole) for model in problem.models for each in trainings]
-        trained = train(problem, trainings, also=outer)
+        trained = stack._train(problem, trainings, also=outer)
 
-    models = [model for model in problem.models if model.name not in trained.errors]
+    # Under a budget, only some of the models are reached.
+    needed = set(trained.pairs)
+    models = [m for m in problem.models if all((m, t.whole) in needed for t in trainings)]
     scores, picks = {}, {}
     for each in trained.stacks:
         split = each.training.whole
         test = np.asarray(split.test)
-        picks[split.fold] = _pick(problem, scorer, trained.results, each)
+        picks[split.fold] = _pick(problem, scorer, trained.results, each, models)
         scores[split.fold] = {
             m.name: _score_model(
                 problem, scorer, m, trained.results.predictions(m, split, test), test
@@ -146,17 +148,19 @@ def _score_model(
     return scorer.score(repr(model.name), predictions.for_model(model.kind, classes), columns, rows)
 
 
-def _pick(problem: Problem, scorer: Scorer, results: Results, stack: Stack) -> str:
+def _pick(
+    problem: Problem, scorer: Scorer, results: Results, stack: Stack, among: list[Model]
+) -> str:
     """Return the model that would head the leaderboard of an outer fold's stack."""
-    training = stack.training
+    training, models = stack.training, [model for model in stack.models if model in among]
 
     def score(model: Model, fold: int) -> float:
         columns, test = results.fold_columns(model, training, fold), training.folds[fold][1]
         return _score_model(problem, scorer, model, columns, training.among_all(test))
 
     folds = range(len(training.folds))
-    means = [mean_and_std([score(model, fold) for fold in folds])[0] for model in stack.models]
-    return stack.models[np.nan_to_num(means, nan=-np.inf).argmax()].name
+    means = [mean_and_std([score(model, fold) for fold in folds])[0] for model in models]
+    return models[np.nan_to_num(means, nan=-np.inf).argmax()].name
 
 
 def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stack) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from dstack.data.lazy import gather_labels
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, n_columns
 from dstack.data.schema import schema_of
+from dstack.plan.build import Pair
 from dstack.plan.folds import Training
 from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.parameters import Parameters
@@ -53,12 +54,24 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
         self
         """
         metadata = {"groups": groups, "sample_weight": sample_weight, **metadata}
-        with prepared(self._parameters(), X, y, metadata) as problem:
+        with self._prepared(X, y, metadata) as problem:
             training = Training.of(problem.folds, len(problem.target.y), refit=self.refit)
-            trained = train(problem, [training])
+            trained = self._train(problem, [training])
         # Nothing is stored until here, so a fit that fails leaves the earlier one whole.
         self._store(problem, trained)
         return self
+
+    def _prepared(
+        self, X: Any, y: Any, metadata: Mapping[str, Any]
+    ) -> AbstractContextManager[Problem]:
+        """The first step of `fit` and of `evaluate`. AutoStack chooses its models here."""
+        return prepared(self._parameters(), X, y, metadata)
+
+    def _train(
+        self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
+    ) -> Trained:
+        """Their second step. AutoStack spends its budget here."""
+        return train(problem, trainings, also)
 
     def _store(self, problem: Problem, trained: Trained) -> None:
         """Set the fitted attributes."""

@@ -26,7 +26,9 @@ from dstack.stacking.results import Results
 _RESTART_SECONDS = 1.0
 
 
-def fit_level1(problem: Problem, policy: Policy, results: Results) -> None:
+def fit_level1(
+    problem: Problem, policy: Policy, results: Results, progress: Progress | None = None
+) -> None:
     """Add to `results` until the policy wants nothing more."""
     if problem.parameters.prefit and not problem.partitioned:
         _predict_prefit(problem, policy.pairs, results)
@@ -36,10 +38,8 @@ def fit_level1(problem: Problem, policy: Policy, results: Results) -> None:
         found = cache.recall(pair for pair in policy.pairs if pair not in results.done)
         results.done |= found
         results.cached |= found.keys()
-    with (
-        start(problem.settings) as run,
-        closing(Progress(bool(problem.parameters.verbose))) as progress,
-    ):
+    progress = progress or Progress(bool(problem.parameters.verbose))
+    with start(problem.settings) as run, closing(progress):
         fits = _Fits(problem, run, results, cache, progress)
         while True:
             decision = policy.decide(results, time.monotonic(), fits.running, run.slots)

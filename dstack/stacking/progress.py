@@ -17,8 +17,6 @@ class Progress:
     """Shows, in a terminal or a notebook, how far a live run is. It appears with the first job."""
 
     def __init__(self, shown: bool) -> None:
-        self.remark = ""
-        """Text that follows the count of fits."""
         self._shown = shown
         self._bar: Any = None
         self._open: dict[str, Job] = {}
@@ -68,17 +66,23 @@ class Progress:
             self._left[job.cost_class] -= job.size
         return job
 
-    def _draw(self) -> None:
-        if not (self._open or self._bar is not None):
-            return
+    def _text(self) -> str:
+        retired = f", {self._retired} retired" if self._retired else ""
+        return f"{self._fits}/{self._total} fits{retired}"
+
+    def _share_done(self) -> float:
         rates = {name: self._seconds[name] / size for name, size in self._sizes.items()}
         usual, spent = fmean(rates.values() or [1.0]), sum(self._seconds.values())
         ahead = sum(max(0, size) * rates.get(name, usual) for name, size in self._left.items())
-        retired = f", {self._retired} retired" if self._retired else ""
-        text = f"{self._fits}/{self._total} fits{retired}{self.remark}"
+        return spent / (spent + ahead + 1e-12)
+
+    def _draw(self) -> None:
+        if not (self._open or self._bar is not None):
+            return
+        text = self._text()
         bar = self._bar = _new_bar(text) if self._bar is None else self._bar
         bar.set_description_str(text, refresh=False)
-        bar.update(spent / (spent + ahead + 1e-12) - bar.n)
+        bar.update(self._share_done() - bar.n)
 
 
 def _new_bar(text: str) -> Any:

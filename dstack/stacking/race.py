@@ -17,7 +17,7 @@ from dstack.plan.folds import Training, is_time_ordered
 from dstack.scoring.losses import Loss
 from dstack.stacking.policy import Retired, Standing, keep_all
 from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.usefulness import choose_rows, useful_models
+from dstack.stacking.usefulness import TOLERANCE, choose_rows, useful_models
 
 _MOST_ROUNDS = 5
 
@@ -62,10 +62,15 @@ class Race:
         return Standing(alive, list(dict.fromkeys(needed)), {}, retired)
 
     def useful(
-        self, training: Training, models: list[Model], folds: tuple[int, ...], results: Results
+        self,
+        training: Training,
+        models: list[Model],
+        folds: tuple[int, ...],
+        results: Results,
+        tolerance: float = TOLERANCE,
     ) -> list[Model]:
         """Return the models that are worth going on with, judged on the test rows of `folds`."""
-        key = (training, folds, *models)
+        key = (training, folds, tolerance, *models)
         if key not in self._verdicts and len(models) > 1:
             tests = [training.among_all(training.folds[fold][1]) for fold in folds]
             rows, target = np.concatenate(tests), self._target
@@ -93,6 +98,7 @@ class Race:
                 self._units(training, rows[chosen]),
                 self._loss,
                 share_run=len(folds) / len(training.folds),
+                tolerance=tolerance,
             )
             self._verdicts[key] = [model for model, kept in zip(models, keep, strict=True) if kept]
         return self._verdicts.get(key, models)

@@ -23,6 +23,7 @@ from dstack.stacking.level1 import fit_level1
 from dstack.stacking.level2 import Level2, fit_level2
 from dstack.stacking.policy import Policy, Retired, keep_all
 from dstack.stacking.prepare import Problem
+from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Fit, Results
 
@@ -91,6 +92,7 @@ def train(
     trainings: Sequence[Training],
     also: Sequence[Pair] = (),
     make_policy: Callable[..., Policy] = Policy,
+    make_progress: Callable[[Results], Progress] | None = None,
 ) -> Trained:
     """Train a stack for each of `trainings`, in one run. The fits in `also` are made as well."""
     results, parameters = Results(), problem.parameters
@@ -112,7 +114,7 @@ def train(
         deadline=problem.settings.deadline,
         drop_failed=parameters.on_error == "drop",
     )
-    fit_level1(problem, policy, results)
+    fit_level1(problem, policy, results, make_progress(results) if make_progress else None)
     errors = report(policy, results)
     stacks = [
         Stack(training, standing.models, *on_top(training, *standing.models), standing.retired)

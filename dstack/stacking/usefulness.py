@@ -68,6 +68,7 @@ def useful_models(
     loss: Loss = "squared",
     *,
     share_run: float = 1.0,
+    tolerance: float = TOLERANCE,
 ) -> np.ndarray:
     """Mark the models to keep, given each one's held-out columns for the same rows.
 
@@ -98,7 +99,7 @@ def useful_models(
     factor = cholesky(hessian)
     linear = hessian @ best - gradients.sum(axis=0) - shifts
     targets = solve_triangular(factor, linear.T, trans="T").T
-    keep[known] = _eliminate(factor, targets, TOLERANCE * value)
+    keep[known] = _eliminate(factor, targets, tolerance * value)
     return keep
 
 
