@@ -1,4 +1,8 @@
-"""Test loss and wall time of `dstack fit`, beside AutoGluon and a default LightGBM."""
+"""Test loss and wall time of `dstack fit` with and without a budget, beside AutoGluon.
+
+A whole run takes about 45 minutes, so each contender's result is kept in a folder, and a later run
+repeats only what is missing there.
+"""
 
 from __future__ import annotations
 
@@ -9,77 +13,70 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import NamedTuple
 
 import joblib
-import numpy as np
 import pandas as pd
-import rdatasets
 from sklearn.metrics import log_loss, root_mean_squared_error
 
+from benchmarks import tables
 from benchmarks.harness import Target, print_header, print_row, print_targets, timed
-from benchmarks.tasks import TUNING, Task
+from benchmarks.tasks import Task
 
-MAX_TRAIN, MAX_TEST = 2_000, 3_000
 SEED = 2
-"""Splits 0 and 1 had a part in choosing the default models, so figures are reported on another."""
+"""Split 0 had a part in choosing the portfolio, so figures are reported on another."""
 
-CONTENDERS = ("dstack", "autogluon", "lightgbm")
+TASKS = tables.TUNING | tables.CONFIRMATION
+BUDGETS = {"earlier": None, "dstack": None, "dstack-30": 30, "dstack-120": 120}
+CONTENDERS = (*BUDGETS, "autogluon", "lightgbm")
+PEER_SECONDS = 120
 _DSTACK = (sys.executable, "-m", "dstack")
 
 
-def _timetable(frame: pd.DataFrame) -> pd.DataFrame:
-    frame = frame.dropna(subset=["arr_delay"]).sort_values(["month", "day", "sched_dep_time"])
-    date = pd.to_datetime(frame[["year", "month", "day"]]).dt
-    known = ["sched_dep_time", "sched_arr_time", "carrier", "origin", "dest", "distance"]
-    late = frame["arr_delay"] >= 15
-    return frame[known].assign(time=date.day_of_year, weekday=date.day_of_week, late=late)
+class Result(NamedTuple):
+    loss: float
+    seconds: float
+    """From a new process to a model on disk."""
 
 
-TASKS = {
-    **{n: TUNING[n] for n in ("credit", "churn", "hpc", "ames", "concrete", "diamonds", "crashes")},
-    "flights": replace(TUNING["flights"], prepare=_timetable),
-}
+Results = dict[str, dict[str, Result]]
+"""By task, then by contender."""
 
 
-def split(task: Task, seed: int, max_train: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return training and test tables. They share no group, and any test row is the later."""
-    frame = task.prepare(rdatasets.data(*task.item.split("/")).infer_objects())
-    frame = frame.drop(columns=["rownames", *task.drop], errors="ignore")
-    frame = frame.rename(columns={task.target: "target"}).dropna(subset=["target"])
-    units = frame["group"].to_numpy() if "group" in frame else np.arange(len(frame))
-    order = np.argsort(np.random.default_rng(seed).permutation(units.max() + 1)[units])
-    n_train = min(max_train, len(frame) * 2 // 3)
-    order = order[: n_train + MAX_TEST]
-    train, test = np.split(np.sort(order) if task.time_ordered else order, [n_train])
-    test = test[~np.isin(units[test], units[train])]
-    return frame.iloc[train], frame.iloc[test].drop(columns="group", errors="ignore")
-
-
-def _call(*command: str | Path) -> str:
+def _call(*command: str | Path, checkout: Path | None = None) -> str:
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    environment |= {"PYTHONPATH": str(checkout)} if checkout else {}
+    done = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr}")
     return done.stdout
 
 
-def _dstack(task: Task, folder: Path, columns: pd.Index) -> float:
-    model = folder / "model.dstack"
-    roles = [f"--{role}={role}" for role in ("target", "group", "time") if role in columns]
-    seconds = timed(_call, *_DSTACK, "fit", folder / "train.csv", *roles, "--out", model)
+def _dstack(contender: str, task: Task, folder: Path, options: argparse.Namespace) -> float:
+    model, train = folder / "model.dstack", folder / "train.csv"
+    columns = pd.read_csv(train, nrows=0).columns
+    flags = [f"--{role}={role}" for role in ("target", "group", "time") if role in columns]
+    if budget := BUDGETS[contender]:
+        flags.append(f"--budget={budget / 10 if options.quick else budget}")
+    checkout = options.earlier if contender == "earlier" else None
+    began = time.perf_counter()
+    printed = _call(*_DSTACK, "fit", train, *flags, "--out", model, checkout=checkout)
+    seconds = time.perf_counter() - began
+    (folder / "printed.txt").write_text(printed)
     flags = ["--out", folder / "answer.csv", *(["--proba"] if task.classify else [])]
-    _call(*_DSTACK, "predict", model, folder / "test.csv", *flags)
+    _call(*_DSTACK, "predict", model, folder / "test.csv", *flags, checkout=checkout)
     return seconds
 
 
-def _peer(peer: str, python: str, task: Task, folder: Path) -> float:
-    job = json.dumps({"peer": peer, "classify": task.classify, "folder": str(folder)})
+def _peer(peer: str, task: Task, folder: Path, options: argparse.Namespace) -> float:
+    python = options.autogluon if peer == "autogluon" else sys.executable
+    seconds = PEER_SECONDS / 10 if options.quick else PEER_SECONDS
+    job = {"peer": peer, "classify": task.classify, "folder": str(folder), "seconds": seconds}
     began = time.time()
-    saved = _call(python, "-P", Path(__file__).with_name("automl_peers.py"), job).split()[-1]
-    return float(saved) - began
+    printed = _call(python, "-P", Path(__file__).with_name("automl_peers.py"), json.dumps(job))
+    return float(printed.split()[-1]) - began
 
 
 def _loss(task: Task, truth: pd.Series, answer: pd.DataFrame) -> float:
@@ -90,39 +87,106 @@ def _loss(task: Task, truth: pd.Series, answer: pd.DataFrame) -> float:
     return log_loss("proba_" + truth.astype(str), proba, labels=proba.columns)
 
 
-def race(task: Task, options: argparse.Namespace) -> dict[str, tuple[float, float]]:
-    """Return each contender's test loss, and its seconds from a new process to a saved model."""
-    train, test = split(task, options.seed, 300 if options.quick else MAX_TRAIN)
-    results = {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        train.to_csv(folder / "train.csv", index=False)
-        test.drop(columns="target").to_csv(folder / "test.csv", index=False)
-        for contender in options.contenders:
-            if contender == "dstack":
-                seconds = _dstack(task, folder, train.columns)
-            else:
-                python = options.autogluon if contender == "autogluon" else sys.executable
-                seconds = _peer(contender, python, task, folder)
-            answer = pd.read_csv(folder / "answer.csv")
-            results[contender] = _loss(task, test["target"], answer), seconds
-    return results
+def run_task(name: str, options: argparse.Namespace) -> dict[str, Result]:
+    """Run the contenders that have no result yet, and return all the task's results."""
+    task, kept = TASKS[name], options.results / name
+    train, test = tables.split(task, options.seed, 300 if options.quick else tables.MAX_TRAIN)
+    text = train.to_csv(index=False)
+    if (kept / "train.csv").exists() and (kept / "train.csv").read_text() != text:
+        sys.exit(f"The results in {kept} are for other rows. Name another folder with --results.")
+    kept.mkdir(parents=True, exist_ok=True)
+    (kept / "train.csv").write_text(text)
+    for contender in [c for c in options.contenders if not (kept / c / "seconds").exists()]:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            (folder / "train.csv").write_text(text)
+            test.drop(columns="target").to_csv(folder / "test.csv", index=False)
+            seconds = (_dstack if contender in BUDGETS else _peer)(contender, task, folder, options)
+            (kept / contender).mkdir(exist_ok=True)
+            for file in [*folder.glob("answer.csv"), *folder.glob("printed.txt")]:
+                (kept / contender / file.name).write_bytes(file.read_bytes())
+            (kept / contender / "seconds").write_text(str(seconds))
+    return {
+        contender: Result(
+            _loss(task, test["target"], pd.read_csv(kept / contender / "answer.csv")),
+            float((kept / contender / "seconds").read_text()),
+        )
+        for contender in CONTENDERS
+        if (kept / contender / "seconds").exists()
+    }
+
+
+def shares(results: Results, contender: str, peer: str, what: str = "loss") -> list[float]:
+    """Return the contender's figure in percent of the peer's, for each task that has both."""
+    both = [each for each in results.values() if contender in each and peer in each]
+    found = [100 * getattr(each[contender], what) / getattr(each[peer], what) for each in both]
+    return found or [float("nan")]
+
+
+def draw(results: Results, path: Path) -> None:
+    """Draw loss against seconds: a faint line for each task, and their geometric mean."""
+    from matplotlib.figure import Figure
+
+    ours = [name for name in BUDGETS if name != "earlier"]
+    results = {n: each for n, each in results.items() if {*ours, "autogluon"} <= each.keys()}
+    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
+    axes = figure.subplots()
+
+    def mean(contender: str) -> tuple[float, float]:
+        seconds = geometric_mean(each[contender].seconds for each in results.values())
+        return seconds, geometric_mean(shares(results, contender, "autogluon"))
+
+    for i, each in enumerate(results.values()):
+        losses = [100 * each[name].loss / each["autogluon"].loss for name in ours]
+        seconds, label = [each[name].seconds for name in ours], None if i else "dstack, each task"
+        axes.plot(seconds, losses, ".-", color="C0", alpha=0.25, linewidth=1, label=label)
+    label = "dstack, geometric mean: no budget, 30 s, 120 s"
+    axes.plot(*zip(*map(mean, ours), strict=True), "o-", color="C0", linewidth=2.5, label=label)
+    axes.axhline(100, color="C1", linewidth=1, linestyle=":")
+    axes.plot(*mean("autogluon"), "D", color="C1", label="AutoGluon best_quality, 120 s")
+    axes.set(xscale="log", xlabel="seconds, from a new process to a saved model")
+    axes.set(ylabel="test loss, in percent of AutoGluon's", title=f"{len(results)} real tables")
+    axes.set_xticks(ticks := [5, 10, 20, 30, 60, 120], map(str, ticks))
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _targets(results: Results) -> list[Target]:
+    def share(what: str, most: float, *of: str, summary: object = geometric_mean) -> Target:
+        return Target(what, summary(shares(results, *of)), most=most, unit="%")
+
+    helps = median(timed(_call, *_DSTACK, "--help") for _ in range(5))
+    return [
+        share("30 s: loss, of AutoGluon's", 100, "dstack-30", "autogluon"),
+        share("120 s: loss, of AutoGluon's", 98, "dstack-120", "autogluon"),
+        share("120 s: the worst task", 102, "dstack-120", "autogluon", summary=max),
+        share("no budget: loss, of the earlier release's", 100, "dstack", "earlier"),
+        share("no budget: time, of the earlier release's", 100, "dstack", "earlier", "seconds"),
+        Target("`dstack --help`", helps, most=0.3, unit=" s"),
+    ]
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default all")
-    parser.add_argument("--autogluon", metavar="PYTHON", help="an interpreter that has AutoGluon")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--seed", type=int, default=SEED, help="of the test split")
-    parser.add_argument("--quick", action="store_true", help="one task, little data, as a check")
+    add = parser.add_argument
+    add("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default the last eight")
+    add("--results", type=Path, help="the folder in which results are kept and looked for")
+    add("--contenders", nargs="*", choices=CONTENDERS, default=CONTENDERS[:-1], help="to run")
+    add("--autogluon", metavar="PYTHON", help="an interpreter that has AutoGluon")
+    add("--earlier", type=Path, metavar="CHECKOUT", help="an earlier dstack, run with no budget")
+    add("--seed", type=int, default=SEED, help="of the test split")
+    add("--picture", type=Path, help="where to draw loss against seconds")
+    add("--quick", action="store_true", help="one task, little data and time, as a check")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(TASKS):
         parser.error(f"unknown tasks {sorted(unknown)}: choose from {', '.join(TASKS)}")
-    options.tasks = options.tasks or list(TASKS)[: 1 if options.quick else None]
-    if options.autogluon is None and "autogluon" in options.contenders:
-        print("AutoGluon is left out: give its interpreter with --autogluon.")
-        options.contenders.remove("autogluon")
+    options.tasks = options.tasks or list(tables.TUNING)[:1] * options.quick
+    options.tasks = options.tasks or list(tables.CONFIRMATION)
+    lacking = [name for name in ("autogluon", "earlier") if getattr(options, name) is None]
+    options.contenders = [name for name in options.contenders if name not in lacking]
+    options.earlier = options.earlier and options.earlier.resolve()
     return options
 
 
@@ -131,30 +195,21 @@ def main() -> None:
     print(f"{joblib.cpu_count()} cores; one run; split {options.seed}.")
     if options.quick:
         print("A quick run: these figures say nothing about the targets.")
-    print_header("task", *(f"{n} {what}" for what in ("loss", "s") for n in options.contenders))
-    races = []
-    for name in options.tasks:
-        races.append(race(TASKS[name], options))
-        losses, times = zip(*races[-1].values(), strict=True)
-        print_row(name, *(f"{loss:.5g}" for loss in losses), *(f"{s:.1f}" for s in times))
-
-    def ratio(peer: str, at: int) -> float:
-        if not {"dstack", peer} <= set(options.contenders):
-            return float("nan")
-        return geometric_mean(each["dstack"][at] / each[peer][at] for each in races)
-
-    helps = median(timed(_call, *_DSTACK, "--help") for _ in range(5))
-    print_targets(
-        [
-            Target(
-                "loss, as a share of AutoGluon's", 100 * ratio("autogluon", 0), most=100, unit="%"
-            ),
-            Target(
-                "time, as a share of AutoGluon's", 100 * ratio("autogluon", 1), most=50, unit="%"
-            ),
-            Target("`dstack --help`", helps, most=0.3, unit=" s"),
-        ]
-    )
+    with tempfile.TemporaryDirectory() as temporary:
+        options.results = options.results or Path(temporary)
+        results = {name: run_task(name, options) for name in options.tasks}
+    present = [name for name in CONTENDERS if any(name in each for each in results.values())]
+    for what, form in [("loss", ".5g"), ("seconds", ".1f")]:
+        print_header(what, *present)
+        for name, each in results.items():
+            cells = (format(getattr(each[c], what), form) if c in each else "" for c in present)
+            print_row(name, *cells)
+        if "autogluon" in present:
+            means = (geometric_mean(shares(results, c, "autogluon", what)) for c in present)
+            print_row("of AutoGluon's", *(f"{mean:.1f}%" for mean in means))
+    print_targets(_targets(results))
+    if options.picture:
+        draw(results, options.picture)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ def autogluon(train, job):
         verbosity=1,
     ).fit(
         train,
-        num_bag_folds=5,
+        presets="best_quality",
+        time_limit=job["seconds"],
+        # Both of these otherwise need Ray, which has no room on two cores.
+        dynamic_stacking=False,
         ag_args_ensemble={"fold_fitting_strategy": "sequential_local"},
         **({"validation_structure": {"time_on": "time"}} if "time" in train else {}),
     )

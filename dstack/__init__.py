@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dstack import moved as _moved  # noqa: F401
 
 if TYPE_CHECKING:
+    from dstack.auto.estimators import AutoStackClassifier, AutoStackRegressor
     from dstack.evaluation.nested import evaluate
     from dstack.evaluation.verdict import Evaluation
     from dstack.stacking.classifier import StackingClassifier
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutoStackClassifier",
+    "AutoStackRegressor",
     "Blockwise",
     "EarlyStopping",
     "Evaluation",
@@ -38,6 +41,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AutoStackClassifier": "auto.estimators",
+    "AutoStackRegressor": "auto.estimators",
     "Blockwise": "wrappers.blockwise",
     "EarlyStopping": "wrappers.early_stopping",
     "Evaluation": "evaluation.verdict",

@@ -49,5 +49,6 @@ def make_combiner(
 def unfitted(combiner: Combiner, metric: Metric | None) -> Any:
     """Return a fitted combiner ready to learn from other rows. "auto" keeps its choice."""
     copy = clone(combiner)
+    copy.floor_ = combiner.floor_
     given = {"metric": metric, "choice": getattr(combiner, "choice_", None)}
     return copy.set_params(**{name: given[name] for name in given.keys() & copy.get_params()})

@@ -89,7 +89,8 @@ class Combiner(BaseEstimator):
 
     def _release_metric(self) -> None:
         """Keep only what predicting needs of the metric, whose scorer may not pickle."""
-        self.floor_ = None if self.metric is None else self.metric.floor
+        if self.metric is not None and self.metric.floor is not None:
+            self.floor_ = self.metric.floor
         self.metric = None
 
     def _check_predict(self, Z: Any) -> np.ndarray:

@@ -1,0 +1,149 @@
+"""From a typed table to the matrices that the portfolio's models learn from.
+
+`TableEncoder` comes first in every pipeline. Its matrix has a code
+for each category in the first columns, then numbers, and NaN for a gap. Every later step is told
+how many codes there are. Pickled stacks name these classes.
+
+scikit-learn's column transformers would do the same, but take most of the time to predict a row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.pipeline import Pipeline
+
+from dstack.stacking.average import FoldAverage
+
+DATE_WIDTH, MAX_ONE_HOTS = 6, 48
+_MIN_ROWS_PER_ONE_HOT = 3
+
+
+class TableEncoder(TransformerMixin, BaseEstimator):
+    """Turn the named columns of a converted table into codes and numbers."""
+
+    def __init__(
+        self,
+        categories: Sequence[Any] = (),
+        numbers: Sequence[Any] = (),
+        dates: Sequence[Any] = (),
+    ) -> None:
+        self.categories = categories
+        self.numbers = numbers
+        self.dates = dates
+
+    def fit(self, X: pd.DataFrame, y: Any = None) -> Self:
+        """Learn nothing: the schema has fixed the categories."""
+        return self
+
+    def transform(self, X: pd.DataFrame) -> np.ndarray:
+        """Return the codes, then the numbers, then the parts of the dates."""
+        codes = [X[name].array.codes for name in self.categories]
+        matrix = np.column_stack(
+            [
+                *codes,
+                *(X[name].to_numpy(float) for name in self.numbers),
+                *(_date_parts(X[name].to_numpy("datetime64[s]")) for name in self.dates),
+            ]
+        ).astype(float, copy=False)
+        coded = matrix[:, : len(codes)]
+        coded[coded < 0] = np.nan
+        return matrix
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
+
+
+def share_table_encoder(models: Sequence[Any]) -> None:
+    """Give fitted pipelines and their fold averages one `TableEncoder`, so that it is run once."""
+    shared = None
+    for model in models:
+        for member in model.estimators_ if isinstance(model, FoldAverage) else [model]:
+            if isinstance(member, Pipeline) and isinstance(member[0], TableEncoder):
+                member.steps[0] = shared = shared or member.steps[0]
+
+
+def _date_parts(moments: np.ndarray) -> np.ndarray:
+    """Return the time in days, the day of the year, the month, its day, the weekday and hour."""
+    year, month, day = (moments.astype(f"datetime64[{unit}]") for unit in "YMD")
+    one_day = np.timedelta64(1, "D")
+    days = (day - np.datetime64("1970-01-05")) / one_day  # from a Monday
+    time = (moments - day) / one_day
+    months = (month - year) / np.timedelta64(1, "M")
+    parts = [days + time, (day - year) / one_day, months, (day - month) / one_day, days % 7]
+    return np.column_stack([*parts, 24 * time])
+
+
+class DenseEncoder(TransformerMixin, BaseEstimator):
+    """Make a matrix with no gaps and no codes, in which every column is of about unit size.
+
+    A common category gets a column of its own, as do the gaps of each number. Numbers are
+    standardised, and their outliers drawn in.
+
+    Parameters
+    ----------
+    n_codes : int
+        How many of the first columns are codes.
+    bins : int, default=0
+        Each number also becomes up to this many ramps, which rise from one of its quantiles to
+        the next. Sums of them are all the curves with corners at those quantiles.
+    """
+
+    def __init__(self, n_codes: int, bins: int = 0) -> None:
+        self.n_codes = n_codes
+        self.bins = bins
+
+    def fit(self, X: np.ndarray, y: Any = None) -> Self:
+        """Find the common categories, and each number's centre, spread and quantiles."""
+        common = [_common(codes) for codes in X[:, : self.n_codes].T]
+        self.hot_columns_ = np.repeat(np.arange(self.n_codes), list(map(len, common)))
+        self.hot_codes_ = np.concatenate([[], *common])
+
+        numbers = X[:, self.n_codes :]
+        gaps = np.isnan(numbers)
+        self.gap_columns_ = np.flatnonzero(gaps.any(axis=0))
+        self.centre_, self.spread_ = np.zeros(gaps.shape[1]), np.ones(gaps.shape[1])
+        ramps = []
+        for j, column in enumerate(numbers.T):
+            if len(known := np.sort(column[~gaps[:, j]])):
+                self.centre_[j], self.spread_[j] = known[len(known) // 2], _spread(known)
+                edges = np.unique(known[np.linspace(0, len(known) - 1, self.bins + 1).astype(int)])
+                if len(edges) > 2:
+                    ramps += zip([j] * len(edges), edges, np.diff(edges), strict=False)
+        self.ramps_ = np.reshape(ramps, (-1, 3)).T
+        return self
+
+    def transform(self, X: np.ndarray) -> np.ndarray:
+        """Return the dense matrix, in single precision."""
+        codes, numbers = X[:, : self.n_codes], X[:, self.n_codes :]
+        gaps = np.isnan(numbers)
+        numbers = np.where(gaps, self.centre_, numbers)
+        scaled = np.clip((numbers - self.centre_) / self.spread_, -1e6, 1e6)
+        columns, starts, widths = self.ramps_
+        blocks = [
+            np.nan_to_num(codes, nan=-1)[:, self.hot_columns_] == self.hot_codes_,
+            gaps[:, self.gap_columns_],
+            scaled / np.sqrt(1 + (scaled / 4) ** 2),
+            np.clip((numbers[:, columns.astype(int)] - starts) / widths, 0, 1) - 0.5,
+        ]
+        return np.concatenate(blocks, axis=1, dtype=np.float32)
+
+
+def _common(codes: np.ndarray) -> np.ndarray:
+    """Return the codes that get a column each, with -1 for a gap."""
+    values, counts = np.unique(np.nan_to_num(codes, nan=-1), return_counts=True)
+    order = np.argsort(-counts, kind="stable")[: 1 if len(values) <= 2 else MAX_ONE_HOTS]
+    return values[order[(counts[order] >= _MIN_ROWS_PER_ONE_HOT) | (order == order[0])]]
+
+
+def _spread(ordered: np.ndarray) -> float:
+    """Return a standard deviation that a few wild values cannot inflate."""
+    tail = len(ordered) // 100
+    for values in (np.clip(ordered, ordered[tail], ordered[-1 - tail]), ordered):
+        if values[0] < values[-1]:
+            return float(values.std()) or 1.0
+    return 1.0

@@ -1,0 +1,246 @@
+"""The two AutoStack estimators. Pickled stacks name these classes, so they stay here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn import config_context
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from dstack.auto.configurations import NAMES
+from dstack.auto.encoders import share_table_encoder
+from dstack.auto.prepare import AutoProblem, Choices, prepared_table
+from dstack.auto.train import rows_learnt, train_portfolio
+from dstack.data.sklearn_private import Interval
+from dstack.plan.build import Pair
+from dstack.plan.folds import Training
+from dstack.stacking.base import BaseStacking
+from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters
+from dstack.stacking.prepare import Problem
+from dstack.stacking.regressor import StackingRegressor
+from dstack.stacking.train import Trained
+
+_SHARED = ("scoring", "cv", "refit", "time_limit", "n_jobs", "random_state", "verbose")
+
+
+class _Consumer(BaseEstimator):
+    """Stands for AutoStack in metadata routing: it uses both itself, and unasked."""
+
+    __metadata_request__fit = {"groups": True, "sample_weight": True}  # noqa: RUF012
+    __metadata_request__score = {"sample_weight": True}  # noqa: RUF012
+
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> None: ...
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> None: ...
+
+
+class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """A stack that chooses its own models. See `AutoStackClassifier` for the parameters."""
+
+    final_estimator, passthrough = "auto", False
+
+    _parameter_constraints = {  # noqa: RUF012
+        "budget": [None, Interval(Real, 0, None, closed="neither")],
+        "models": [None, list, tuple],
+        "estimators": [list, tuple],
+        **{name: CONSTRAINTS[name] for name in _SHARED},
+        "cv": ["cv_object"],
+    }
+
+    def __init__(
+        self,
+        budget: float | None = None,
+        *,
+        scoring: Any = None,
+        models: Sequence[str] | None = None,
+        estimators: Sequence[tuple[str, Any]] = (),
+        cv: Any = None,
+        refit: bool = False,
+        time_limit: float | None = None,
+        scheduler: str | None = None,
+        n_jobs: int | None = -1,
+        memory: Any = None,
+        random_state: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        self.budget = budget
+        self.scoring = scoring
+        self.models = models
+        self.estimators = estimators  # type: ignore[assignment]
+        self.cv = cv
+        self.refit = refit
+        self.time_limit = time_limit
+        self.scheduler = scheduler
+        self.n_jobs = n_jobs
+        self.memory = memory
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:  # type: ignore[override]
+        """Type and check the table, and fit a stack of the portfolio's models on it.
+
+        Parameters
+        ----------
+        X : data frame, array, or Dask DataFrame or array
+            A raw table: numbers, categories, text, dates and gaps.
+        y : array-like
+            The target: one class or one number per row.
+        groups : array-like, optional
+            Rows with the same label stay on one side of every fold.
+        sample_weight : array-like, optional
+            Given to every model. Only the ratios of the weights count.
+
+        Returns
+        -------
+        self
+        """
+        return super().fit(X, y, groups=groups, sample_weight=sample_weight)
+
+    def _parameters(self) -> Parameters:
+        """Check all that can be checked without data. `estimators` are the user's own alone."""
+        self._validate_params()
+        if unknown := [name for name in self.models or () if name not in NAMES]:
+            raise ValueError(
+                f"models has {unknown[0]!r}, which is not in the portfolio. Choose from "
+                f"{', '.join(NAMES)}; or pass a model of your own in estimators."
+            )
+        if self.models is not None and not (self.models or self.estimators):
+            raise ValueError("models is empty. Name some, or leave it at None for the portfolio.")
+        parameters = Parameters(
+            owner=type(self).__name__,
+            classifier=is_classifier(self),
+            default_final=self._default_final,
+            estimators=list(self.estimators),
+            final_estimator="auto",
+            stack_method="predict_proba" if is_classifier(self) else "predict",
+            on_error="drop",
+            **{name: getattr(self, name) for name in (*_SHARED, "scheduler", "memory")},
+        )
+        any_model = DummyClassifier() if is_classifier(self) else DummyRegressor()
+        with_one = replace(parameters, estimators=[*self.estimators, ("<portfolio>", any_model)])
+        check_parameters(with_one, set(self.get_params(deep=False)))
+        return parameters
+
+    @contextmanager
+    def _prepared(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Iterator[Problem]:
+        choices = Choices(self.budget, self.models)
+        # The portfolio's pipelines are written for weights that go to the last step unasked.
+        with (
+            config_context(enable_metadata_routing=False, transform_output="default"),
+            prepared_table(self._parameters(), choices, X, y, metadata) as problem,
+        ):
+            yield problem
+
+    def _train(
+        self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
+    ) -> Trained:
+        assert isinstance(problem, AutoProblem)
+        return train_portfolio(problem, trainings, also)
+
+    def _store(self, problem: Problem, trained: Trained) -> None:
+        assert isinstance(problem, AutoProblem)
+        tried = {model for model, _ in trained.pairs}
+        models = [m for m in problem.models if m in tried or m.name in trained.errors]
+        models += dict.fromkeys(m for m, _ in trained.pairs if m not in problem.models)
+        parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
+        super()._store(replace(problem, models=models, parameters=parameters), trained)
+        share_table_encoder(self.estimators_)
+        self.n_samples_ = rows_learnt(problem, trained)
+        self._schema, inputs = problem.schema, problem.schema.inputs
+        self.n_features_in_ = len(inputs)
+        self.__dict__.pop("feature_names_in_", None)
+        if problem.schema.named:
+            self.feature_names_in_ = np.asarray(inputs, dtype=object)
+        if problem.sample is not None:
+            self.oof_indices_ = problem.sample
+
+    def _named(self) -> dict[str, Any]:
+        try:
+            return dict(self.estimators)
+        except (TypeError, ValueError):
+            return {}
+
+    def get_metadata_routing(self) -> Any:
+        """Ask for `groups` and `sample_weight`, which AutoStack hands to its models itself."""
+        return get_routing_for_object(_Consumer())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        inputs = tags.input_tags
+        inputs.allow_nan, inputs.string, inputs.sparse = True, True, False
+        tags.target_tags.multi_output = False
+        return tags
+
+    _sk_visual_block_ = property()  # type: ignore[assignment]  # It is drawn as a single model.
+
+
+class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=None):  # type: ignore[call-arg,misc]
+    """A classifier that builds its own stack for a raw table, in a given time if need be.
+
+    A fitted one has the methods and attributes of a `StackingClassifier`.
+
+    Parameters
+    ----------
+    budget : float, optional
+        Seconds to spend on a long list of models, racing them, and on a second layer where that
+        pays. It always ends with a model, from a sample of the rows if need be, and ends early
+        when gains stop. By default a few quick models are fitted, however long that takes.
+    scoring : str or scorer, optional
+        What the stack is judged by. It also sets the regressors' losses.
+    models : list of str, optional
+        Names from the portfolio, in place of the default choice.
+    estimators : list of (str, estimator), default=()
+        Models of your own, stacked with the rest. One that is or holds a `Pipeline` is given the
+        typed table, and any other a matrix of scaled numbers with no gaps. One with a name from
+        the portfolio replaces that model.
+    cv : int, splitter or iterable of (train, test), optional
+        By default five folds. A number means shuffled folds, which keep groups whole.
+    refit : bool, default=False
+        True fits each model again on all the rows. False predicts with the fold models' mean.
+    time_limit : float, optional
+        Seconds after which to go on with the models that are complete. Unlike `budget`, it is not
+        planned for, and can leave no model.
+    scheduler, n_jobs, memory, verbose
+        As for `StackingClassifier`. With `memory`, a larger budget goes on from a smaller.
+    random_state : int, optional
+        Seeds the folds and the models. None is the same as 0.
+
+    Attributes
+    ----------
+    n_samples_ : dict
+        For each model in the stack, the most rows that one of its fits learnt from.
+    oof_indices_ : ndarray
+        Where only a sample was held out, the position in X of each row of `oof_`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True, as_frame=True)
+    >>> stack = AutoStackClassifier(models=["linear", "extra-trees"]).fit(X, y)
+    >>> stack.n_samples_
+    {'linear': 143, 'extra-trees': 143}
+    """
+
+
+class AutoStackRegressor(AutoStack, StackingRegressor, auto_wrap_output_keys=None):  # type: ignore[call-arg,misc]
+    """A regressor that builds its own stack for a raw table, in a given time if need be.
+
+    The parameters are those of `AutoStackClassifier`, and a fitted one has the methods and
+    attributes of a `StackingRegressor`. If no training target is negative, no prediction is.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> AutoStackRegressor(models=["linear", "kernel"]).fit(X, y).predict(X[:3]).shape
+    (3,)
+    """

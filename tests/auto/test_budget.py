@@ -1,0 +1,113 @@
+"""The budget's policy, on a simulated clock: no process runs, and no test waits."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dstack.auto.budget import PATIENCE, BudgetPolicy, Estimate
+from dstack.engine.job import Done
+from dstack.plan.build import job_key
+from dstack.plan.fit import Model
+from dstack.plan.folds import Training
+from dstack.stacking.policy import Running
+from dstack.stacking.results import Results
+
+FOLDS = [(np.array([(i + 1) % 5]), np.array([i])) for i in range(5)]
+
+
+class Simulation:
+    """Runs a policy on models named 0, 1, ... whose fits take the given seconds."""
+
+    def __init__(self, seconds, budget, slots=2, *, guesses=None, useless=(), failing=(), **more):
+        self.models = [Model(str(i), None, "predict") for i in range(len(seconds))]
+        self.training = Training.of(FOLDS, 40_000, refit=False)
+        estimates = {str(i): Estimate(s, str(i)) for i, s in enumerate(guesses or seconds) if s}
+
+        def useful(training, models, folds, results, tolerance):
+            return [m for m in models if int(m.name) not in useless] or models[:1]
+
+        policy = BudgetPolicy(self.models, self.training, estimates, useful, end=budget, **more)
+        self.policy, self.results, self.now = policy, Results(), 0.0
+        wanted, began = {}, {}
+        while True:
+            running = {job_key(*p): Running(frozenset([p[0].name]), t) for p, t in began.items()}
+            decision = policy.decide(self.results, self.now, running, slots)
+            wanted = wanted if decision.wanted is None else decision.wanted
+            if not wanted:
+                return
+            began = {pair: since for pair, since in began.items() if pair in wanted}
+            waiting = sorted((p for p in wanted if p not in began), key=lambda p: -wanted[p])
+            began |= dict.fromkeys(waiting[: slots - len(began)], self.now)
+            ends = {pair: since + seconds[int(pair[0].name)] for pair, since in began.items()}
+            self.now = min(decision.next_time, *ends.values())
+            for pair in [pair for pair, end in ends.items() if end <= self.now]:
+                took = self.now - began.pop(pair)
+                if int(pair[0].name) in failing:
+                    self.results.failures[pair] = ValueError("broken")
+                else:
+                    self.results.done[pair] = Done(job_key(*pair), None, 0, took, "")
+
+    @property
+    def stacked(self):
+        return [int(model.name) for model in self.policy.standings[self.training].models]
+
+    def fits(self, model):
+        return sum(each.name == str(model) for each, _ in self.results.done)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(st.floats(0.05, 30), st.floats(0.2, 5)), max_size=12),
+    st.floats(3, 60),
+    st.sampled_from([1, 2, 8, 64]),
+)
+def test_the_budget_is_kept_however_wrong_the_estimates_are(models, budget, slots):
+    models = [(0.2, 1), *models]
+    seconds, guesses = [s for s, _ in models], [s * error for s, error in models]
+    run = Simulation(seconds, budget, slots, guesses=guesses, level2=lambda models: 1.0)
+    assert run.now <= budget - 1 + 1e-9
+    assert run.stacked
+    assert all(run.fits(model) == 5 for model in run.stacked)
+
+
+def test_a_budget_too_small_for_any_model_ends_with_the_quickest():
+    run = Simulation([4, 1, 9], budget=0.5, slots=1)
+    assert (run.stacked, run.now) == ([1], 5)
+
+
+def test_time_limit_ends_the_fit_even_with_no_model():
+    run = Simulation([4, 9], budget=1, deadline=2)
+    assert (run.stacked, run.now) == ([], 2)
+    assert isinstance(run.policy.errors["0"], TimeoutError)
+
+
+def test_a_model_that_adds_nothing_runs_one_fold():
+    run = Simulation([1] * 4, budget=100, slots=1, useless=[2])
+    assert run.stacked == [0, 1, 3]
+    assert run.fits(2) == 1
+
+
+def test_a_model_with_no_time_to_end_is_passed_over_for_later_ones():
+    run = Simulation([1, 50, 1], budget=20)
+    assert run.stacked == [0, 2]
+    assert run.fits(1) == 0
+
+
+def test_it_ends_early_when_gains_stop_but_still_tries_the_users_model():
+    guesses = [1] * 39 + [None]
+    run = Simulation([1] * 40, 1000, slots=1, guesses=guesses, useless=range(1, 39))
+    assert run.stacked == [0, 39]
+    assert PATIENCE <= sum(run.fits(model) for model in range(1, 39)) <= PATIENCE + 2
+
+
+@pytest.mark.parametrize(("less", "more"), [((30, 2), (60, 2)), ((30, 2), (30, 8))])
+def test_more_time_or_more_workers_reach_more_of_the_list(less, more):
+    few, many = (Simulation([2] * 30, *each).stacked for each in (less, more))
+    assert set(few) < set(many)
+
+
+def test_a_failing_model_is_dropped():
+    run = Simulation([1, 1], budget=20, failing=[0])
+    assert run.stacked == [1]
+    assert list(run.policy.errors) == ["0"]
