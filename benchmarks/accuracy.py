@@ -5,9 +5,6 @@ All share the base models' fits and the folds. The loss is log loss or RMSE.
 
 from __future__ import annotations
 
-import argparse
-import tempfile
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,35 +14,25 @@ from sklearn import ensemble
 from sklearn.metrics import log_loss, root_mean_squared_error
 from threadpoolctl import threadpool_limits
 
-import dstack
 from benchmarks.harness import Target, print_header, print_row, print_targets
-from benchmarks.tasks import CONFIRMATION, TUNING, base_models, draw
+from benchmarks.runs import FIRST_SEED, Run, chosen_runs
+from benchmarks.tasks import CONFIRMATION, TUNING
 
 TASKS = {**TUNING, **CONFIRMATION}
 COMBINERS = ("pool", "greedy", "auto")
-FIRST_SEED = 100  # none of these splits was used in designing the combiners
 _CHECKED_UP_TO = 1_100  # rows; on such small tasks scikit-learn's own class is run as well
 
 
-def measure(name: str, seed: int, n_jobs: int = -1) -> dict[str, Any]:
+def measure(run: Run) -> dict[str, Any]:
     """Return each contender's test loss on one split of one task."""
-    task = TASKS[name]
-    with warnings.catch_warnings(action="ignore"):  # of categories that only the test rows have
-        trial = draw(task, seed)
-    models = base_models(task.classify, seed)
-    kind = "StackingClassifier" if task.classify else "StackingRegressor"
+    task, trial = run.task, run.trial
 
     def loss(model: Any) -> float:
         if task.classify:
             return log_loss(trial.y_test, model.predict_proba(trial.X_test))
         return root_mean_squared_error(trial.y_test, model.predict(trial.X_test))
 
-    with tempfile.TemporaryDirectory() as memory:
-        shared = {"cv": trial.folds, "memory": memory, "n_jobs": n_jobs}
-        stacks = {
-            final or "sklearn": getattr(dstack, kind)(models, final, **shared).fit(trial.X, trial.y)
-            for final in (None, *COMBINERS)
-        }
+    stacks = {final or "sklearn": run.fit(final) for final in (None, *COMBINERS)}
     losses = {final: loss(stack) for final, stack in stacks.items()}
     # What "auto" would give without its further candidates, which have to earn their place.
     judged = stacks["auto"].final_estimator_.losses_
@@ -54,11 +41,11 @@ def measure(name: str, seed: int, n_jobs: int = -1) -> dict[str, Any]:
     losses["single"] = loss(stacks["sklearn"].named_estimators_[best])
 
     # Our default is scikit-learn's stack, which cannot share fits or take folds in time order.
-    if seed == FIRST_SEED and len(trial.y) <= _CHECKED_UP_TO:
+    if run.seed == FIRST_SEED and len(trial.y) <= _CHECKED_UP_TO:
         with threadpool_limits(1):
-            theirs = getattr(ensemble, kind)(models, cv=trial.folds).fit(trial.X, trial.y)
+            theirs = getattr(ensemble, run.kind)(run.models, cv=trial.folds).fit(trial.X, trial.y)
         np.testing.assert_allclose(losses["sklearn"], loss(theirs), rtol=1e-4)
-    return {"task": name, "choice": stacks["auto"].final_estimator_.choice_, **losses}
+    return {"task": run.name, "choice": stacks["auto"].final_estimator_.choice_, **losses}
 
 
 def report(runs: Sequence[dict[str, Any]]) -> None:
@@ -114,18 +101,8 @@ def _percent(log_ratio: float) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default all")
-    parser.add_argument("--seeds", type=int, default=3, help="splits of each task")
-    parser.add_argument("--quick", action="store_true", help="one split of two tasks, as a check")
-    options = parser.parse_args()
-    if unknown := set(options.tasks) - set(TASKS):
-        parser.error(f"unknown tasks {sorted(unknown)}: choose from {', '.join(TASKS)}")
-    names = options.tasks or (["college", "attrition"] if options.quick else TASKS)
-    seeds = range(FIRST_SEED, FIRST_SEED + (1 if options.quick else options.seeds))
-    if options.quick:
-        print("A quick run: these figures say nothing about the targets.")
-    report([measure(name, seed) for name in names for seed in seeds])
+    with chosen_runs(__doc__, TASKS, quick=["college", "attrition"]) as runs:
+        report([measure(run) for run in runs])
 
 
 if __name__ == "__main__":
