@@ -129,21 +129,36 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
 
 def describe(model: Any) -> Manifest:
     """Return the part of a manifest that a fitted model can tell by itself."""
+    from dstack.stacking.parameters import is_stack
+
     names = getattr(model, "feature_names_in_", None)
     classes = getattr(model, "classes_", None)
-    board = None
-    if isinstance(model, dstack.StackingClassifier | dstack.StackingRegressor):
-        # A stack with no folds has no leaderboard, and is still worth saving.
-        with suppress(ValueError):
-            table = model.leaderboard().rename_axis("model").reset_index()
-            board = json.loads(table.to_json(orient="records", double_precision=15))
     return {
         "model": type(model).__name__,
         "columns": None if names is None else [{"name": str(n), "type": None} for n in names],
         "classes": [str(label) for label in model.classes_] if hasattr(classes, "dtype") else None,
-        "leaderboard": board,
-        "weights": getattr(model, "weights_", None) if board else None,
+        **(_describe_stack(model) if is_stack(model) else {"leaderboard": None, "weights": None}),
         **(schema.to_manifest() if (schema := getattr(model, "_schema", None)) else {}),
+    }
+
+
+def _describe_stack(stack: Any) -> Manifest:
+    board, metric = None, stack._metric(None, list(stack._kinds.values()))
+    # A stack that is slim, or has no folds, or has a model that its scorer cannot score, has no
+    # leaderboard, and is still worth saving.
+    with suppress(Exception):
+        table = stack.leaderboard().rename_axis("model").reset_index()
+        board = json.loads(table.to_json(orient="records", double_precision=15))
+    if stack.passthrough:
+        stack._settle()  # The rows of X that its intervals need are not pickled.
+    return {
+        "leaderboard": board,
+        "metric": stack.scoring if isinstance(stack.scoring, str) else None,
+        "scoring": metric.name,
+        "positive": None if metric.positive is None else str(metric.positive),
+        "threshold": getattr(stack, "threshold_", None),
+        "weights": getattr(stack, "weights_", None),
+        "contributions": getattr(stack, "contributions_", None),
     }
 
 

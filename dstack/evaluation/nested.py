@@ -170,5 +170,7 @@ def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stac
     for model in stack.models:
         splits = [training.whole] if training.refit or model.out_of_bag else training.splits
         blocks[model.name] = np.mean([results.predictions(model, s, test) for s in splits], axis=0)
-    fitted = predictions.for_level2(level2.final, level2.seen, problem.target.classes)
+    fitted = predictions.for_level2(
+        level2.final, level2.seen, problem.target.classes, level2.threshold
+    )
     return scorer.score("the stack", fitted, features_of(problem, blocks, test), test)

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-from dstack.stacking.leaderboard import error_correlation
-
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -46,7 +44,7 @@ def leaderboard(stack: Any, *, scoring: Any = None, ax: Axes | None = None) -> A
     if weights := getattr(stack, "weights_", None):
         side = ax.secondary_yaxis("right")
         side.set_ticks(
-            places, [f"{weights[name]:.2f}" if weights[name] else "0" for name in table.index]
+            places, [f"{weights[name]:.2f}" if weights.get(name) else "0" for name in table.index]
         )
         side.set_ylabel("weight")
     return ax
@@ -69,7 +67,7 @@ def correlation(stack: Any, *, ax: Axes | None = None) -> Axes:
     -------
     matplotlib.axes.Axes
     """
-    table = error_correlation(stack)
+    table = stack._error_correlation()
     values, places = table.to_numpy(), np.arange(len(table))
     if ax is None:
         side = min(3 + 0.4 * len(table), 14)

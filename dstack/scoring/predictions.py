@@ -91,6 +91,23 @@ def for_level2(
     )
 
 
+def for_stack(method: str, width: int, classes: Classes) -> Precomputed:
+    """Return an estimator whose X is `width` columns from `scores_of`, then any predicted codes."""
+    if classes is None:
+        return Precomputed({"predict": _squeezed}, None)
+    methods = {
+        method: lambda X: _squeezed(X[:, :width]),
+        "predict": lambda X: _squeezed(X[:, width:]),
+    }
+    return Precomputed(methods, classes)
+
+
+def scores_of(final: Any, seen: Seen, classes: Classes, features: Any) -> np.ndarray:
+    """Return, as a matrix, the output of level 2's `score_method`, in terms of all the classes."""
+    output = for_level2(final, seen, classes).methods[score_method(final)](features)
+    return np.asarray(output, dtype=float).reshape(len(output), -1)
+
+
 def score_method(estimator: Any) -> str:
     """Return the name of the estimator's most informative method."""
     names = ("predict_proba", "decision_function")

@@ -32,7 +32,7 @@ def fewer_splits(splits: Splits, n: int) -> Splits:
     return merged
 
 
-def cross_fit_splits(tests: Sequence[np.ndarray], rows: np.ndarray, n: int) -> Splits:
+def cross_fit_splits(tests: Sequence[np.ndarray], rows: np.ndarray) -> Splits:
     """Return splits that predict each of the held-out `rows` once, as positions among them.
 
     A row belongs to the first fold that holds it out. If the folds run in time order, each learns
@@ -43,7 +43,7 @@ def cross_fit_splits(tests: Sequence[np.ndarray], rows: np.ndarray, n: int) -> S
     if len(tests) < 2:
         fold_of = np.random.default_rng(0).permutation(len(rows)) % 5
     else:
-        first = np.zeros(n, dtype=np.intp)
+        first = np.zeros(rows.max() + 1, dtype=np.intp)
         for fold in reversed(range(len(tests))):
             first[tests[fold]] = fold
         fold_of = np.unique(first[rows], return_inverse=True)[1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
@@ -16,17 +15,22 @@ from dstack.data.rows import column_names, n_columns
 from dstack.data.schema import schema_of
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
+from dstack.scoring.metric import rarer_class
 from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.parameters import Parameters
 from dstack.stacking.prepare import Problem, prepare, settings_of
-from dstack.stacking.responses import Responses
+from dstack.stacking.shipping import Shipping
 from dstack.stacking.train import Trained, train
 
-_OPTIONAL_ATTRIBUTES = ("n_features_in_", "feature_names_in_", "oof_indices_", "weights_")
+# What a fit does not always set, and so must not keep from the fit before it.
+_OPTIONAL_ATTRIBUTES = (
+    *("n_features_in_", "feature_names_in_", "oof_indices_", "weights_", "threshold_"),
+    *("contributions_", "_cross_fitted", "_passed", "_intervals", "_no_intervals", "_all_widths"),
+)
 
 
 # `set_output` would compute a lazy answer, so it wraps only the `transform` of `Responses`.
-class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A stack. See `StackingClassifier` for the parameters."""
 
     refit: bool
@@ -86,6 +90,8 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
         self.final_estimator_, self._final_seen = stack.level2.final, stack.level2.seen
         if stack.level2.weights:
             self.weights_ = stack.level2.weights
+        if stack.level2.threshold is not None:
+            self.threshold_ = stack.level2.threshold
         self.oof_ = np.hstack(list(stack.oof.values()))
         self.errors_ = trained.errors
         self.fits_ = [] if problem.parameters.prefit else trained.records(problem.models)
@@ -94,13 +100,7 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
         self._n_feature_outs = [block.shape[1] for block in stack.oof.values()]
         self._predict_routes = {m.name: m.predict_route for m in stack.models if m.predict_route}
         self._prefit = problem.parameters.prefit
-        # The leaderboard scores `oof_` against these, fold by fold.
-        self._held_out = {
-            "y": target.y.copy(),
-            "sample_weight": copy.copy(target.metadata.get("sample_weight")),
-            "tests": [test for _, test in problem.folds],
-            "by_fold": stack.beyond_oof(trained.results, target.classes),
-        }
+        self._target_shape, self._rarer = target.y.shape[1:], rarer_class(target.y, target.classes)
         if target.classes is not None:
             self.classes_ = target.classes
         X = problem.X
@@ -111,10 +111,15 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
             self.n_features_in_ = width
         if (columns := column_names(X)) is not None:
             self.feature_names_in_ = columns
+        self._keep(problem, stack.beyond_oof(trained.results, target.classes))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Supply what stacks that were pickled by an earlier release lack."""
-        super().__setstate__({"shortcuts_": {}, **state} if "estimators_" in state else state)
+        if "estimators_" in state and "_rarer" not in state:
+            y = state["_held_out"]["y"]
+            rarer = rarer_class(y, state.get("classes_"))
+            state = {"shortcuts_": {}, "_target_shape": y.shape[1:], "_rarer": rarer, **state}
+        super().__setstate__(state)
 
     @lazy_on_dask
     def transform(self, X: Any) -> Any:
@@ -124,24 +129,6 @@ class BaseStacking(Responses, auto_wrap_output_keys=None):  # type: ignore[call-
     def fit_transform(self, X: Any, y: Any = None, **metadata: Any) -> Any:
         """Fit, then transform the same rows. The features that do not leak y are `oof_`."""
         return self.fit(X, y, **metadata).transform(X)
-
-    def leaderboard(self, scoring: Any = None) -> Any:
-        """Score each base model on its out-of-fold predictions, with no new fit.
-
-        Parameters
-        ----------
-        scoring : str or scorer, optional
-            As in scikit-learn: greater is better. By default negative log loss (accuracy, if any
-            model lacks probabilities), or negative RMSE.
-
-        Returns
-        -------
-        pandas.DataFrame
-            A row per model, best first, with `score`, `std` and `fit_seconds`.
-        """
-        from dstack.stacking.leaderboard import leaderboard
-
-        return leaderboard(self, scoring)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import decode_labels
+from dstack.data.lazy import score_model
 from dstack.models.columns import per_label
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.lazy import lazy_on_dask
@@ -54,7 +55,9 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     random_state : int, optional
         Fills every seed that is unset. It never turns shuffling on.
     scoring : str or scorer, optional
-        What the stack is judged by.
+        What the stack is judged by: a scikit-learn scorer, its name, or a plain name such as "auc".
+        It is the default of `leaderboard`, `evaluate` and the race, and "greedy" and "auto" choose
+        by it. With two classes, a scorer of labels sets `threshold_`.
     shortcuts : bool, or some of "race" and "oob", default=False
         Less work, for an answer within noise. "race" retires, after each fold, the models that add
         nothing to the others. "oob" fits a forest once, and uses its out-of-bag predictions.
@@ -86,6 +89,11 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
         What a shortcut did to each model that it touched. A retired model is like "drop".
     weights_ : dict
         Each model's weight, where the combiner has one weight per model.
+    contributions_ : dict
+        How much each model moves the stack's answer, as shares of 1, whatever level 2 is.
+    threshold_ : float
+        With two classes and a scorer of labels: `predict` gives `classes_[1]` from this
+        probability, or else margin, upwards.
 
     Examples
     --------
@@ -157,3 +165,7 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     def decision_function(self, X: Any, **predict_params: Any) -> Any:
         """Return the final estimator's margins."""
         return self._respond("decision_function", X, **predict_params)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy, whatever `scoring` is. Any input may be a Dask collection."""
+        return score_model(self, X, y, sample_weight)

@@ -29,6 +29,7 @@ from sklearn.utils import Bunch
 
 from dstack.combine.base import Combiner
 from dstack.combine.corrected import CorrectedRegressor
+from dstack.combine.for_metrics import LogRegressor
 from dstack.combine.pool import FLOOR, PoolClassifier
 
 _TINY = 1e-30  # A probability of 0 has no logarithm. This one has, even in single precision.
@@ -123,6 +124,10 @@ def _convert(combiner: Any, used: Sequence[int]) -> Any:
         plain = _mean_of_parts(combiner, used)
     elif isinstance(combiner, PoolClassifier):
         plain = _pool(combiner.weights_[used], combiner.intercept_)
+    elif isinstance(combiner, LogRegressor):
+        steps = [partial(np.maximum, combiner.least_), np.log1p]
+        logs = [fitted(FunctionTransformer(step), n_features_in_=len(used)) for step in steps]
+        plain = _then(make_pipeline(*logs, _convert(combiner.combiner_, used)), np.expm1)
     elif isinstance(combiner, CorrectedRegressor):
         plain = _corrected(combiner)
     elif hasattr(combiner, "weights_") and not is_classifier(combiner):
@@ -227,7 +232,8 @@ def _corrected(combiner: CorrectedRegressor) -> Any:
         ),
         "rough": make_pipeline(*views, combiner.rough_),
     }
-    total = _linear(np.array([1, combiner.unit_ / 2, combiner.unit_ / 2]), 0.0)
+    shift = getattr(combiner, "shift_", 0.0)
+    total = _linear(np.array([1, combiner.unit_ / 2, combiner.unit_ / 2]), shift)
     return stacking(learners, [("predict", 1)] * 3, total, None)
 
 

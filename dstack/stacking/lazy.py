@@ -13,7 +13,16 @@ from dstack.data.lazy import layout_of, respond_lazily
 from dstack.data.partitions import is_lazy
 
 # What describes the training run, and is of no use to a worker that predicts.
-_STAYS_HOME = ("oof_", "oof_indices_", "fits_", "errors_", "_held_out", "cv", "memory")
+_STAYS_HOME = (
+    "oof_",
+    "oof_indices_",
+    "fits_",
+    "errors_",
+    "_held_out",
+    "_cross_fitted",
+    "cv",
+    "memory",
+)
 
 
 def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,12 +38,12 @@ def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
                 f"{method.__name__} takes no further arguments with a Dask collection, got "
                 f"{sorted(params)}. Call it on each partition, with map_partitions."
             )
-        return respond_lazily(_travelling(stack), method.__name__, X, *_layout(stack, method))
+        return respond_lazily(travelling(stack), method.__name__, X, *_layout(stack, method))
 
     return respond
 
 
-def _travelling(stack: Any) -> Any:
+def travelling(stack: Any) -> Any:
     """Return a light copy, which a later fit of the stack does not change."""
     twin = copy.copy(stack)
     twin.__dict__.update(dict.fromkeys(_STAYS_HOME))
@@ -45,5 +54,4 @@ def _travelling(stack: Any) -> Any:
 def _layout(stack: Any, method: Callable[..., Any]) -> tuple[Any, list[str] | str]:
     if method.__name__ == "transform":
         return None if stack.passthrough else float, stack.get_feature_names_out().tolist()
-    y: Any = stack._held_out["y"]
-    return layout_of(method.__name__, stack._classes, y.shape[1:])
+    return layout_of(method.__name__, stack._classes, stack._target_shape)

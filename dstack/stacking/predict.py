@@ -1,7 +1,7 @@
 """Compute the meta-features of new rows, on this machine.
 
-Steps that pipelines share run once. Many rows go in chunks, on all cores; a few take the direct
-path, with no scheduler.
+Steps that pipelines share run once. Many rows go in chunks, on plain threads, so that a process
+which only predicts never imports Dask.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,11 +19,10 @@ from sklearn import config_context, get_config
 
 from dstack.data.labels import Classes
 from dstack.data.rows import copier, indexable, n_columns, n_rows, take, take_metadata
-from dstack.engine.job import Job, Plan, Settings
-from dstack.engine.run import count_cores, worker_threads
+from dstack.engine.run import count_cores
+from dstack.engine.threads import limit, limit_blas, worker_threads
 from dstack.models.columns import to_columns
 from dstack.models.threads import within_limit
-from dstack.plan.complete import complete
 from dstack.plan.fit import apply_step
 from dstack.plan.prefixes import is_plain_pipeline
 from dstack.stacking.average import FoldAverage
@@ -61,16 +61,19 @@ class Predictor:
         width = 1 if hasattr(X, "nnz") else n_columns(X) or 1
         most = min(_CHUNK_ROWS, max(256, _CHUNK_CELLS // width))
         step = math.ceil(n / (math.ceil(n / most / cores) * cores))
-        body = partial(self._chunk, X, get_config())
-        jobs = [
-            Job(f"predict-{start}", partial(body, slice(start, start + step)), (), "predict")
-            for start in range(0, n, step)
-        ]
-        chunks = complete(Plan(tuple(jobs), {}), Settings("threads" if cores > 1 else None, cores))
+        body = partial(self._chunk, X, get_config(), 1 if cores > 1 else worker_threads())
+        runs = [slice(start, start + step) for start in range(0, n, step)]
+        if cores == 1:
+            chunks = list(map(body, runs))
+        else:
+            with limit_blas(1), ThreadPoolExecutor(cores) as pool:
+                chunks = list(pool.map(body, runs))
         return [np.concatenate(blocks) for blocks in zip(*chunks, strict=True)]
 
-    def _chunk(self, X: Any, config: dict[str, Any], rows: slice) -> list[np.ndarray]:
-        with config_context(**config):
+    def _chunk(
+        self, X: Any, config: dict[str, Any], threads: int | None, rows: slice
+    ) -> list[np.ndarray]:
+        with config_context(**config), limit(threads, blas=False):
             own = [take_metadata(keywords, rows, n_rows(X)) for keywords in self.keywords]
             return replace(self, keywords=own)._direct(take(X, rows))
 

@@ -9,6 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.linear_model import RidgeCV
 from sklearn.utils.metaestimators import available_if
 
+from dstack.data.lazy import score_model
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.lazy import lazy_on_dask
 from dstack.stacking.responses import final_has
@@ -76,3 +77,20 @@ class StackingRegressor(RegressorMixin, BaseStacking):
     def predict(self, X: Any, **predict_params: Any) -> Any:
         """Return the predicted values. `predict_params` go to level 2, or as requested."""
         return self._respond("predict", X, **predict_params)
+
+    def predict_interval(self, X: Any, confidence_level: float = 0.9) -> Any:
+        """Return a low and a high end for each row, between which its target is likely to lie.
+
+        The ends come from held-out errors, and are further apart where those were larger. New rows
+        are covered at about `confidence_level` if they are like the training rows.
+
+        Returns
+        -------
+        array of shape (rows, 2)
+            A Dask collection is answered with one.
+        """
+        return self._predict_interval(X, confidence_level)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R², whatever `scoring` is. Any input may be a Dask collection."""
+        return score_model(self, X, y, sample_weight)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -18,6 +18,7 @@ from dstack.data.schema import Schema
 from dstack.data.sklearn_private import wants_frames
 from dstack.models.columns import Seen, align
 from dstack.models.metadata import Route, consumed, routing_enabled
+from dstack.scoring.predictions import above, score_method
 from dstack.stacking.composition import Composition
 from dstack.stacking.features import check_input_features, in_fitted_order, join, meta_names
 from dstack.stacking.predict import Predictor
@@ -47,6 +48,12 @@ class Responses(TransformerMixin, Composition):
     _model_names: list[str]
     _n_feature_outs: list[int]
     _prefit: bool
+    _target_shape: tuple[int, ...]
+    """The shape of one row of y."""
+    _rarer: int
+    """The code of the rarer of two classes in training, for metrics that need a positive one."""
+    _all_widths: Mapping[str, int] | None = None
+    """In a slim stack, `_level2_widths`, which include those of the models that it has shed."""
     # Stacks that were pickled before these existed find them here.
     _predict_routes: Mapping[str, Route] = MappingProxyType({})
     _schema: Schema | None = None
@@ -60,15 +67,27 @@ class Responses(TransformerMixin, Composition):
         if not hasattr(self, "final_estimator_"):
             check_is_fitted(self)
 
-    def _features(self, X: Any, *, for_level2: bool, **metadata: Any) -> Any:
-        """Return the meta-features. Level 2 has no use for those of a model with no weight."""
-        weights = getattr(self, "weights_", {}) if for_level2 else {}
-        used = [i for i, name in enumerate(self._model_names) if weights.get(name) != 0] or [0]
+    @property
+    def _used(self) -> list[str]:
+        """The models that level 2 has a use for: all but those with no weight."""
+        weights = getattr(self, "weights_", {})
+        return [n for n in self._model_names if weights.get(n) != 0] or self._model_names[:1]
+
+    @property
+    def _level2_widths(self) -> Mapping[str, int]:
+        """The number of columns that level 2 takes from each model."""
+        return self._all_widths or dict(zip(self._model_names, self._n_feature_outs, strict=True))
+
+    def _level1(
+        self, X: Any, names: Sequence[str], **metadata: Any
+    ) -> tuple[dict[str, np.ndarray], Any]:
+        """Return the columns of the named models, and X as it was given to them."""
+        places = [self._model_names.index(name) for name in names]
         predictor = Predictor(
-            [self.estimators_[i] for i in used],
-            [self.stack_method_[i] for i in used],
+            [self.estimators_[i] for i in places],
+            [self.stack_method_[i] for i in places],
             self._classes,
-            [self._keywords(self._model_names[i], metadata) for i in used],
+            [self._keywords(name, metadata) for name in names],
         )
         if self._schema is not None:
             X = self._schema.conform(X)
@@ -77,14 +96,16 @@ class Responses(TransformerMixin, Composition):
             replace(predictor, keywords=()).columns(take(X, slice(1)), n_jobs=1)
             X = ordered
         found = predictor.as_given(X) if self._prefit else predictor.columns(X, self.n_jobs)
-        by_place = dict(zip(used, found, strict=True))
-        blocks = {
-            name: by_place[i] if i in by_place else np.zeros((len(found[0]), width))
-            for i, (name, width) in enumerate(
-                zip(self._model_names, self._n_feature_outs, strict=True)
-            )
+        return dict(zip(names, found, strict=True)), X
+
+    def _join(self, blocks: Mapping[str, np.ndarray], X: Any) -> Any:
+        """Return what level 2 is given. A model that was not run, having no weight, gives zeros."""
+        n = len(next(iter(blocks.values())))
+        every = {
+            name: blocks[name] if name in blocks else np.zeros((n, width))
+            for name, width in self._level2_widths.items()
         }
-        return join(blocks, X, passthrough=self.passthrough, owner=type(self).__name__)
+        return join(every, X, passthrough=self.passthrough, owner=type(self).__name__)
 
     def _keywords(self, model: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """Return what a base model has requested for its predictions, as far as it is given."""
@@ -101,14 +122,18 @@ class Responses(TransformerMixin, Composition):
             params = {k: v for k, v in params.items() if k not in metadata or k in shared}
         if params and routing_enabled():
             params = process_routing(self, method, **params)["final_estimator_"][method]
-        features = self._features(X, for_level2=True, **metadata)
+        features = self._join(*self._level1(X, self._used, **metadata))
+        cut = getattr(self, "threshold_", None) if method == "predict" else None
+        method = method if cut is None else score_method(self.final_estimator_)
         output = getattr(self.final_estimator_, method)(features, **params)
-        return align(output, method, self._final_seen, self._classes)
+        output = align(output, method, self._final_seen, self._classes)
+        return output if cut is None else above(np.asarray(output), cut)
 
     def transform(self, X: Any) -> Any:
         """Return the base models' predictions, followed by X if `passthrough` is set."""
         self._check_fitted()
-        features = self._features(X, for_level2=False)
+        blocks, X = self._level1(X, self._model_names)
+        features = join(blocks, X, passthrough=self.passthrough, owner=type(self).__name__)
         return np.asarray(features) if is_frame(features) and not wants_frames(self) else features
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:

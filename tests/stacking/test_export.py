@@ -30,7 +30,6 @@ from dstack.combine.auto import AutoClassifier
 from dstack.combine.corrected import CorrectedRegressor
 from dstack.combine.pool import PoolClassifier, PoolRegressor
 from dstack.data.rows import take
-from dstack.stacking.export import to_sklearn
 from dstack.stacking.export_parts import NotExpressible, combiner_in_sklearn
 
 X, CODES = make_classification(120, 5, n_informative=3, n_classes=3, random_state=0)
@@ -41,21 +40,6 @@ TARGETS = {
     "three": np.array([5, 7, 20])[CODES],
 }
 BOOSTER = EarlyStopping(LGBMClassifier(n_estimators=9, min_child_samples=3, verbose=-1), 2)
-
-
-def export(s):
-    models = dict(zip(s._model_names, s.estimators_, strict=True))
-    return to_sklearn(
-        models,
-        s.stack_method_,
-        s._n_feature_outs,
-        s.final_estimator_,
-        classes=getattr(s, "classes_", None),
-        final_seen=s._final_seen,
-        passthrough=s.passthrough,
-        threshold=getattr(s, "threshold_", None),
-        feature_names=getattr(s, "feature_names_in_", None),
-    )
 
 
 def fit(target, final=None, models=None, X=X, **params):
@@ -71,7 +55,7 @@ def fit(target, final=None, models=None, X=X, **params):
 
 def exported(stack, X=X):
     """Export, and check that the result is free of dstack and answers alike."""
-    plain = export(stack)
+    plain = stack.to_sklearn()
     assert b"dstack" not in pickle.dumps(plain)
     if not hasattr(stack, "classes_"):
         assert_allclose(plain.predict(X), stack.predict(X), atol=1e-7)
@@ -186,7 +170,7 @@ def test_level_2_still_picks_passed_columns_by_name():
 
 def test_the_export_shares_nothing_with_the_stack():
     stack = fit("values")
-    before, plain = stack.predict(X), export(stack)
+    before, plain = stack.predict(X), stack.to_sklearn()
     plain.final_estimator_.coef_ *= 0
     plain.estimators_[0][-1].coef_ *= 0
     assert_array_equal(stack.predict(X), before)
@@ -211,7 +195,7 @@ def test_the_export_shares_nothing_with_the_stack():
 )
 def test_what_cannot_be_expressed_is_refused_by_name(arguments, params, message):
     with pytest.raises(ValueError, match=f"to_sklearn cannot express.*{message}"):
-        export(fit(*arguments, **params))
+        fit(*arguments, **params).to_sklearn()
 
 
 @pytest.mark.slow
@@ -221,6 +205,6 @@ def test_its_pickle_loads_where_dstack_cannot_be_imported():
         "import pickle, sys; sys.modules['dstack'] = sys.modules['dask'] = None; "
         "model, X = pickle.load(sys.stdin.buffer); print(*model.predict(X))"
     )
-    sent = pickle.dumps((export(stack), X))
+    sent = pickle.dumps((stack.to_sklearn(), X))
     done = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True)
     assert done.stdout.decode().split() == list(stack.predict(X)), done.stderr.decode()

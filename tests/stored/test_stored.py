@@ -15,7 +15,7 @@ from sklearn.base import clone
 
 import dstack
 from dstack.storage import read_manifest
-from tests.stored.write import HERE, answers, command, write
+from tests.stored.write import AMOUNTS, HERE, LABELS, X, answers, command, write
 
 # Add to this list; never take from it. A class that moves must stay importable by its old name.
 NAMES_IN_PICKLES = {
@@ -29,6 +29,7 @@ NAMES_IN_PICKLES = {
     "dstack.data.columns.Column",
     "dstack.data.schema.Schema",
     "dstack.plan.fit.OnlyClass",
+    "dstack.scoring.intervals.Intervals",
     "dstack.stacking.average.FoldAverage",
     "dstack.stacking.classifier.StackingClassifier",
     "dstack.stacking.record.Fit",
@@ -99,3 +100,26 @@ def test_a_stored_file_opens_and_predicts_as_it_did(path):
         assert np.ravel(found[what]).tolist() == pytest.approx(np.ravel(expected).tolist()), what
     assert repr(model).startswith("Stacking")
     assert model.fits_[0].model in clone(model).get_params()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "path", [p for p in FILES if p.stem not in HOLD_SCIKIT_LEARNS_MODELS], ids=lambda p: p.stem
+)
+def test_a_stored_stack_has_the_later_methods_or_says_why_not(path):
+    stack = dstack.load(path)
+    y = LABELS if hasattr(stack, "classes_") else AMOUNTS
+    np.testing.assert_array_equal(stack.slim().predict(X), stack.predict(X))
+    assert "stack" in stack.leaderboard(X=X, y=y).index
+    assert stack.predictions(X).notna().all(axis=None)
+    if stack.passthrough:
+        with pytest.raises(AttributeError, match=r"fitted by dstack 0\.1\.0"):
+            _ = stack.contributions_
+        with pytest.raises(ValueError, match="need the training rows"):
+            stack.predictions()
+        return
+    assert sum(stack.contributions_.values()) == pytest.approx(1)
+    assert stack.predictions().iloc[-1].notna().all()
+    if y is AMOUNTS:
+        low, high = stack.predict_interval(X, 0.8).T
+        assert np.mean((low <= y) & (y <= high)) > 0.7

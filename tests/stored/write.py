@@ -50,6 +50,7 @@ def models():
             "regressor-pool": regressor("pool", wrapped),
             "regressor-greedy": regressor("greedy", [*lines, ("x", Broken())], on_error="drop"),
             "regressor-auto": regressor("auto"),
+            "regressor-slim": regressor("pool").slim(),
             "regressor-dask": regressor("pool", wrapped, lazy[["a", "b"]], lazy["y"]),
         }
 
@@ -62,7 +63,7 @@ def answers(model):
         if hasattr(model, method)
     }
     return found | {
-        "leaderboard": model.leaderboard()["score"].tolist(),
+        "leaderboard": model.leaderboard()["score"].tolist() if hasattr(model, "oof_") else [],
         "feature_names": model.get_feature_names_out().tolist(),
     }
 

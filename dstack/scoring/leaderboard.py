@@ -1,0 +1,75 @@
+"""Compare models by predictions that they have already made."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from dstack.data.labels import Classes, check_values, codes_of
+from dstack.models.columns import Kind
+from dstack.scoring.predictions import Precomputed, for_model
+from dstack.scoring.scorer import Scorer, mean_and_std
+
+
+def by_fold_table(
+    scorer: Scorer,
+    by_fold: Mapping[str, tuple[Kind, Mapping[int, np.ndarray]]],
+    tests: Sequence[np.ndarray],
+    seconds: Mapping[str, float],
+    retired: Collection[str],
+) -> pd.DataFrame:
+    """Return a row per model, best first, from its columns for each fold that it has run."""
+    rows = []
+    for name, (kind, folds) in by_fold.items():
+        model = for_model(kind, scorer.metric.classes)
+        scores = [
+            scorer.score(repr(name), model, columns, tests[i])
+            for i, columns in folds.items()
+            if len(columns)
+        ]
+        rows.append((*mean_and_std(scores), seconds[name], len(folds), name in retired))
+    names = ["score", "std", "fit_seconds", "folds", "retired"]
+    table = pd.DataFrame(rows, pd.Index(by_fold, name="model"), names)
+    # A retired model's score is of other folds, so it is not ranked among the rest.
+    table = table.sort_values(["retired", "score"], ascending=[True, False], kind="stable")
+    return _named(table if retired else table[names[:3]], scorer)
+
+
+def new_rows_table(
+    scorer: Scorer, answers: Mapping[str, tuple[Precomputed, np.ndarray]]
+) -> pd.DataFrame:
+    """Return a row per model, best first, from its columns for all the scorer's rows."""
+    scores = [scorer.score(repr(name), *each, slice(None)) for name, each in answers.items()]
+    table = pd.DataFrame({"score": scores}, pd.Index(answers, name="model"))
+    return _named(table.sort_values("score", ascending=False, kind="stable"), scorer)
+
+
+def _named(table: pd.DataFrame, scorer: Scorer) -> pd.DataFrame:
+    table.attrs.update(scoring=scorer.name, positive=scorer.metric.positive)
+    return table
+
+
+def checked_target(y: Any, classes: Classes, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the target of new rows as values or class codes. `shape` is that of a training row."""
+    y = check_values(y) if classes is None else np.asarray(y.toarray() if sparse.issparse(y) else y)
+    y = y[:, 0] if not shape and y.shape[1:] == (1,) else y
+    if y.ndim == 0 or y.shape[1:] != shape:
+        wanted = f"{shape[0]} columns" if shape else "one value a row"
+        raise ValueError(f"y has the shape {y.shape}, and the stack was fitted on {wanted}.")
+    if isinstance(classes, list):
+        return np.column_stack([codes_of(*each) for each in zip(y.T, classes, strict=True)])
+    return y if classes is None else codes_of(y, classes)
+
+
+def correlation_table(errors: Mapping[str, np.ndarray], weight: np.ndarray | None) -> pd.DataFrame:
+    """Return the correlations of the models' errors; NaN for a model whose errors never vary."""
+    flat = np.array([each.ravel() for each in errors.values()])
+    weight = None if weight is None else weight.repeat(flat.shape[1] // len(weight))
+    covariance = np.atleast_2d(np.cov(flat, aweights=weight))
+    spread = np.sqrt(covariance.diagonal())
+    spread[spread == 0] = np.nan
+    return pd.DataFrame(covariance / np.outer(spread, spread), list(errors), list(errors))
