@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_regressor
 
 from dstack.combine.base import ClassCombiner, Combiner, ValueCombiner, sample_rows, weight_params
 from dstack.combine.corrected import CorrectedRegressor
@@ -45,7 +45,7 @@ class _Auto(Combiner):
         metric. Empty where there was nothing to choose by, or among.
     drifts_ : bool
         Whether the errors differ from one stretch of rows to the next. A candidate then has to
-        beat the default clearly.
+        beat the safe one clearly.
     parts_ : list
         The fitted estimators whose predictions are averaged.
     weights_ : ndarray of shape (n_models,)
@@ -128,10 +128,15 @@ class _Auto(Combiner):
         folds = dict(zip(candidates, np.transpose(by_fold), strict=True))
         self.losses_ = {name: float(np.average(folds[name], weights=masses)) for name in folds}
         self.drifts_ = drifts(tests, errors)
+        # The default is the safe choice only for its own loss. For another metric of values, the
+        # best of the linear candidates is.
+        linear = [name for name in candidates if not name.startswith("corrected")]
+        safe = linear if self._own_metric() is not None and is_regressor(self) else ["default"]
+        safest = min(safe, key=self.losses_.__getitem__)
         allowed = [
             name
             for name in candidates
-            if not self.drifts_ or name == "default" or surely_better(folds[name], folds["default"])
+            if not self.drifts_ or name == safest or surely_better(folds[name], folds[safest])
         ]
         self.choice_ = min(allowed, key=self.losses_.__getitem__)
 

@@ -23,8 +23,10 @@ def drifts(tests: Sequence[np.ndarray], errors: Sequence[np.ndarray]) -> bool:
     if not 1 < k < n or _share_between(tests) < _IN_ORDER:
         return False
     share = min(_share_between(errors), 1 - 1e-12)
-    # The F test of a one-way analysis of variance.
-    return bool(fdtrc(k - 1, n - k, share / (1 - share) * (n - k) / (k - 1)) < _CHANCE)
+    # The F test of a one-way analysis of variance. A fold is predicted from the others, whose
+    # chance offset is the opposite of its own, so the means lie k / (k - 1) times further apart.
+    ratio = share / (1 - share) * (n - k) / (k - 1) * ((k - 1) / k) ** 2
+    return bool(fdtrc(k - 1, n - k, ratio) < _CHANCE)
 
 
 def surely_better(losses: np.ndarray, default: np.ndarray) -> bool:

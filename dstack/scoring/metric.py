@@ -155,6 +155,20 @@ class Metric:
         return np.inf if np.isnan(score) else -score
 
 
+def scoring_for_codes(scoring: Any, classes: Classes, rarer: int) -> Any:
+    """Return the `scoring` for a stack inside another, which is given codes in place of `classes`.
+
+    A name whose positive class is the rarer one would take the code 1 for it.
+    """
+    if not isinstance(scoring, str) or not isinstance(classes, np.ndarray):
+        return scoring
+    metric = Metric.of(scoring, classes, rarer)
+    if metric.positive is None or metric.positive == classes[1]:
+        return scoring
+    function, method = _WITH_POSITIVE_CLASS[metric.name]
+    return metrics.make_scorer(function, response_method=method, pos_label=0)
+
+
 def scorer_name(name: str) -> str:
     """Return scikit-learn's name for a plain name or one of its own, and refuse any other."""
     known = [*PLAIN_NAMES, *metrics.get_scorer_names()]

@@ -27,6 +27,7 @@ from dstack.models.seeds import as_seed
 from dstack.plan import out_of_bag
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, draw_folds, is_time_ordered
+from dstack.scoring.metric import rarer_class, scoring_for_codes
 from dstack.scoring.scorer import check_scoring_suits
 from dstack.stacking import input_checks
 from dstack.stacking.parameters import Parameters, choose_method, is_stack
@@ -91,6 +92,7 @@ def prepare(
     final = parameters.final_estimator if own_final else parameters.default_final()
     final = prepare_model(final, "final_estimator", classes, random_state, y=given_y, final=True)
     _share_settings(final, parameters)
+    _keep_positive_class(final, y, classes)
     routes, split_route = fit_routes(parameters, final, set(metadata))
     folds = folds or draw_folds(
         parameters.cv,
@@ -112,6 +114,7 @@ def prepare(
         else:
             route = model_route(name, estimator, routes.get(name), metadata)
             estimator = prepare_model(estimator, name, classes, random_state, y=given_y)
+            _keep_positive_class(estimator, y, classes)
             model = replace(model, estimator=estimator, route=route)
         models.append(with_own_code(model, parameters))
     input_checks.check_shape(parameters, models, X)
@@ -183,6 +186,13 @@ def _share_settings(final: Any, parameters: Parameters) -> None:
             unset = [name for name in ("scheduler", "memory") if own[name] is None]
             unset += ["n_jobs"] if own["n_jobs"] == -1 else []
             layer.set_params(**{name: getattr(parameters, name) for name in unset})
+
+
+def _keep_positive_class(estimator: Any, y: np.ndarray, classes: Classes) -> None:
+    """Have the metric of any stack inside an estimator mean by the codes what it did by labels."""
+    if isinstance(classes, np.ndarray) and len(classes) == 2 and classes[1] != 1:
+        for layer in [part for _, part, _ in parts(estimator) if is_stack(part)]:
+            layer.scoring = scoring_for_codes(layer.scoring, classes, rarer_class(y, classes))
 
 
 def _may_take_nan(final: Any) -> bool:

@@ -7,6 +7,7 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 from dstack.combine.auto import AutoRegressor
+from dstack.combine.drift import drifts
 from tests.combine.support import KINDS, fitted, loss, output, predictions
 
 
@@ -102,3 +103,16 @@ def test_a_ridge_candidate_learns_from_a_bounded_sample_of_many_rows():
     tracemalloc.stop()
     assert peak < 1.5 * Z.nbytes
     assert auto.parts_[0].coef_ == pytest.approx([1, -1, 0, 0, 0, 0, 0, 0], abs=0.01)
+
+
+def drift_found(seed, offsets, k):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(size=60 * k) + np.repeat(offsets, 60)
+    tests = np.split(np.arange(len(y)), k)
+    return drifts(tests, [np.delete(y, test).mean() - y[test] for test in tests])
+
+
+@pytest.mark.parametrize("k", [2, 3, 5])
+def test_drift_is_found_where_it_is_and_seldom_elsewhere(k):
+    assert sum(drift_found(seed, np.zeros(k), k) for seed in range(300)) <= 2
+    assert all(drift_found(seed, np.linspace(0, 1.5, k), k) for seed in range(20))

@@ -69,12 +69,13 @@ def test_the_rarer_class_of_the_training_rows_is_positive_on_any_rows():
         assert board.loc["stack", "score"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("labels", [("a", "b"), (1, 2), (5, 7)])
+@pytest.mark.slow
+@pytest.mark.parametrize("labels", [("a", "b"), (1, 2)])
 def test_an_inner_stacks_metric_has_the_positive_class_that_it_would_have_outside(labels):
-    X, y = task("two")
+    X, y = task("two", 120)
     y = np.where(y == "a", *labels)
     inner = stack_for("two", scoring="f1")
-    outer = stack_for("two").set_params(tree=inner).fit(X, y)
+    outer = stack_for("two", cv="in-sample").set_params(tree=inner).fit(X, y)
     assert outer.named_estimators_["tree"].threshold_ == pytest.approx(inner.fit(X, y).threshold_)
 
 

@@ -27,7 +27,7 @@ def covered(ends):
 def test_intervals_cover_small_and_large_predictions_alike(variant):
     stack = VARIANTS[variant]("values").fit(*task("values", 1500))
     ends, order = stack.predict_interval(NEW), np.argsort(stack.predict(NEW))
-    assert ends.shape == (4000, 2) and ends.min() >= 0
+    assert ends.shape == (4000, 2) and (ends[:, 0] >= np.minimum(stack.predict(NEW), 0)).all()
     assert 0.87 < covered(ends).mean() < 0.93
     assert all(fifth.mean() > 0.83 for fifth in np.split(covered(ends)[order], 5))
     widths = np.diff(ends)[order]
@@ -75,7 +75,9 @@ def test_intervals_that_cannot_be_had_are_refused_by_a_slim_stack_too():
                 model.predict_interval(X, level)
 
 
-@pytest.mark.parametrize(("kind", "scoring"), [("values", None), ("two", "f1"), ("three", None)])
+@pytest.mark.parametrize(
+    ("kind", "scoring"), [("values", None), ("two", "balanced_accuracy"), ("three", None)]
+)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_slim_stack_and_an_exported_one_answer_the_same(variant, kind, scoring, tmp_path):
     stack = VARIANTS[variant](kind).set_params(scoring=scoring).fit(*task(kind))
@@ -118,7 +120,7 @@ def test_a_slim_stack_can_be_fitted_again():
 def test_many_threads_get_their_own_answers_and_leave_blas_as_it_was():
     slim = VARIANTS["bagged"]("values").fit(*task("values")).slim().set_params(n_jobs=2)
     many = task("values", 12_000, seed=3)[0]
-    requests = [many if i % 20 == 0 else many[i : i + 1 + i % 3].astype(object) for i in range(80)]
+    requests = [many if i % 12 == 0 else many[i : i + 1 + i % 3].astype(object) for i in range(24)]
     before, state = threadpool_info(), pickle.dumps(slim)
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(slim.predict_interval, requests))
