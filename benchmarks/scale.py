@@ -1,26 +1,23 @@
-"""Fit a stack on 6 GB of Parquet with two workers of 1 GB each, and on a tenth of it.
+"""Fit stacks on partitioned data, on real scheduler and worker processes with memory limits.
 
-The data is written to a temporary folder, and removed afterwards.
+The data is written to a temporary folder, and removed afterwards. Distributed boosters open ports
+on every interface, so their cases run in a network namespace.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import psutil
 from distributed import Client
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -28,7 +25,9 @@ from sklearn.linear_model import RidgeClassifier, SGDClassifier
 from sklearn.metrics import log_loss
 
 import dstack
-from benchmarks.cluster import MB, large, warm_cluster
+from benchmarks import boosters
+from benchmarks.boosters import LIMITED, peaks
+from benchmarks.cluster import MB, large
 from benchmarks.harness import (
     Run,
     Target,
@@ -39,6 +38,7 @@ from benchmarks.harness import (
     timed,
 )
 from tests.cluster_support import Cluster
+from tests.namespaces import isolated_host
 
 FEATURES = [f"x{i}" for i in range(100)]
 FILE_ROWS, FILES = 150_000, 100
@@ -72,26 +72,6 @@ def loss_of(stack: Any) -> float:
     """Return the log loss on rows that no file holds."""
     rows = make_rows(100_000, seed=FILES)
     return log_loss(rows["y"], stack.predict_proba(rows[FEATURES]))
-
-
-@contextmanager
-def peaks(pids: list[int]) -> Iterator[list[int]]:
-    """Keep the greatest resident memory of each process in the list that this gives."""
-    processes, most, over = (
-        [psutil.Process(pid) for pid in pids],
-        [0] * len(pids),
-        threading.Event(),
-    )
-
-    def watch() -> None:
-        while not over.wait(0.02):
-            most[:] = map(max, most, (process.memory_info().rss for process in processes))
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield most
-    finally:
-        over.set()
 
 
 def warm_up(path: str) -> None:
@@ -133,7 +113,7 @@ def parquet(options: Any) -> list[Target]:
             *("cost model, s", "worker's peak, MB", "client's peak, MB", "restarts", "log loss"),
         )
         for some in (paths[: max(1, n_files // 10)], paths):
-            with Cluster(WORKERS, options=("--memory-limit", "1GB", "--nanny")) as cluster:
+            with Cluster(WORKERS, options=LIMITED) as cluster:
                 runs.append(run := in_fresh_process(fit_files, cluster.address, some))
             size, fits = sum(map(os.path.getsize, some)), run["fits"]
             modelled = READS * run["read"] + sum(fits.values()) / WORKERS
@@ -159,26 +139,32 @@ def parquet(options: Any) -> list[Target]:
     ]
 
 
+def idle_rows(i: int) -> pd.DataFrame:
+    """Return a small partition."""
+    return pd.DataFrame(np.random.default_rng(i).random((50, 3)), columns=["a", "b", "y"])
+
+
 def partitions(options: Any) -> list[Target]:
     """Measure what a partition costs when it has next to no rows and the models do nothing."""
-    n = 20 if options.quick else 100
-    X, y = da.ones((20 * n, 2), chunks=20), da.ones(20 * n, chunks=20)
-    models = [
-        ("a", dstack.Incremental(Idle())),
-        ("b", dstack.Blockwise(Idle())),
-        ("c", dstack.Subsample(Idle(), 5 * n)),
-    ]
-    stack = dstack.StackingRegressor(models, DummyRegressor(), max_meta_rows=n)
-    with warm_cluster(WORKERS, 1):
-        stack.fit(X[:200], y[:200])
-        began, cpu = time.perf_counter(), time.process_time()
-        stack.fit(X, y)
-        seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
-    print_header("empty work", "seconds", "ms a partition", "of which the client's CPU, ms")
-    print_row(
-        f"{n} partitions", f"{seconds:.1f}", f"{1e3 * seconds / n:.0f}", f"{1e3 * cpu / n:.0f}"
+    print_header(
+        *("partitions", "one pass, s", "fit, s", "passes", "ms a partition", "client's CPU, ms")
     )
-    return []
+    models = [("a", dstack.Incremental(Idle())), ("b", dstack.Blockwise(Idle()))]
+    stack, targets = dstack.StackingRegressor(models, DummyRegressor()), []
+    with Cluster(WORKERS, options=LIMITED) as cluster, Client(cluster.address):
+        for n in (10, 40) if options.quick else (10, 400, 4000):
+            table = dd.from_map(idle_rows, range(n), meta=idle_rows(0)[:0])
+            one_pass = timed(table.map_partitions(len).compute)
+            cpu = time.process_time()
+            seconds = timed(stack.fit, table[["a", "b"]], table["y"])
+            cpu = time.process_time() - cpu
+            if n > 10:  # The first fit has the workers do their imports.
+                print_row(
+                    *(str(n), f"{one_pass:.1f}", f"{seconds:.1f}", f"{seconds / one_pass:.1f}"),
+                    *(f"{1e3 * seconds / n:.1f}", f"{1e3 * cpu / n:.1f}"),
+                )
+                targets.append(Target(f"plain passes, {n} partitions", seconds / one_pass, most=6))
+    return targets
 
 
 class Idle(DummyRegressor):
@@ -188,7 +174,12 @@ class Idle(DummyRegressor):
         return self.fit(X, y)
 
 
-CASES = {"parquet": parquet, "partitions": partitions, "large": large}
+CASES = {
+    "parquet": parquet,
+    "partitions": partitions,
+    "large": large,
+    **boosters.CASES,
+}
 
 
 def main() -> None:
@@ -196,9 +187,16 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--files", type=int, help=f"of 60 MB each; by default {FILES}")
     parser.add_argument("--quick", action="store_true", help="little data, as a check")
+    parser.add_argument("--isolated", action="store_true", help="the network is private already")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}: choose from {', '.join(CASES)}")
+    if not options.isolated and boosters.CASES.keys() & set(options.cases or CASES):
+        with isolated_host() as host:
+            command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--isolated"]
+            child = host.start(*command, env={"TMPDIR": tempfile.gettempdir()})
+            sys.stdout.writelines(child.stdout)
+            sys.exit(child.wait())
     options.files = options.files or (10 if options.quick else FILES)
     if options.quick:
         print("A quick run: these figures say nothing about the targets.")

@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ Key = Any
 Graph = dict[Any, Any]
 Keys = list[dict[str, Key]]
 """For each partition, the key of each collection's piece of it."""
+
+# Just under the size at which Dask warns of a large graph.
+_PARTITION_BYTES = 8 << 20
 
 LINE_UP = (
     "Take X, y, groups and weights as columns of one Dask DataFrame, after any filtering; give "
@@ -40,26 +43,31 @@ class Recipe:
 
     graph: Graph
     keys: dict[str, Key]
-    resident: tuple[Key, ...] = ()
+    persisted: tuple[Key, ...] = ()
     """The keys of values that live on a cluster. The caller has to supply those."""
+    check: Callable[[], None] | None = None
+    """Raises in a process that must not follow the recipe."""
 
     @classmethod
-    def of(cls, graph: Graph, keys: dict[str, Key]) -> Recipe:
+    def of(cls, graph: Graph, keys: dict[str, Key], check: Any = None) -> Recipe:
         """Keep of `graph` what these keys need."""
         needed = _upstream(graph, keys.values())
-        resident = tuple(key for key in needed if _is_future(graph.get(key)) or key not in graph)
-        return cls({key: graph[key] for key in needed if key not in resident}, keys, resident)
+        persisted = tuple(key for key in needed if _is_future(graph.get(key)) or key not in graph)
+        own = {key: graph[key] for key in needed if key not in persisted}
+        return cls(own, keys, persisted, check)
 
     def only(self, names: Iterable[str]) -> Recipe:
         """Return the recipe for some of the collections."""
-        return Recipe.of(self.graph, {name: self.keys[name] for name in names})
+        return Recipe.of(self.graph, {name: self.keys[name] for name in names}, self.check)
 
-    def __call__(self, *resident: Any) -> dict[str, Any]:
+    def __call__(self, *persisted: Any) -> dict[str, Any]:
         """Compute the pieces, in the calling thread."""
         import dask
         from dask.task_spec import DataNode
 
-        given = {key: DataNode(key, v) for key, v in zip(self.resident, resident, strict=True)}
+        if self.check is not None:
+            self.check()
+        given = {key: DataNode(key, v) for key, v in zip(self.persisted, persisted, strict=True)}
         values = dask.get(self.graph | given, list(self.keys.values()), callbacks=())
         if "pyarrow" in sys.modules:
             # Arrow's allocator keeps several times a partition's size, which Dask counts as used.
@@ -68,15 +76,15 @@ class Recipe:
 
 
 def take_apart(collections: Mapping[str, Any]) -> tuple[Graph, Keys, bool]:
-    """Return the joint graph, the partitions' keys, and whether the partitions are entangled.
+    """Return the joint graph, the partitions' keys, and whether the partitions share work.
 
-    They are if they share work, as after a shuffle. Such a graph must be computed once, as a whole.
+    They do after a shuffle, say. Such a graph must be computed once, as a whole.
     """
     whole = {name: by_rows(name, each) for name, each in collections.items()}
     # Dask's full optimisation is of no use here: it merges more partitions the fewer columns are
     # read, and gives X and y a shuffle each, so that they no longer line up.
     graph, keys = _joint(whole)
-    if _is_entangled(graph, keys):
+    if _share_work(graph, keys):
         return graph, keys, True
     simple = {name: c.simplify() if hasattr(c, "simplify") else c for name, c in whole.items()}
     if all(each.npartitions == len(keys) for each in simple.values()):
@@ -101,6 +109,23 @@ def spill(graph: Graph, keys: Sequence[Key], folder: str, threads: int) -> Graph
     writes = {path: Task(path, _write, TaskRef(key), path) for key, path in paths.items()}
     dask.threaded.get(graph | writes, list(writes), num_workers=threads)
     return {key: Task(key, _read, path) for key, path in paths.items()}
+
+
+def as_collection(X: Any) -> Any:
+    """Return a table, an array or a sparse matrix as a Dask collection, in the same order."""
+    import dask
+    import dask.array as da
+    import dask.dataframe as dd
+
+    if hasattr(X, "to_pandas"):
+        X = X.to_pandas()
+    elif not hasattr(X, "iloc"):
+        X = X.tocsr() if sparse.issparse(X) else np.asarray(X)
+    rows = max(1, X.shape[0] * _PARTITION_BYTES // max(1, n_bytes(X)))
+    if not hasattr(X, "iloc"):
+        return da.from_array(X, (rows, *X.shape[1:]), asarray=False)
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.from_pandas(X.reset_index(drop=True), chunksize=rows, sort=False)
 
 
 def header(X: Any) -> Any:
@@ -174,7 +199,7 @@ def _upstream(graph: Graph, keys: Iterable[Key]) -> dict[Key, None]:
     return found
 
 
-def _is_entangled(graph: Graph, keys: Keys) -> bool:
+def _share_work(graph: Graph, keys: Keys) -> bool:
     from dask.core import istask
     from dask.task_spec import DataNode
 

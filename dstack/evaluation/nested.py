@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dstack.data.partitions import is_lazy
 from dstack.evaluation.folds import nested_trainings
 from dstack.evaluation.verdict import Evaluation
 from dstack.models.columns import Kind
@@ -44,9 +43,11 @@ def evaluate(
     stack : StackingClassifier or StackingRegressor
         Fitted or not; it is left as it is. All its parameters apply.
     X, y, groups, sample_weight
-        As for `fit`, in memory. The weights apply to the scores too.
+        As for `fit`. The weights apply to the scores too. Of Dask collections, a sample of at most
+        `max_meta_rows` rows is scored.
     scoring : str or scorer, optional
-        As for `leaderboard`. A scorer is given held-out predictions in place of X.
+        By default the stack's own `scoring`. It changes how the stacks are scored, and not how
+        they are fitted. A scorer is given held-out predictions in place of X.
 
     Returns
     -------
@@ -64,11 +65,16 @@ def evaluate(
     ['ridge', 'knn', 'stack']
     """
     metadata = {"groups": groups, "sample_weight": sample_weight}
-    _check_arguments(stack, X)
+    _check_stack(stack)
     with stack._prepared(X, y, metadata) as problem:
         _check_problem(problem)
+        if problem.partitioned:
+            from dstack.evaluation.partitioned import nest_partitioned
+
+            problem, trainings = nest_partitioned(problem)
+        else:
+            trainings = nested_trainings(problem)
         scorer = _scorer(problem, problem.parameters.scoring if scoring is None else scoring)
-        trainings = nested_trainings(problem)
         # Every base model is scored on the outer folds, even where a stack's race retires it.
         outer = [(model, each.whole) for model in problem.models for each in trainings]
         trained = stack._train(problem, trainings, also=outer)
@@ -93,25 +99,20 @@ def evaluate(
     return Evaluation(table, pd.Series(picks), overlap, scorer.name)
 
 
-def _check_arguments(stack: Any, X: Any) -> None:
+def _check_stack(stack: Any) -> None:
     if not isinstance(stack, BaseStacking):
         kind = f"{type(stack).__module__}.{type(stack).__name__}"
         raise TypeError(
             f"evaluate takes dstack's StackingClassifier or StackingRegressor, got {kind}. Steps "
             "that come before the stack belong in its base models' pipelines."
         )
-    if is_lazy(X):
-        raise TypeError(
-            "evaluate takes data that is in memory, got a Dask collection. Compute a sample of "
-            "its rows, and evaluate on that."
-        )
 
 
 def _check_problem(problem: Problem) -> None:
     if not problem.folds:
         raise ValueError(
-            f"evaluate needs held-out rows, and cv={problem.parameters.cv!r} has no folds. Use a number or a "
-            "splitter as cv."
+            f"evaluate needs held-out rows, and cv={problem.parameters.cv!r} has no folds. Use a "
+            "number or a splitter as cv."
         )
     if any(model.name == "stack" for model in problem.models):
         raise ValueError("'stack' names the stack's own scores. Give that base model another name.")

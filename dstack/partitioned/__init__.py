@@ -1,11 +1,16 @@
-"""Plans for data that is spread over the partitions of Dask collections.
+"""Plans for data that is held in the partitions of Dask collections.
 
-sources   a recipe for each partition; shuffled data is computed once and kept
-survey    the first pass: lengths, sizes, classes, content digests
-cuts      which rows of a partition each fold learns from
-layout    folds and the level-2 sample laid over the partitions: a `Partitioned`, which stands for X
-bodies    what the jobs do
-passes    the reads of one pass, and the bound on reading ahead
-build     the plan
-alone     the same for one wrapper outside a stack
+sources       a recipe for each partition, and the jobs that read runs of partitions
+scan          the first pass: lengths, sizes, classes, content digests
+cuts          which rows of a partition each fold learns from
+sampling      samples that keep every class
+time_folds    folds in the order of a time column
+piecewise     what a wrapper implements to be fitted a partition at a time
+layout        the folds and the level-2 sample, by partition: a `Partitioned`, which takes X's place
+bodies        what the jobs do
+callers_code  checks that the user's own code acts alike on every worker
+passes        the reads of one pass, and the bound on reading ahead
+build         the plan
+prepare       from the arguments of `fit` to a scan; the fit of one wrapper outside a stack
+boosters      LightGBM and XGBoost fitted on all the workers at once
 """

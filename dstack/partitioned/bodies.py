@@ -1,7 +1,8 @@
-"""The bodies of the jobs that fit a wrapped model piece by piece. Nothing here knows of Dask.
+"""The bodies of the jobs that fit a model a partition at a time. Nothing here knows of Dask.
 
-One job does a model's work on a partition for all its splits. It never changes a model that it is
-given, so it can be run again.
+One job does a model's work on a run of partitions for all its splits. It never changes a model that
+it is given, so it can be run again. Values that are per partition travel in dicts, by the
+partition's number, so that no result depends on how the partitions were divided into runs.
 """
 
 from __future__ import annotations
@@ -19,17 +20,17 @@ from sklearn import config_context
 
 from dstack.data.labels import Classes, check_values, codes_of
 from dstack.data.partitions import concatenate
-from dstack.data.rows import take, take_metadata
-from dstack.models.cloning import fresh
+from dstack.data.rows import n_rows, take
 from dstack.models.columns import Seen, align, to_columns
-from dstack.models.relabel import narrow
+from dstack.models.parts import fresh
+from dstack.models.relabel import narrow, renumber
 from dstack.models.threads import capped, within_limit
-from dstack.partitioned.layout import Part, strata_of
+from dstack.partitioned.callers_code import Steps, take_probe, verify
+from dstack.partitioned.layout import FoldId, Layout, strata_of
+from dstack.partitioned.piecewise import leading_steps
 from dstack.partitioned.sampling import first_of_each
-from dstack.plan.fit import Model, OnlyClass, Result, Target, check_finite
-
-FoldId = Any
-"""A split's `fold`: a number, or None for the refit."""
+from dstack.plan.fit import Model, Result, Target, checked
+from dstack.plan.probe import Probe
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +43,24 @@ class Block:
 
 
 @dataclass
-class Learner:
+class Timed:
     """One split's copy of a model, or its predictions, and the time that it has taken so far."""
 
     value: Any
     seconds: float = 0.0
+    probe: Probe | None = None
+    """What the user's own code answered where it first ran; see `callers_code`."""
 
 
-Learners = dict[FoldId, Learner]
+Blocks = Mapping[int, Block]
+ByFold = dict[FoldId, Timed]
+Folds = Mapping[int, Sequence[FoldId]]
+"""For each partition's number, the splits that learn from it."""
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
-    """A model, and what it has to know of its splits."""
+class Trainer:
+    """Fits copies of a model, given the classes that each split's training rows have."""
 
     model: Model
     seen: Mapping[FoldId, Seen]
@@ -63,31 +69,45 @@ class Course:
     coded: bool = True
     """Whether the model is to know classes by their codes, as in a stack."""
 
-    def begin(self, fold: FoldId) -> Learner:
-        """Return an unfitted copy."""
+    def unfitted(self, fold: FoldId) -> Any:
+        """Return a copy of the model for one split."""
         estimator = fresh(self.model.estimator)
         if isinstance(seen := self.seen[fold], np.ndarray) and self.classes is not None:
             narrow(estimator, seen, np.arange(len(self.classes)))
-        return Learner(estimator)
+        return estimator
 
-    def teach(self, learner: Learner, fold: FoldId, block: Block, *, sample: bool = False) -> None:
-        """Show a learner its training rows of a block."""
-        rows, estimator = block.trains[fold], learner.value
-        y, classes = take(block.target.y, rows), self.classes
+    def arguments(self, fold: FoldId, block: Block) -> tuple[Any, np.ndarray, Any, dict[str, Any]]:
+        """Return a split's training rows of a block: X, y, the classes of y, and the keywords."""
+        rows, classes = block.trains[fold], self.classes
+        y, keywords = take(block.target.y, rows), block.target.routed(self.model.route, rows)
         if isinstance(seen := self.seen[fold], np.ndarray):
-            y, classes = np.searchsorted(seen, y), seen
+            (y, keywords), classes = renumber(y, keywords, seen), seen
         if isinstance(classes, np.ndarray):
             y, classes = (y, np.arange(len(classes))) if self.coded else (classes[y], classes)
-        keywords = block.target.routed(self.model.route, rows)
-        with self.working(learner, fold), capped(estimator):
-            if sample:
-                estimator._fit_sample(take(block.X, rows), y, **keywords)
-            else:
-                labels = None if self.model.kind == "value" else classes
-                estimator._fit_part(take(block.X, rows), y, labels, **keywords)
+        return take(block.X, rows), y, None if self.model.kind == "value" else classes, keywords
+
+    def fit_partition(self, learner: Timed, fold: FoldId, block: Block) -> Timed:
+        """Fit a wrapper, in place, on its training rows of a partition."""
+        X, y, classes, keywords = self.arguments(fold, block)
+        with self.timing(learner, fold), capped(learner.value):
+            learner.value._fit_partition(X, y, classes, **keywords)
+        return learner
+
+    def probe(self, timed: Timed, X: Any, steps: Steps | None = None) -> None:
+        """Probe the model, or only its first `steps`, if it has the user's code and no probe."""
+        if self.model.own_code is not None and timed.probe is None:
+            asked = (timed.value, self.model.method) if steps is None else (steps, "predict")
+            with config_context(**self.config):
+                timed.probe = take_probe(*asked, X)
+
+    def verify(self, timed: Timed) -> Timed:
+        """Return a model from an earlier job, if it answers here as it did there."""
+        with config_context(**self.config):
+            verify(timed.probe)
+        return timed
 
     @contextmanager
-    def working(self, learner: Learner, fold: FoldId) -> Iterator[None]:
+    def timing(self, timed: Timed, fold: FoldId) -> Iterator[None]:
         """Time some work, and say in any error which split it was for."""
         clock = time.perf_counter()
         try:
@@ -96,43 +116,58 @@ class Course:
         except Exception as error:
             error.add_note("In the fit on all rows." if fold is None else f"In fold {fold}.")
             raise
-        learner.seconds += time.perf_counter() - clock
+        timed.seconds += time.perf_counter() - clock
 
 
-def read_block(part: Part, common: Target, pieces: Mapping[str, Any]) -> Block:
+def read_block(
+    layout: Layout, fold_ids: Sequence[FoldId], common: Target, pieces: Mapping[str, Any]
+) -> Block:
     """Return a partition. `common` has the classes, and the metadata that is not per row."""
-    X, labels = part.partition.rows(pieces), part.partition.labels(pieces)
+    X, labels = layout.partition.rows(pieces), layout.partition.labels(pieces)
     y, classes = labels.pop("y"), common.classes
     if isinstance(classes, list):
         y = np.column_stack([codes_of(*each) for each in zip(y.T, classes, strict=True)])
     else:
         y = check_values(y) if classes is None else codes_of(y, classes)
     trains: dict[FoldId, np.ndarray | slice] = {None: slice(None)}
-    for fold, rows in enumerate(part.cut.trains(strata_of(y, classes), labels.get("groups"))):
+    found = layout.cut.trains(strata_of(y, classes), labels.get("groups"))
+    for fold, rows in zip(fold_ids, found, strict=True):
         everything = len(rows) == len(y) and bool((np.diff(rows) == 1).all())
         trains[fold] = slice(None) if everything else rows
     return Block(X, replace(common, y=y, metadata={**common.metadata, **labels}), trains)
 
 
-def read_sampled(part: Part, pieces: Mapping[str, Any]) -> Any:
+def read_sampled(layout: Layout, pieces: Mapping[str, Any]) -> Any:
     """Return the rows of a partition that level 2 learns from."""
-    X = part.partition.rows(pieces)
-    return X if len(part.sampled) == part.partition.length else take(X, part.sampled)
+    return layout.partition.rows(pieces, layout.sampled)
 
 
-def join_sampled(*pieces: Any) -> Any:
+def in_order(*runs: Mapping[int, Any]) -> list[Any]:
+    """Return the values of several runs, in the order of their partitions."""
+    found = {number: value for run in runs for number, value in run.items()}
+    return [found[number] for number in sorted(found)]
+
+
+def join_sampled(*runs: Mapping[int, Any]) -> Any:
     """Return the sampled rows of several partitions as one table."""
-    return concatenate(pieces)
+    return concatenate(in_order(*runs))
 
 
-def join_rows(*blocks: Block) -> Any:
+def join_rows(*runs: Blocks) -> Any:
     """Return X as one table."""
-    return concatenate([block.X for block in blocks])
+    return concatenate([block.X for block in in_order(*runs)])
 
 
-def draw(quotas: Mapping[FoldId, np.ndarray], seed: Sequence[int], block: Block) -> Block:
-    """Draw each split's sample. All follow one order, so most of their rows are the same ones."""
+def draw(
+    seed: int, quotas: Mapping[int, tuple[int, Mapping[FoldId, np.ndarray]]], blocks: Blocks
+) -> Blocks:
+    """Draw each split's sample. `quotas` has each partition's own seed, and its rows by class."""
+    return {i: _draw(blocks[i], own, (seed, place)) for i, (place, own) in quotas.items()}
+
+
+def _draw(block: Block, quotas: Mapping[FoldId, np.ndarray], seed: Sequence[int]) -> Block:
     target, n = block.target, len(block.target.y)
+    # All the splits follow one order, so most of their rows are the same ones.
     strata, order = strata_of(target.y, target.classes), np.random.default_rng(seed).permutation(n)
     drawn = {}
     for fold, quota in quotas.items():
@@ -140,12 +175,13 @@ def draw(quotas: Mapping[FoldId, np.ndarray], seed: Sequence[int], block: Block)
         allowed[block.trains[fold]] = True
         drawn[fold] = first_of_each(strata, order[allowed[order]], quota)
     rows = np.unique(np.concatenate(list(drawn.values())))
-    own = replace(target, y=target.y[rows], metadata=take_metadata(target.metadata, rows, n))
-    return Block(take(block.X, rows), own, {f: np.searchsorted(rows, d) for f, d in drawn.items()})
+    trains: dict[FoldId, Any] = {fold: np.searchsorted(rows, own) for fold, own in drawn.items()}
+    return Block(take(block.X, rows), target.take(rows), trains)
 
 
-def join_samples(per_row: Sequence[str], *blocks: Block) -> Block:
+def join_samples(per_row: Sequence[str], *runs: Blocks) -> Block:
     """Put together the samples that were drawn from the partitions."""
+    blocks = in_order(*runs)
     targets = [block.target for block in blocks]
     columns = {name: np.concatenate([t.metadata[name] for t in targets]) for name in per_row}
     y = np.concatenate([target.y for target in targets])
@@ -155,79 +191,101 @@ def join_samples(per_row: Sequence[str], *blocks: Block) -> Block:
         for fold in blocks[0].trains
     }
     target = replace(targets[0], y=y, metadata={**targets[0].metadata, **columns})
-    return Block(join_rows(*blocks), target, trains)
+    return Block(join_rows(*runs), target, trains)
 
 
-def fit_sample(course: Course, fold: FoldId, sample: Block) -> Learners:
-    """Show one split its sample."""
-    learner = course.begin(fold)
-    course.teach(learner, fold, sample, sample=True)
+def fit_sample(trainer: Trainer, fold: FoldId, sample: Block) -> ByFold:
+    """Fit a wrapper on one split's sample."""
+    learner = Timed(trainer.unfitted(fold))
+    X, y, _, keywords = trainer.arguments(fold, sample)
+    with trainer.timing(learner, fold), capped(learner.value):
+        learner.value._fit_sample(X, y, **keywords)
+    unfinished = learner.value._reading().passes
+    steps = Steps(leading_steps(learner.value.estimator_)) if unfinished else None
+    trainer.probe(learner, sample.X, steps)
     return {fold: learner}
 
 
-def fit_next(course: Course, folds: Sequence[FoldId], block: Block, *before: Learners) -> Learners:
-    """Show a partition to the splits that learn from it, and pass the others on as they are."""
+def fit_next(trainer: Trainer, folds: Folds, blocks: Blocks, *before: ByFold) -> ByFold:
+    """Go on fitting the splits that learn from a run, and pass the others on as they are."""
     learners = dict(ChainMap(*before))
-    for fold in folds:
-        learners[fold] = copy.deepcopy(learners[fold]) if fold in learners else course.begin(fold)
-        course.teach(learners[fold], fold, block)
+    for fold in {fold for own in folds.values() for fold in own}:
+        begun = trainer.verify(learners.get(fold) or Timed(trainer.unfitted(fold)))
+        learner = learners[fold] = replace(begun, value=copy.deepcopy(begun.value))
+        for block in (blocks[number] for number, own in folds.items() if fold in own):
+            trainer.fit_partition(learner, fold, block)
+        trainer.probe(learner, block.X)
     return learners
 
 
-def fit_apart(course: Course, folds: Sequence[FoldId], block: Block) -> Learners:
-    """Fit a new copy on a partition: a single one for all the splits that have the whole of it."""
-    alike: dict[Any, list[FoldId]] = {}
-    for fold in folds:
-        whole = isinstance(block.trains[fold], slice) and course.seen[fold] is None
-        alike.setdefault("whole" if whole else fold, []).append(fold)
-    learners: Learners = {}
-    for same in alike.values():
-        learner = course.begin(same[0])
-        course.teach(learner, same[0], block)
-        learners |= {fold: Learner(learner.value, learner.seconds / len(same)) for fold in same}
-    return learners
-
-
-def merge(course: Course, folds: Sequence[FoldId], *apart: Learners) -> Learners:
-    """Join each split's copies."""
-    learners = {}
-    for fold in folds:
-        copies = [each[fold] for each in apart if fold in each]
-        merged = course.begin(fold).value._merge([each.value for each in copies])
-        learners[fold] = Learner(merged, sum(each.seconds for each in copies))
-    return learners
-
-
-def as_they_are(estimators: Mapping[FoldId, Any]) -> Learners:
-    """Return models that have nothing to learn."""
-    return {fold: Learner(estimator) for fold, estimator in estimators.items()}
-
-
-def only_class() -> OnlyClass:
-    """Return the stand-in for a model whose training rows are all of one class."""
-    return OnlyClass().fit(None, None)
-
-
-def predict(course: Course, tests: Mapping[FoldId, Any], X: Any, *fitted: Learners) -> Learners:
-    """Return each split's columns for its test rows among the sampled rows of a batch."""
-    model, learners, found = course.model, ChainMap(*fitted), {}
-    for fold, rows in tests.items():
-        found[fold] = Learner(None)
-        with course.working(found[fold], fold):
-            output = getattr(within_limit(learners[fold].value), model.method)(take(X, rows))
-            output = align(output, model.method, course.seen[fold], course.classes)
-            columns = to_columns(output, model.method, course.classes)
-            found[fold].value = check_finite(model, columns)
+def fit_copies(trainer: Trainer, folds: Folds, blocks: Blocks) -> dict[int, ByFold]:
+    """Fit new copies on each partition: a single one for all the splits that have all its rows."""
+    found: dict[int, ByFold] = {}
+    for number, own in folds.items():
+        block, found[number] = blocks[number], {}
+        whole = [f for f in own if isinstance(block.trains[f], slice) and trainer.seen[f] is None]
+        for same in filter(None, [whole, *([fold] for fold in own if fold not in whole)]):
+            fitted = trainer.fit_partition(Timed(trainer.unfitted(same[0])), same[0], block)
+            found[number] |= dict.fromkeys(same, Timed(fitted.value, fitted.seconds / len(same)))
+    trainer.probe(found[number][own[0]], block.X)
     return found
 
 
-def finish(fold: FoldId, seen: Seen, keep: bool, fitted: Learners, *predicted: Learners) -> Result:
-    """Return one split's result, as a fit in a single job would."""
-    pieces = [each[fold] for each in predicted]
-    return Result(
-        columns=np.concatenate([piece.value for piece in pieces]) if pieces else None,
-        estimator=fitted[fold].value if keep else None,
-        seen=seen,
+def merge(trainer: Trainer, folds: Sequence[FoldId], *runs: Mapping[int, ByFold]) -> ByFold:
+    """Join each split's copies."""
+    learners, by_partition = {}, in_order(*runs)
+    probed = [trainer.verify(t) for each in by_partition for t in each.values() if t.probe]
+    probe = probed[0].probe if probed else None
+    for fold in folds:
+        copies = [each[fold] for each in by_partition if fold in each]
+        merged = trainer.unfitted(fold)._merge([each.value for each in copies])
+        learners[fold] = Timed(merged, sum(each.seconds for each in copies), probe)
+    return learners
+
+
+def as_they_are(estimators: Mapping[FoldId, Any]) -> ByFold:
+    """Return models that have nothing to learn."""
+    return {fold: Timed(estimator) for fold, estimator in estimators.items()}
+
+
+def predict(trainer: Trainer, tests: Mapping[FoldId, Any], X: Any, *fitted: ByFold) -> ByFold:
+    """Return each split's columns for its test rows among the sampled rows of a batch.
+
+    `tests` has each split's positions in the batch, and the keywords for predicting them.
+    """
+    model, learners, found = trainer.model, ChainMap(*fitted), {}
+    for fold, (rows, keywords) in tests.items():
+        learner, held = replace(trainer.verify(learners[fold])), take(X, rows)
+        found[fold] = Timed(None)
+        if learner.probe is None:  # No job has fitted it, as with cv="prefit".
+            trainer.probe(learner, held)
+            found[fold].probe = learner.probe and learner.probe | {"estimator": None}
+        with trainer.timing(found[fold], fold):
+            output = getattr(within_limit(learner.value), model.method)(held, **keywords)
+            output = align(output, model.method, trainer.seen[fold], trainer.classes)
+            columns = to_columns(output, model.method, trainer.classes, n_rows(held))
+            found[fold].value = checked(model, columns)
+    return found
+
+
+def finish(
+    trainer: Trainer, fold: FoldId, keep: bool, order: Any, fitted: ByFold, *predicted: ByFold
+) -> Result:
+    """Return one split's result, as a fit in a single job would.
+
+    The predictions are of ascending rows, and `order` puts them in that of the split's test rows.
+    """
+    learner, pieces = fitted[fold], [each[fold] for each in predicted]
+    result = Result(
+        columns=np.concatenate([piece.value for piece in pieces])[order] if pieces else None,
+        estimator=learner.value if keep else None,
+        seen=trainer.seen[fold],
         tokens=[],
-        seconds=fitted[fold].seconds + sum(piece.seconds for piece in pieces),
+        seconds=learner.seconds + sum(piece.seconds for piece in pieces),
     )
+    if learner.probe is not None:
+        result["probe"] = learner.probe
+    for probe in (piece.probe | {"estimator": learner.value} for piece in pieces if piece.probe):
+        trainer.verify(Timed(None, probe=probe))
+        result["probe"] = probe
+    return result

@@ -1,19 +1,22 @@
-"""Lay out the jobs for some (model, split) pairs whose rows are spread over partitions.
+"""Lay out the jobs for some (model, split) pairs whose rows are held in partitions.
 
-    a plain model    partitions -> one table -> the jobs of a fit in memory
-    a sample         partitions -> draws -> the sample -> a fit per split
-    in turn          each partition, with the model so far -> the model after it
-    apart            each partition -> a copy; the copies -> their union
-    then, if wrapped the sampled rows, in batches -> predictions -> a result per split
+    a plain model   partitions -> one table -> the jobs of a fit in memory
+    on a sample     partitions -> draws -> the sample -> a fit per split
+    in sequence     each partition, with the model so far -> the model after it
+    copies          each partition -> a copy; the copies -> their union
+    a booster       a fit per split on all the workers, which the client drives
+    then, for all but plain models
+                    the sampled rows, in batches -> predictions -> a result per split
 
 Models share a pass wherever they can. Under a deadline each has its own, since a slow model holds
-a shared pass back.
+a shared pass back. Each round of a race has its own pass for predicting, so that the round can be
+judged before the later folds are fitted.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from graphlib import TopologicalSorter
@@ -23,249 +26,346 @@ import numpy as np
 
 from dstack.engine.job import Job, Plan
 from dstack.partitioned import bodies
-from dstack.partitioned.bodies import Course, FoldId
-from dstack.partitioned.layout import Part, Partitioned
+from dstack.partitioned.bodies import Trainer
+from dstack.partitioned.boosters import libraries
+from dstack.partitioned.boosters.estimators import spans_cluster
+from dstack.partitioned.layout import FoldId, Partitioned
 from dstack.partitioned.passes import Pass
 from dstack.partitioned.piecewise import Piecewise, Reading
 from dstack.partitioned.sampling import quotas
-from dstack.partitioned.sources import reading
+from dstack.partitioned.sources import Reads, read_job
 from dstack.plan.build import ROWS, Pair, build_plan, job_key
-from dstack.plan.fit import Model, Target
+from dstack.plan.fit import Model, OnlyClass, Target
 from dstack.plan.folds import Split
 
-# A model that takes partitions in turn works on one, while the next two are being read.
-_IN_TURN_WINDOW = 3
-# A fold may leave a sliver of a partition, from which no copy of a model could learn.
-_SLIVER = 0.1
+# A model that takes partitions in sequence works on one run, while the next two are being read.
+_SEQUENCE_WINDOW = 3
+# A fold may leave only a few rows of a partition, from which no copy of a model could learn.
+_LEAST_SHARE_FOR_A_COPY = 0.1
+# Small partitions are predicted together up to this many rows, as each call has a cost.
+_BATCH_ROWS = 50_000
+# A model's jobs fail together, but for those of only some splits: a race may never need those.
+_APART: dict[str, Any] = {"failure_group": None}
 
 
-def plan_partitioned(
-    pairs: Sequence[Pair], X: Partitioned, target: Target, *, coded: bool = True
-) -> Plan:
-    """Return a plan with one gathered job per pair. `target` and the splits are the sample's."""
-    by_model: dict[Model, list[Split]] = {}
-    plain = []
-    for model, split in pairs:
-        if X.prefit or isinstance(model.estimator, Piecewise):
-            by_model.setdefault(model, []).append(split)
-        else:
-            plain.append((model, split))
-    readings = {m: Reading() if X.prefit else m.estimator._reading() for m in by_model}
-    builder = _Builder(X, target, list(readings.values()), coded=coded)
-    for model, splits in by_model.items():
-        builder.add_wrapped(model, splits, readings[model])
+def reading_of(estimator: Any) -> Reading | None:
+    """Return how a model reads partitions, or None if it needs its rows in one table."""
+    if isinstance(estimator, Piecewise):
+        return estimator._reading()
+    return libraries.reading_of(estimator) if spans_cluster(estimator) else None
+
+
+def plan_partitioned(pairs: Mapping[Pair, int], X: Partitioned, target: Target) -> Plan:
+    """Return a plan with one gathered job per pair. `target` and the splits are the sample's.
+
+    `pairs` has the priority of each. No pair waits for the fit of one with another priority,
+    unless one pass fits both.
+    """
+    splits: dict[Model, dict[Split, int]] = {}
+    for (model, split), priority in pairs.items():
+        splits.setdefault(model, {})[split] = priority
+    readings = {m: Reading() if X.prefit else reading_of(m.estimator) for m in splits}
+    piecewise = {model: reading for model, reading in readings.items() if reading is not None}
+    builder = _Builder(X, target, list(piecewise.values()))
+    for model, reading in piecewise.items():
+        builder.add_piecewise(model, splits[model], reading)
+    plain = [(model, split) for model, split in pairs if model not in piecewise]
     inputs = builder.add_plain(plain) if plain else {}
-    return X.survey.sources.plan(builder.jobs(), inputs)
+    return X.scan.sources.plan(builder.jobs(), inputs)
 
 
 class _Builder:
-    def __init__(
-        self, X: Partitioned, target: Target, readings: list[Reading], *, coded: bool
-    ) -> None:
-        self._X, self._target, self._coded = X, target, coded
-        first = X.parts[0].partition
+    def __init__(self, X: Partitioned, target: Target, readings: list[Reading]) -> None:
+        self._X, self._target = X, target
+        self._layouts = {each.partition.number: each for each in X.layouts}
+        self._numbers = list(self._layouts)
+        self._slots = X.scan.capacity.slots
+        first = X.layouts[0].partition
         self._per_row = [name for name in (*first.given, *first.unknown) if name != "y"]
         constants = {k: v for k, v in target.metadata.items() if k not in self._per_row}
         self._common = replace(target, y=target.y[:0], metadata=constants)
-        self._counts = np.array([part.counts for part in X.parts])
         self._batches = _batches(X)
-        self._share = X.survey.settings.deadline is None
+        self._share = X.scan.settings.deadline is None
         # Drawn here, so that a job gives the same again, and the unseeded can share their reads.
         self._unseeded = int(np.random.default_rng().integers(2**31))
         self._passes: dict[Any, Pass] = {}
         self._jobs: list[Job] = []
-        # Work in any order can ride along with work in turn, where that leaves no worker idle.
-        chains = [each for each in readings if each.passes]
-        rides = self._share and X.slots <= _IN_TURN_WINDOW and all(not c.sample for c in chains)
-        self._host = chains[0] if chains and rides else None
+        # Models that take partitions in any order can share the pass of one that has its own
+        # order. That pass holds few partitions at a time, so it keeps only a few threads busy.
+        ordered = [each for each in readings if each.passes]
+        few = self._slots <= _SEQUENCE_WINDOW and not any(each.sample for each in ordered)
+        self._shared_order = ordered[0] if ordered and few and self._share else None
 
     def jobs(self) -> list[Job]:
         """Return all the jobs, each after those that it waits for."""
         todo = [*(job for each in self._passes.values() for job in each.jobs()), *self._jobs]
-        return _in_order(todo)
+        by_key = {job.key: job for job in todo}
+        graph = {job.key: [k for k in (*job.needs, *job.after) if k in by_key] for job in todo}
+        return [by_key[key] for key in TopologicalSorter(graph).static_order()]
 
     def add_plain(self, pairs: list[Pair]) -> dict[str, Any]:
         """Add the models that need their rows in one table. Return the inputs of their jobs."""
-        assert self._X.whole is not None
-        (target, folds), indices = self._X.whole, self._X.indices
+        everything, indices = self._X.all_rows, self._X.indices
+        assert everything is not None
 
-        def widened(split: Split) -> Split:
-            train = split.train if split.fold is None else folds[split.fold][0]  # type: ignore[index]
-            return replace(
-                split, train=train, test=None if split.test is None else indices[split.test]
-            )
+        def among_all_rows(split: Split) -> Split:
+            train = split.train if split.fold is None else everything.trains[split.fold]
+            test = None if split.test is None else indices[split.test]
+            return replace(split, train=train, test=test)
 
-        splits = {split: widened(split) for split in dict.fromkeys(split for _, split in pairs)}
-        plan = build_plan([(model, splits[split]) for model, split in pairs], None, target)
+        splits = {split: among_all_rows(split) for split in dict.fromkeys(s for _, s in pairs)}
+        plan = build_plan([(m, splits[split]) for m, split in pairs], None, everything.target)
         source = self._any_order("__table")
-        keys = [source.key(step) for step in self._steps(source)]
-        self._add(ROWS, bodies.join_rows, keys, "__table")
-        self._jobs += plan.jobs
+        keys = [source.read(step, run) for step, run in enumerate(source.runs)]
+        self._jobs += [
+            Job(ROWS, bodies.join_rows, tuple(keys), "__table", gather=False),
+            *plan.jobs,
+        ]
         return {key: value for key, value in plan.inputs.items() if key != ROWS}
 
-    def add_wrapped(self, model: Model, splits: list[Split], wants: Reading) -> None:
-        """Add the jobs of a model that never has all its rows at once."""
+    def add_piecewise(self, model: Model, splits: Mapping[Split, int], reading: Reading) -> None:
+        """Add the jobs of a model that never has all its rows in one place."""
         seen = {split.fold: self._seen(model, split.fold) for split in splits}
-        course = Course(model, seen, self._target.classes, self._target.config, self._coded)
-        ready = {f: bodies.only_class() for f, s in seen.items() if s is not None and len(s) == 1}
+        trainer = Trainer(
+            model, seen, self._target.classes, self._target.config, self._target.coded
+        )
+        single = [fold for fold, codes in seen.items() if codes is not None and len(codes) == 1]
+        ready = dict.fromkeys(single, OnlyClass().fit(None, None))
         ready |= dict.fromkeys(seen, model.estimator) if self._X.prefit else {}
         fitted: dict[FoldId, str] = {}
         if folds := [fold for fold in seen if fold not in ready]:
-            if wants.sample is not None:
-                fitted = self._on_sample(course, folds, wants)
-            if wants.passes:
-                fitted = dict.fromkeys(folds, self._in_turn(course, folds, wants, fitted))
-            if wants.apart:
-                fitted = dict.fromkeys(folds, self._apart(course, folds))
+            fitted = self._fits(trainer, folds, reading)
         if ready:
-            body = partial(bodies.as_they_are, ready)
-            fitted |= dict.fromkeys(ready, self._add(f"{model.name}__ready", body, [], model.name))
-        predicted = self._predictions(course, splits, fitted)
-        for split in splits:
-            finish = partial(bodies.finish, split.fold, seen[split.fold], split.keep)
-            needs = (fitted[split.fold], *predicted[split.fold])
-            self._jobs.append(Job(job_key(model, split), finish, needs, model.name))
+            key = self._add(model, "ready", partial(bodies.as_they_are, ready), [], **_APART)
+            fitted |= dict.fromkeys(ready, key)
+        rows = np.arange(len(self._X.indices))
+        for priority in set(splits.values()):
+            own = [split for split in splits if splits[split] == priority]
+            tests = {split.fold: rows[split.test] for split in own if split.test is not None}
+            predicted = self._predictions(trainer, tests, fitted, f"predict{priority or ''}")
+            for split in own:
+                fold, ranks = split.fold, _ranks(tests.get(split.fold))
+                finish = partial(bodies.finish, trainer, fold, split.keep, ranks)
+                needs = (fitted[fold], *predicted.get(fold, ()))
+                self._jobs.append(Job(job_key(model, split), finish, needs, model.name))
 
-    def _on_sample(self, course: Course, folds: list[FoldId], wants: Reading) -> dict[FoldId, str]:
-        name, seed, shares = course.model.name, self._seed(wants), {}
+    def _fits(self, trainer: Trainer, folds: list[FoldId], reading: Reading) -> dict[FoldId, str]:
+        """Add the jobs that fit the model. Return the key of each split's fitted copy."""
+        model, fitted = trainer.model, {}
+        booster = spans_cluster(model.estimator)
+        if reading.sample is not None:
+            sample = self._sample(model, folds, reading)
+            fit = libraries.fit_leading_steps if booster else bodies.fit_sample
+            for fold in folds:
+                body = partial(fit, trainer, fold)
+                fitted[fold] = self._add(model, f"on-sample-{fold}", body, [sample], **_APART)
+        if booster:
+            return {fold: self._booster(trainer, fold, fitted.get(fold)) for fold in folds}
+        if reading.passes:
+            return dict.fromkeys(folds, self._in_sequence(trainer, folds, reading, fitted))
+        if reading.copies:
+            return dict.fromkeys(folds, self._copies(trainer, folds, reading.copies))
+        return fitted
+
+    def _sample(self, model: Model, folds: list[FoldId], reading: Reading) -> str:
+        seed, shares = self._seed(reading), {}
         for fold in folds:
-            counts = self._training(fold)
-            size = wants.sample_size(int(counts.sum()))
+            counts = self._X.training(fold)
+            size = reading.sample_size(int(counts.sum()))
             shares[fold] = quotas(counts, size, np.random.default_rng(seed))
-        # Drawing is quick. In the model's own group, it would make a slow model look cheap.
-        source, draws, group = self._any_order(name), [], f"{name}__sample"
-        for i, step in enumerate(self._steps(source)):
-            own = {fold: shares[fold][i] for fold in folds}
-            if any(quota.any() for quota in own.values()):
-                body = partial(bodies.draw, own, (seed, i))
-                draws.append(source.feed(step, f"{name}__draw-{i}", body, group))
-        sample = self._add(group, partial(bodies.join_samples, self._per_row), draws, group)
-        return {
-            f: self._add(
-                f"{name}__on-sample-{f}", partial(bodies.fit_sample, course, f), [sample], name
-            )
-            for f in folds
+        work = {
+            number: (i, {fold: shares[fold][i] for fold in folds})
+            for i, number in enumerate(self._numbers)
+            if any(shares[fold][i].any() for fold in folds)
         }
+        # Drawing is quick. In the model's own cost class, it would make a slow model look cheap.
+        source, cost = self._any_order(model.name), f"{model.name}__sample"
+        draws = self._map(source, work, model, "draw", partial(bodies.draw, seed), cost_class=cost)
+        join = partial(bodies.join_samples, self._per_row)
+        return self._add(model, "sample", join, draws, cost_class=cost)
 
-    def _in_turn(
-        self, course: Course, folds: list[FoldId], wants: Reading, begun: dict[FoldId, str]
+    def _in_sequence(
+        self, trainer: Trainer, folds: list[FoldId], reading: Reading, begun: dict[FoldId, str]
     ) -> str:
-        name, before = course.model.name, list(begun.values())
-        for epoch in range(wants.passes):
-            source = self._shuffled(name, wants, epoch)
+        model, before = trainer.model, list(begun.values())
+        work = self._by_partition({fold: self._X.training(fold).any(axis=1) for fold in folds})
+        for epoch in range(reading.passes):
+            source = self._shuffled(model.name, reading, epoch)
             source.after += before
-            for step, i in enumerate(source.order):
-                if here := [fold for fold in folds if self._training(fold)[i].any()]:
-                    key, body = f"{name}__learn-{epoch}-{i}", partial(bodies.fit_next, course, here)
-                    before = [source.feed(step, key, body, name, *before, durable=True)]
+            for step, run in enumerate(source.runs):
+                if own := {number: work[number] for number in run if number in work}:
+                    body, needs = partial(bodies.fit_next, trainer, own), [source.read(step, own)]
+                    # Durable, or the loss of a worker would cost every step so far.
+                    job = self._job(
+                        model, f"learn-{epoch}-{step}", body, needs + before, durable=True
+                    )
+                    source.add_user(step, job)
+                    before = [job.key]
         return before[0]
 
-    def _apart(self, course: Course, folds: list[FoldId]) -> str:
-        name, rows = course.model.name, {f: self._training(f).sum(axis=1) for f in (*folds, None)}
-        least = {f: np.minimum(rows[None], _SLIVER * rows[f][rows[f] > 0].mean()) for f in folds}
-        source, copies = self._any_order(name), []
-        for i, step in enumerate(self._steps(source)):
-            if here := [fold for fold in folds if rows[fold][i] >= least[fold][i]]:
-                body = partial(bodies.fit_apart, course, here)
-                copies.append(source.feed(step, f"{name}__copy-{i}", body, name, durable=True))
-        return self._add(f"{name}__merge", partial(bodies.merge, course, folds), copies, name)
+    def _copies(self, trainer: Trainer, folds: list[FoldId], most: float) -> str:
+        model, used = trainer.model, {}
+        lengths = self._X.training(None).sum(axis=1)
+        chosen = _evenly_spaced(np.ones(len(lengths), dtype=bool), most)
+        for fold in folds:
+            rows = self._X.training(fold).sum(axis=1)
+            enough = rows >= np.minimum(lengths, _LEAST_SHARE_FOR_A_COPY * rows[rows > 0].mean())
+            used[fold] = enough & chosen if (enough & chosen).any() else _evenly_spaced(enough, 1)
+        source, body = self._any_order(model.name), partial(bodies.fit_copies, trainer)
+        copies = self._map(source, self._by_partition(used), model, "copies", body)
+        return self._add(model, "merge", partial(bodies.merge, trainer, folds), copies)
+
+    def _booster(self, trainer: Trainer, fold: FoldId, steps: str | None) -> str:
+        # This imports distributed, which only a fit on a cluster should pay for.
+        from dstack.partitioned.boosters.fit import fit_on_cluster
+
+        reads = self._block_reads(self._numbers)
+        body = partial(fit_on_cluster, trainer, fold, self._X, reads, self._common.metadata)
+        needs, place = [steps] if steps else [], {"in_caller": True, "exclusive": True, **_APART}
+        return self._add(trainer.model, f"fit-{fold}", body, needs, **place)
 
     def _predictions(
-        self, course: Course, splits: list[Split], fitted: dict[FoldId, str]
+        self, trainer: Trainer, tests: Mapping[FoldId, Any], fitted: dict[FoldId, str], name: str
     ) -> dict[FoldId, list[str]]:
-        name, sizes = course.model.name, (sum(len(p.sampled) for p in b) for b in self._batches)
+        model, predicted = trainer.model, {fold: list[str]() for fold in tests}
+        sizes = (sum(len(self._layouts[i].sampled) for i in batch) for batch in self._batches)
         starts = np.cumsum([0, *sizes])
-        tests: list[dict[FoldId, Any]] = [{} for _ in self._batches]
-        for split in splits:
-            if split.test is not None:
-                rows = np.arange(starts[-1])[split.test]
-                for i, piece in enumerate(np.split(rows, np.searchsorted(rows, starts[1:-1]))):
-                    tests[i] |= {split.fold: piece - starts[i]} if len(piece) else {}
-        source = self._pass(name, "predict", self._read_batch, range(len(tests)))
-        source.after += dict.fromkeys(fitted[s.fold] for s in splits if s.test is not None)
-        predicted: dict[FoldId, list[str]] = {split.fold: [] for split in splits}
-        for i, own in enumerate(tests):
+        work: list[dict[FoldId, Any]] = [{} for _ in self._batches]
+        for fold, test in tests.items():
+            rows = np.sort(test)
+            for i, piece in enumerate(np.split(rows, np.searchsorted(rows, starts[1:-1]))):
+                if len(piece):
+                    work[i][fold] = (
+                        piece - starts[i],
+                        self._target.routed(model.predict_route, piece),
+                    )
+        source = self._pass(model.name, name, self._read_batch, lambda: self._batches)
+        source.after += dict.fromkeys(fitted[fold] for fold in tests)
+        for step, own in enumerate(work):
             if own:
-                body, models = partial(bodies.predict, course, own), {fitted[fold] for fold in own}
-                key = source.feed(
-                    i, f"{name}__predict-{i}", body, name, *sorted(models), durable=True
-                )
+                needs = [source.read(step, self._batches[step]), *sorted({fitted[f] for f in own})]
+                body = partial(bodies.predict, trainer, own)
+                job = self._job(model, f"{name}_{step}", body, needs, **_APART)
+                source.add_user(step, job)
                 for fold in own:
-                    predicted[fold].append(key)
+                    predicted[fold].append(job.key)
         return predicted
 
-    def _add(self, key: str, body: Any, needs: Sequence[str], group: str) -> str:
-        self._jobs.append(Job(key, body, tuple(needs), group, gather=False))
-        return key
+    def _job(self, model: Model, what: str, body: Any, needs: Sequence[str], **options: Any) -> Job:
+        """Return one of a model's jobs, whose value stays with the workers."""
+        options = {"cost_class": model.name, "failure_group": model.name, **options}
+        return Job(f"{model.name}__{what}", body, tuple(needs), gather=False, **options)
 
-    def _training(self, fold: FoldId) -> np.ndarray:
-        """Return the counts of a split's training rows: partitions by classes."""
-        return self._counts[:, -1 if fold is None else fold]
+    def _add(self, model: Model, what: str, body: Any, needs: Sequence[str], **options: Any) -> str:
+        self._jobs.append(self._job(model, what, body, needs, **options))
+        return self._jobs[-1].key
+
+    def _map(
+        self, source: Pass, work: dict[int, Any], model: Model, what: str, body: Any, **options: Any
+    ) -> list[str]:
+        """Add a job for each run that has `work`, to call `body(that work, the run)`."""
+        keys = []
+        for step, run in enumerate(source.runs):
+            if own := {number: work[number] for number in run if number in work}:
+                needs = [source.read(step, own)]
+                job = self._job(model, f"{what}-{step}", partial(body, own), needs, **options)
+                source.add_user(step, job)
+                keys.append(job.key)
+        return keys
+
+    def _by_partition(self, used: Mapping[FoldId, np.ndarray]) -> dict[int, list[FoldId]]:
+        """Turn each split's mask over the partitions into each partition's splits."""
+        folds = ([f for f, mask in used.items() if mask[i]] for i in range(len(self._numbers)))
+        return {number: own for number, own in zip(self._numbers, folds, strict=True) if own}
 
     def _seen(self, model: Model, fold: FoldId) -> np.ndarray | None:
-        present = self._training(fold).any(axis=0)
+        present = self._X.training(fold).any(axis=0)
         whole = present.all() or model.kind == "value" or self._X.prefit
         return None if whole else np.flatnonzero(present)
 
-    def _seed(self, wants: Reading) -> int:
-        return self._unseeded if wants.seed is None else wants.seed
+    def _seed(self, reading: Reading) -> int:
+        return self._unseeded if reading.seed is None else reading.seed
 
     def _any_order(self, owner: str) -> Pass:
-        if self._host is not None:
-            return self._shuffled(owner, self._host, 0)
-        return self._pass(owner, "fit", self._read_block, range(len(self._X.parts)))
+        if self._shared_order is not None:
+            return self._shuffled(owner, self._shared_order, 0)
+        scan = self._X.scan
+        runs = partial(scan.sources.runs, self._numbers, scan.run_length(kept=True))
+        return self._pass(owner, "fit", self._read_blocks, runs)
 
-    def _shuffled(self, owner: str, wants: Reading, epoch: int) -> Pass:
-        seed = self._seed(wants)
-        order = np.random.default_rng((seed, epoch)).permutation(len(self._X.parts)).tolist()
-        source = self._pass(owner, f"learn-{seed}-{epoch}", self._read_block, order)
-        source.window = min(source.window, _IN_TURN_WINDOW)
+    def _shuffled(self, owner: str, reading: Reading, epoch: int) -> Pass:
+        seed, length = self._seed(reading), self._X.scan.run_length(kept=True)
+
+        def runs() -> list[list[int]]:
+            order = np.random.default_rng((seed, epoch)).permutation(self._numbers).tolist()
+            return [order[start : start + length] for start in range(0, len(order), length)]
+
+        source = self._pass(owner, f"learn-{seed}-{epoch}", self._read_blocks, runs)
+        source.window = min(source.window, _SEQUENCE_WINDOW)
         return source
 
-    def _pass(self, owner: str, purpose: str, read: Any, order: Any) -> Pass:
+    def _pass(self, owner: str, purpose: str, read: Any, runs: Callable[[], Any]) -> Pass:
         name = f"read-{purpose}" if self._share else f"read-{owner}__{purpose}"
         if name not in self._passes:
-            window = self._X.slots * (2 if self._share else 1)
-            self._passes[name] = Pass(name, read, order, window)
+            window = self._slots * (2 if self._share else 1)
+            self._passes[name] = Pass(name, read, runs(), window)
         return self._passes[name]
 
-    def _steps(self, source: Pass) -> list[int]:
-        """Return the step at which each partition is read."""
-        return np.argsort(source.order).tolist()
+    def _block_reads(self, numbers: list[int]) -> Reads:
+        layouts, facts = (self._layouts[i] for i in numbers), (self._X.fold_ids, self._common)
+        return {
+            each.partition.number: (each.partition.recipe, partial(bodies.read_block, each, *facts))
+            for each in layouts
+        }
 
-    def _read_block(self, key: str, i: int, **place: Any) -> list[Job]:
-        part = self._X.parts[i]
-        body = partial(bodies.read_block, part, self._common)
-        return [reading(key, part.partition.recipe, body, gather=False, **place)]
+    def _read_blocks(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
+        return [read_job(key, self._block_reads(numbers), gather=False, **place)]
 
-    def _read_batch(self, key: str, i: int, **place: Any) -> list[Job]:
-        parts, jobs = self._batches[i], []
-        for part in parts:
-            own = key if len(parts) == 1 else f"{key}-{part.partition.number}"
-            body, recipe = partial(bodies.read_sampled, part), part.partition.recipe.only(["X"])
-            jobs.append(reading(own, recipe, body, gather=False, **place))
-        if len(parts) > 1:
-            needs = tuple(job.key for job in jobs)
-            jobs.append(Job(key, bodies.join_sampled, needs, place["group"], gather=False))
-        return jobs
+    def _read_batch(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
+        scan, jobs = self._X.scan, []
+        for run in scan.sources.runs(numbers, scan.run_length(kept=False)):
+            reads = {
+                i: (each.partition.recipe.only(["X"]), partial(bodies.read_sampled, each))
+                for i, each in zip(run, map(self._layouts.__getitem__, run), strict=True)
+            }
+            jobs.append(read_job(f"{key}-{run[0]}", reads, gather=False, **place))
+        if len(jobs) == 1:
+            return [replace(jobs[0], key=key, body=partial(_read_and_join, jobs[0].body))]
+        needs = tuple(job.key for job in jobs)
+        return [*jobs, Job(key, bodies.join_sampled, needs, place["cost_class"], gather=False)]
 
 
-def _batches(X: Partitioned) -> list[list[Part]]:
-    """Group the partitions whose sampled rows are predicted together, as each call has a cost."""
-    total = sum(len(part.sampled) for part in X.parts)
-    room = min(max(part.partition.length for part in X.parts), total / (2 * X.slots))
-    batches: list[list[Part]] = []
+def _read_and_join(read: Callable[..., Any], *persisted: Any) -> Any:
+    return bodies.join_sampled(read(*persisted))
+
+
+def _batches(X: Partitioned) -> list[list[int]]:
+    """Group the partitions whose sampled rows are predicted together."""
+    scan = X.scan
+    most = min(_BATCH_ROWS, scan.run_bytes * scan.n_rows / max(1, scan.n_bytes))
+    most = max(most, *(each.length for each in scan.partitions))
+    most = min(most, len(X.indices) / (2 * scan.capacity.slots))
+    batches: list[list[int]] = []
     rows = math.inf
-    for part in (part for part in X.parts if len(part.sampled)):
-        rows += len(part.sampled)
-        if rows > room:
+    for each in (each for each in X.layouts if len(each.sampled)):
+        rows += len(each.sampled)
+        if rows > most:
             batches.append([])
-            rows = len(part.sampled)
-        batches[-1].append(part)
+            rows = len(each.sampled)
+        batches[-1].append(each.partition.number)
     return batches
 
 
-def _in_order(jobs: list[Job]) -> list[Job]:
-    by_key = {job.key: job for job in jobs}
-    graph = {job.key: [key for key in (*job.needs, *job.after) if key in by_key] for job in jobs}
-    return [by_key[key] for key in TopologicalSorter(graph).static_order()]
+def _evenly_spaced(mask: np.ndarray, most: float) -> np.ndarray:
+    """Return a mask that keeps at most `most` of the true entries, evenly spaced."""
+    allowed, kept = np.flatnonzero(mask), np.zeros_like(mask)
+    count = int(min(most, len(allowed)))
+    kept[allowed[(2 * np.arange(count) + 1) * len(allowed) // (2 * count)]] = True
+    return kept
+
+
+def _ranks(rows: np.ndarray | None) -> np.ndarray | slice:
+    """Return the index that turns values for the sorted rows into values for `rows`."""
+    if rows is None or (np.diff(rows) >= 0).all():
+        return slice(None)
+    return np.argsort(np.argsort(rows, kind="stable"))

@@ -1,4 +1,7 @@
-"""Say which rows of a partition each fold learns from, with no need of the other partitions."""
+"""Say which rows of a partition each fold learns from, with no need of the other partitions.
+
+Cache keys hold `ByRank` and `ByGroup` by name and fields, so a change to those costs users a refit.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from dstack.partitioned.sampling import ranks
-from dstack.plan.folds import Fold
 
 N_BUCKETS = 1 << 14
 """Groups are hashed into this many buckets, so that their number costs the client nothing."""
@@ -67,13 +69,37 @@ class ByGroup(Rule):
         return self.of_bucket[buckets_of(groups)]
 
 
-Cut = Listed | Rule
+@dataclass(frozen=True, eq=False)
+class Without:
+    """Each split learns from the rows that a rule puts in none of some folds."""
+
+    rule: Rule
+    left_out: list[tuple[int, ...]]
+
+    def trains(self, strata: np.ndarray, groups: np.ndarray | None) -> list[np.ndarray]:
+        """Return the positions of each split's training rows."""
+        fold = self.rule.fold_of(strata, groups)
+        return [np.flatnonzero(~np.isin(fold, folds)) for folds in self.left_out]
 
 
-def listed(folds: Sequence[Fold], bounds: np.ndarray) -> list[Listed]:
-    """Divide a splitter's folds among the partitions that lie between these `bounds`."""
+@dataclass(frozen=True, eq=False)
+class Before:
+    """Each split learns from the rows before some time. `groups` holds the times."""
+
+    times: np.ndarray
+
+    def trains(self, strata: np.ndarray, groups: np.ndarray | None) -> list[np.ndarray]:
+        """Return the positions of each split's training rows."""
+        return [np.flatnonzero(groups < time) for time in self.times]
+
+
+Cut = Listed | Rule | Without | Before
+
+
+def listed(trains: Sequence[np.ndarray], bounds: np.ndarray) -> list[Listed]:
+    """Divide each split's training rows among the partitions that lie between these `bounds`."""
     cuts = [Listed([]) for _ in bounds[1:]]
-    for train, _ in folds:
+    for train in trains:
         rows = np.sort(train)
         pieces = np.split(rows, np.searchsorted(rows, bounds[1:-1]))
         for cut, piece, start in zip(cuts, pieces, bounds, strict=False):
@@ -87,7 +113,8 @@ def by_rank(counts: np.ndarray, first: np.ndarray, n_folds: int) -> list[ByRank]
     `counts` is partitions by classes, and `first` tells where each class first occurs.
     """
     totals, order = counts.sum(axis=0), np.argsort(first)
-    # scikit-learn lines the classes up in the order of their appearance, and deals the rows out.
+    # scikit-learn sorts the rows by class, in the order of the classes' first appearance, and gives
+    # each fold as many rows of a class as it would get by taking every `n_folds`-th of those.
     stop = np.empty_like(totals)
     stop[order] = np.cumsum(totals[order])
     fold = np.arange(n_folds)[:, None]

@@ -1,4 +1,4 @@
-"""Lay the folds, and the sample that level 2 learns from, over the partitions.
+"""Work out, for each partition, its rows in each fold and in the sample that level 2 learns from.
 
 The stack sees an ordinary problem whose rows are those of the sample: y, the metadata and the
 folds are in memory. A `Partitioned` takes the place of its X, and knows of all the other rows.
@@ -6,9 +6,9 @@ folds are in memory. A `Partitioned` takes the place of its X, and knows of all 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,19 @@ from dstack.cache.fingerprint import Unfingerprintable
 from dstack.data.labels import Classes, codes_of, encode_labels
 from dstack.partitioned import cuts
 from dstack.partitioned.sampling import first_of_each, quotas, sample_rows
-from dstack.partitioned.survey import Labels, Partition, Survey, join_labels
+from dstack.partitioned.scan import Labels, Partition, Scan, join_labels
 from dstack.plan.fit import Target
 from dstack.plan.folds import Fold, held_out, within
+
+FoldId = Any
+"""A split's `fold`: a number, a tuple for an inner fold of `evaluate`, or None for the refit."""
 
 # A rare class gets this many rows of the sample, so that it is in the folds of level 2 as well.
 _LEAST_OF_A_CLASS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Layout:
     """A partition, with its share of the folds and of the sample."""
 
     partition: Partition
@@ -38,32 +41,50 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
+class AllRows:
+    """The target and the folds of all the rows, for when the client has them."""
+
+    target: Target
+    folds: list[Fold]
+    trains: Mapping[FoldId, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
 class Partitioned:
     """Partitioned rows, ready to be planned for."""
 
-    survey: Survey
-    parts: list[Part]
+    scan: Scan
+    layouts: list[Layout]
     folds: list[Fold]
     """As positions in the sample, with the test side ascending."""
-    whole: tuple[Target, list[Fold]] | None = None
-    """The target and the folds of all the rows, where the client has them."""
-    slots: int = 1
+    fold_ids: Sequence[FoldId]
+    """The splits that the cuts and the counts are for, in their order."""
+    definition: Any = field(repr=False)
+    """What decides the folds, for the cache's keys."""
+    all_rows: AllRows | None = None
     prefit: bool = False
     header: Any = field(default=None, repr=False)
     """The columns of X, with no rows."""
 
-    @property
+    @cached_property
     def indices(self) -> np.ndarray:
         """The positions of the sample's rows among all the rows."""
-        return np.concatenate([part.partition.start + part.sampled for part in self.parts])
+        return np.concatenate([each.partition.start + each.sampled for each in self.layouts])
+
+    def training(self, fold: FoldId) -> np.ndarray:
+        """Return the counts of a split's training rows: partitions by classes."""
+        return self._counts[:, -1 if fold is None else self.fold_ids.index(fold)]
 
     def content(self) -> Any:
         """Return what decides a fit's result, besides the model and the sample's own target."""
-        for digest in self.survey.digests:
+        for digest in self.scan.digests:
             if isinstance(digest, Unfingerprintable):
                 raise digest
-        folds = [part.cut for part in self.parts] if self.whole is None else self.whole[1]
-        return self.survey.digests, folds, self.indices
+        return self.scan.digests, self.definition, self.indices
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return np.array([each.counts for each in self.layouts])
 
 
 def strata_of(y: np.ndarray, classes: Classes) -> np.ndarray:
@@ -71,66 +92,130 @@ def strata_of(y: np.ndarray, classes: Classes) -> np.ndarray:
     return y if isinstance(classes, np.ndarray) else np.zeros(len(y), dtype=np.intp)
 
 
-def by_list(survey: Survey, target: Target, folds: list[Fold], size: int, seed: int) -> Partitioned:
-    """Lay out folds that were drawn on the client, from the target of all the rows."""
-    strata, n = strata_of(target.y, target.classes), survey.n_rows
+def by_list(
+    scan: Scan, target: Target, folds: list[Fold], size: int, seed: int, *, nested: bool = False
+) -> Partitioned:
+    """Lay out folds that were drawn on the client, from the target of all the rows.
+
+    The sample is of the rows that are held out or, for `nested` folds, of any rows.
+    """
+    strata, n = strata_of(target.y, target.classes), scan.n_rows
     sample = np.arange(n)
     if n > size:
-        sample, rng = held_out([test for _, test in folds], n), np.random.default_rng(seed)
+        sample = sample if nested else held_out([test for _, test in folds], n)
+        rng = np.random.default_rng(seed)
         sample = sample[sample_rows(strata[sample], size, rng, _LEAST_OF_A_CLASS)]
-    bounds = np.array([*(each.start for each in survey.partitions), n])
-    shares = np.split(sample, np.searchsorted(sample, bounds[1:-1]))
-    parts, width = [], int(strata.max()) + 1
-    for each, cut, rows in zip(survey.partitions, cuts.listed(folds, bounds), shares, strict=True):
-        own = strata[each.start : each.start + each.length]
-        parts.append(Part(each, cut, rows - each.start, _counts(own, cut.rows, width)))
-    sampled = [(train, np.sort(test)) for train, test in within(folds, sample, n)]
-    return Partitioned(survey, parts, _checked(sampled, size), (target, folds))
+    shares = np.split(sample, np.searchsorted(sample, _bounds(scan)[1:-1]))
+    sampled = [rows - each.start for each, rows in zip(scan.partitions, shares, strict=True)]
+    everything = AllRows(target, folds, {i: train for i, (train, _) in enumerate(folds)})
+    own = [(train, np.sort(test)) for train, test in within(folds, sample, n)]
+    layouts = _listed(scan, everything, sampled)
+    return Partitioned(
+        scan, layouts, check_sampled(own, size), range(len(folds)), folds, everything
+    )
 
 
-def by_rule(survey: Survey, n_folds: int, size: int, seed: int) -> tuple[Partitioned, Labels]:
+def by_rule(scan: Scan, n_folds: int, size: int, seed: int) -> tuple[Partitioned, Labels]:
     """Lay out folds that the partitions work out for themselves; return the sample's labels too."""
-    classes, counts, first = _census(survey)
+    classes, counts, first = _class_table(scan)
     rules: Sequence[cuts.Rule] = cuts.by_rank(counts, first, n_folds)
-    if n_folds and survey.buckets.any():
-        rules = [cuts.by_group(survey.buckets, n_folds)] * len(counts)
+    if n_folds and scan.buckets.any():
+        rules = [cuts.by_group(scan.buckets, n_folds)] * len(counts)
     shares = quotas(counts, size, np.random.default_rng(seed), _LEAST_OF_A_CLASS)
-    bodies = {
-        each: partial(_pick, rule, classes, quota, (seed, each.start))
-        for each, rule, quota in zip(survey.partitions, rules, shares, strict=True)
+    functions = {
+        each: partial(_sample, rule, classes, quota, (seed, each.start))
+        for each, rule, quota in zip(scan.partitions, rules, shares, strict=True)
     }
-    found = dict(survey.visit(bodies))
-    rows, tables, folds, labels = zip(*(found[each] for each in survey.partitions), strict=True)
-    parts = [Part(*each) for each in zip(survey.partitions, rules, rows, tables, strict=True)]
+    found = dict(scan.map_labels(functions))
+    rows, tables, folds, labels = zip(*(found[each] for each in scan.partitions), strict=True)
+    layouts = [Layout(*each) for each in zip(scan.partitions, rules, rows, tables, strict=True)]
     fold = np.concatenate(folds)
-    sampled = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(n_folds)]
-    return Partitioned(survey, parts, _checked(sampled, size)), join_labels(list(labels))
+    own = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(n_folds)]
+    X = Partitioned(scan, layouts, check_sampled(own, size), range(n_folds), list(rules))
+    return X, join_labels(list(labels))
 
 
-def _census(survey: Survey) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+def by_time(X: Partitioned, target: Target, tests: Mapping[FoldId, np.ndarray]) -> Partitioned:
+    """Return X with splits that each learn from all the rows before its test rows in the sample."""
+    times = target.metadata["groups"]
+    cut = cuts.Before(np.array([times[test].min() for test in tests.values()]))
+    return _recut(X, [cut] * len(X.layouts), list(tests), target.classes)
+
+
+def by_pairs(X: Partitioned, classes: Classes, fold_ids: Sequence[FoldId]) -> Partitioned:
+    """Return X, laid out by rule, with splits that each leave out the folds that its id names."""
+    left_out = [tuple(np.atleast_1d(fold)) for fold in fold_ids]
+    pairs = [cuts.Without(each.cut, left_out) for each in X.layouts]  # type: ignore[arg-type]
+    return _recut(X, pairs, fold_ids, classes)
+
+
+def by_trains(X: Partitioned, trains: Mapping[FoldId, np.ndarray]) -> Partitioned:
+    """Return X, laid out by list, with splits that learn from these positions among all rows."""
+    assert X.all_rows is not None
+    everything = replace(X.all_rows, trains=trains)
+    layouts = _listed(X.scan, everything, [each.sampled for each in X.layouts])
+    return replace(X, layouts=layouts, fold_ids=list(trains), all_rows=everything)
+
+
+def _bounds(scan: Scan) -> np.ndarray:
+    return np.array([*(each.start for each in scan.partitions), scan.n_rows])
+
+
+def _listed(scan: Scan, everything: AllRows, sampled: list[np.ndarray]) -> list[Layout]:
+    strata = strata_of(everything.target.y, everything.target.classes)
+    listed = cuts.listed(list(everything.trains.values()), _bounds(scan))
+    layouts, width = [], int(strata.max()) + 1
+    for each, cut, rows in zip(scan.partitions, listed, sampled, strict=True):
+        own = strata[each.start : each.start + each.length]
+        layouts.append(Layout(each, cut, rows, _counts(own, cut.rows, width)))
+    return layouts
+
+
+def _recut(
+    X: Partitioned, new: Sequence[cuts.Cut], fold_ids: Sequence[FoldId], classes: Classes
+) -> Partitioned:
+    """Give the partitions other cuts, and read their labels to count the new training rows."""
+    pairs = list(zip(X.layouts, new, strict=True))
+    count = {each.partition: partial(_count_training, cut, classes) for each, cut in pairs}
+    found = dict(X.scan.map_labels(count))
+    layouts = [replace(each, cut=cut, counts=found[each.partition]) for each, cut in pairs]
+    return replace(X, layouts=layouts, fold_ids=fold_ids)
+
+
+def _class_table(scan: Scan) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     """Return the classes, their counts in each partition, and where each first occurs."""
-    tallies = survey.tallies()
+    found = scan.class_counts()
     # Twice over, or scikit-learn warns that labels which are all different may be a regression.
-    codes, classes = encode_labels(np.concatenate([tally.classes for tally in tallies] * 2))
+    codes, classes = encode_labels(np.concatenate([each.classes for each in found] * 2))
     assert isinstance(classes, np.ndarray)
-    counts = np.zeros((len(tallies), len(classes)), dtype=np.int64)
-    first = np.full(len(classes), survey.n_rows)
-    for row, each, tally in zip(counts, survey.partitions, tallies, strict=True):
-        own, codes = codes[: len(tally.classes)], codes[len(tally.classes) :]
-        row[own] = tally.counts
-        first[own] = np.minimum(first[own], each.start + tally.first)
-    return classes if survey.classifier else None, counts, first
+    counts = np.zeros((len(found), len(classes)), dtype=np.int64)
+    first = np.full(len(classes), scan.n_rows)
+    for row, partition, each in zip(counts, scan.partitions, found, strict=True):
+        own, codes = codes[: len(each.classes)], codes[len(each.classes) :]
+        row[own] = each.counts
+        first[own] = np.minimum(first[own], partition.start + each.first)
+    return classes if scan.classifier else None, counts, first
 
 
-def _pick(
+def _strata(labels: Labels, classes: Classes) -> np.ndarray:
+    y = labels["y"]
+    return strata_of(codes_of(y, classes) if isinstance(classes, np.ndarray) else y, classes)
+
+
+def _sample(
     rule: cuts.Rule, classes: Classes, quota: np.ndarray, seed: tuple[int, int], labels: Labels
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Labels]:
-    y = labels["y"]
-    strata = strata_of(codes_of(y, classes) if isinstance(classes, np.ndarray) else y, classes)
-    rows = first_of_each(strata, np.random.default_rng(seed).permutation(len(y)), quota)
+    """Return a partition's sampled rows, its training counts, and those rows' folds and labels."""
+    strata = _strata(labels, classes)
+    rows = first_of_each(strata, np.random.default_rng(seed).permutation(len(strata)), quota)
     fold = rule.fold_of(strata, labels.get("groups"))
     counts = _counts(strata, [fold != i for i in range(rule.n_folds)], len(quota))
     return rows, counts, fold[rows], {name: column[rows] for name, column in labels.items()}
+
+
+def _count_training(cut: cuts.Cut, classes: Classes, labels: Labels) -> np.ndarray:
+    strata, width = _strata(labels, classes), 1 if classes is None else len(classes)
+    return _counts(strata, cut.trains(strata, labels.get("groups")), width)
 
 
 def _counts(strata: np.ndarray, trains: Sequence[np.ndarray], width: int) -> np.ndarray:
@@ -138,7 +223,8 @@ def _counts(strata: np.ndarray, trains: Sequence[np.ndarray], width: int) -> np.
     return np.array([np.bincount(side, minlength=width) for side in sides])
 
 
-def _checked(folds: list[Fold], size: int) -> list[Fold]:
+def check_sampled(folds: list[Fold], size: int) -> list[Fold]:
+    """Return folds of the sample, if each of them has a row to test."""
     for i, (_, test) in enumerate(folds):
         if not len(test):
             raise ValueError(

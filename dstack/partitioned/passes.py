@@ -1,49 +1,50 @@
-"""One pass over the partitions: each is read once, for all the jobs that use it."""
+"""Passes over the partitions. In one pass each is read once, for all the jobs that use it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dstack.engine.job import Job
 
 Read = Callable[..., list[Job]]
-"""Given a key, a partition's place, `group=` and `after=`, returns the jobs that read it."""
+"""Given a key, some partitions' numbers, `cost_class=` and `after=`, returns jobs to read them."""
 
 
 class Pass:
-    """Partitions in some order, of which at most `window` are in memory at a time."""
+    """Runs of partitions in some order, of which at most `window` are in memory at a time."""
 
-    def __init__(self, name: str, read: Read, order: Iterable[int], window: int):
-        self.order = list(order)
+    def __init__(self, name: str, read: Read, runs: list[list[int]], window: int):
+        self.runs, self.window = runs, window
         self.after: list[str] = []
         """The jobs without which no partition could be used."""
-        self.window = window
         self._name, self._read = name, read
+        self._wanted: set[int] = set()
         self._users: dict[int, list[Job]] = {}
 
-    def key(self, step: int) -> str:
-        """Return the key of the partition that is read at this step, and see that it is read."""
+    def read(self, step: int, numbers: Iterable[int]) -> str:
+        """Have these partitions of a run read. Return the key of the job that reads the run."""
+        self._wanted.update(numbers)
         self._users.setdefault(step, [])
-        return f"__{self._name}-{step}"
+        return self._key(step)
 
-    def feed(self, step: int, key: str, body: Any, group: str, *needs: str, **options: Any) -> str:
-        """Add a job that is given the partition and then its other `needs`; return its key."""
-        job = Job(key, body, (self.key(step), *needs), group, gather=False, **options)
+    def add_user(self, step: int, job: Job) -> None:
+        """Add a job that needs a run. Later reads wait for it, so that runs do not pile up."""
         self._users[step].append(job)
-        return key
 
     def jobs(self) -> list[Job]:
-        """Return the reads, each followed by its users. A read waits for an earlier one's."""
+        """Return the reads, each followed by its users."""
         jobs: list[Job] = []
         steps = sorted(self._users)
         for i, step in enumerate(steps):
-            after = self.after
+            after: Sequence[Any] = self.after
             if i >= self.window:
-                spent = steps[i - self.window]
-                after = [self.key(spent), *(job.key for job in self._users[spent])]
-            read = self._read(
-                self.key(step), self.order[step], group=f"__{self._name}", after=tuple(after)
-            )
-            jobs += [*read, *self._users[step]]
+                earlier = steps[i - self.window]
+                after = [self._key(earlier), *(job.key for job in self._users[earlier])]
+            numbers = [number for number in self.runs[step] if number in self._wanted]
+            place = {"cost_class": f"__{self._name}", "after": tuple(after)}
+            jobs += [*self._read(self._key(step), numbers, **place), *self._users[step]]
         return jobs
+
+    def _key(self, step: int) -> str:
+        return f"__{self._name}_{step}"

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
+from sklearn.pipeline import Pipeline
+
+STEP_SAMPLE_ROWS = 100_000
+"""The most rows that fit a pipeline's leading steps, if its last step takes partitions."""
 
 
 class Reading(NamedTuple):
@@ -14,9 +18,9 @@ class Reading(NamedTuple):
     sample: int | float | None = None
     """First a sample of this many rows, or this share of them, for `_fit_sample`."""
     passes: int = 0
-    """Then this many passes over the partitions, each given to `_fit_part` in turn."""
-    apart: bool = False
-    """Instead, each partition goes to `_fit_part` of a copy, and `_merge` joins the copies."""
+    """Then this many passes over the partitions, each given to `_fit_partition` in sequence."""
+    copies: float = 0
+    """Instead, up to this many partitions go to `_fit_partition` of a copy each, for `_merge`."""
     seed: int | None = None
     """Seeds the sample and the order. Models with the same seed share their reads."""
 
@@ -37,8 +41,16 @@ class Piecewise(Protocol):
     def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
         """Learn from the sample."""
 
-    def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
+    def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
         """Learn from one partition. `classes` are the labels of all the training rows."""
 
     def _merge(self, copies: Sequence[Any]) -> Self:
-        """Become the union of copies that were fitted apart."""
+        """Become the union of copies that were fitted on a partition each."""
+
+
+def leading_steps(estimator: Any) -> list[Any]:
+    """Return the transformers that come before a pipeline's last model; none for another model."""
+    if not isinstance(estimator, Pipeline):
+        return []
+    *steps, last = (step for _, step in estimator.steps)
+    return [s for s in steps if s is not None and not isinstance(s, str)] + leading_steps(last)

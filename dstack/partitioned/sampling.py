@@ -14,13 +14,13 @@ def shares(counts: np.ndarray, size: int, least: int = 1) -> np.ndarray:
     if counts.sum() <= size:
         return counts.copy()
     floor = np.minimum(counts, max(1, min(least, size // int(np.count_nonzero(counts)))))
-    return floor + _evenly(counts - floor, max(0, size - int(floor.sum())), 0.5)
+    return floor + _apportion(counts - floor, max(0, size - int(floor.sum())), 0.5)
 
 
 def quotas(counts: np.ndarray, size: int, rng: np.random.Generator, least: int = 1) -> np.ndarray:
     """Say how many rows to draw from each cell of `counts`, a table of partitions by strata."""
     totals = shares(counts.sum(axis=0), size, least)
-    columns = [_evenly(column, n, rng.random()) for column, n in zip(counts.T, totals, strict=True)]
+    columns = [_apportion(c, n, rng.random()) for c, n in zip(counts.T, totals, strict=True)]
     return np.column_stack(columns)
 
 
@@ -48,9 +48,12 @@ def ranks(strata: np.ndarray) -> np.ndarray:
     return found
 
 
-def _evenly(counts: np.ndarray, size: int, phase: float) -> np.ndarray:
-    """Lay the rows end to end, and count by cell `size` marks set at equal distances."""
+def _apportion(counts: np.ndarray, size: int, phase: float) -> np.ndarray:
+    """Divide `size` among cells in proportion to their `counts`, by systematic sampling.
+
+    `phase`, from 0 to 1, decides which cells are rounded up.
+    """
     total = max(1, int(counts.sum()))
     # Python's integers, since rows times rows can pass 2**63.
-    marks = (np.cumsum(counts).astype(object) * int(size) + int(phase * total)) // total
-    return np.diff(marks.astype(np.int64), prepend=0)
+    totals = (np.cumsum(counts).astype(object) * int(size) + int(phase * total)) // total
+    return np.diff(totals.astype(np.int64), prepend=0)

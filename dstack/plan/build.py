@@ -74,7 +74,9 @@ def placed(
     jobs = []
     for job in plan.jobs:
         owner = models.get(job.cost_class)
-        codes = {model.own_code for model, _ in serves[job.key] if model.own_code is not None}
+        # A cost class that is named after no model is one of reads, which run no model's code.
+        users = () if job.cost_class.startswith("__") else serves[job.key]
+        codes = {model.own_code for model, _ in users if model.own_code is not None}
         jobs.append(
             replace(
                 job,

@@ -237,9 +237,6 @@ def checked(model: Model, columns: np.ndarray) -> np.ndarray:
     return columns
 
 
-check_finite = checked
-
-
 def apply_step(step: Any, X: Any) -> Any:
     """Transform by a pipeline's fitted step."""
     return X if step is None or isinstance(step, str) else step.transform(X)

@@ -17,6 +17,10 @@ from dstack.engine.warnings import collecting
 _ROWS = 16
 
 
+class AnswersDiffer(RuntimeError):
+    """A job's process does not give the answers of a probe that another job took."""
+
+
 class Probe(TypedDict):
     """A call of a fitted model, and what it gave where the model was fitted."""
 

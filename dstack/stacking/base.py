@@ -13,6 +13,7 @@ from dstack.data.lazy import gather_labels
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, n_columns
 from dstack.data.schema import schema_of
+from dstack.partitioned.boosters.estimators import has_distributed
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
 from dstack.scoring.metric import rarer_class
@@ -138,7 +139,8 @@ def prepared(
     """Yield the problem for any input. Partitions can be read until the context is left."""
     settings = settings_of(parameters)
     given = {name: value for name, value in {"y": y, **metadata}.items() if value is not None}
-    if y is not None and is_lazy(X):
+    distributed = has_distributed(parameters.models, parameters.final_estimator)
+    if y is not None and (is_lazy(X) or (distributed and not parameters.prefit)):
         from dstack.stacking.partitioned import prepare_partitioned
 
         with prepare_partitioned(parameters, settings, X, given) as problem:

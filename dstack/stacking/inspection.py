@@ -17,12 +17,13 @@ import pandas as pd
 
 from dstack.combine.base import sample_rows
 from dstack.data.labels import decode_labels
-from dstack.data.lazy import gather_labels, respond_lazily
+from dstack.data.lazy import gather_labels
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import indexable, is_per_row, n_columns, take
 from dstack.engine.warnings import collecting
 from dstack.models.columns import Kind, kind_of, per_label
 from dstack.models.metadata import final_route
+from dstack.partitioned.callers_code import respond_checked
 from dstack.plan.folds import held_out
 from dstack.scoring import predictions as precomputed
 from dstack.scoring.contributions import contributions
@@ -78,7 +79,7 @@ class Inspection(Responses):
         self._check_names()
         if is_lazy(X):
             columns = self._column_names(self._widths())
-            return respond_lazily(travelling(self), "_prediction_matrix", X, float, columns)
+            return respond_checked(travelling(self), "_prediction_matrix", X, float, columns)
         if X is None:
             self._check_held_out("predictions() without X", allow_prefit=True)
             outputs = self._oof_blocks() | {STACK: self._cross_fitted}
@@ -120,7 +121,7 @@ class Inspection(Responses):
             )
         widths = self._widths()
         names = [str(i) for i in range(sum(widths.values()))]
-        lazy = respond_lazily(travelling(self), "_output_matrix", X, float, names)
+        lazy = respond_checked(travelling(self), "_output_matrix", X, float, names)
         given = gather_labels(None, {"X": lazy, "y": y, "sample_weight": sample_weight})
         outputs = _split(np.asarray(given["X"]), list(widths), list(widths.values()))
         return self._score_outputs(outputs, given["y"], scoring, given["sample_weight"])

@@ -9,8 +9,9 @@ from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from dstack.data.lazy import layout_of, respond_lazily
+from dstack.data.lazy import layout_of
 from dstack.data.partitions import is_lazy
+from dstack.partitioned.callers_code import respond_checked
 
 # What describes the training run, and is of no use to a worker that predicts.
 _STAYS_HOME = (
@@ -38,7 +39,7 @@ def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
                 f"{method.__name__} takes no further arguments with a Dask collection, got "
                 f"{sorted(params)}. Call it on each partition, with map_partitions."
             )
-        return respond_lazily(travelling(stack), method.__name__, X, *_layout(stack, method))
+        return respond_checked(travelling(stack), method.__name__, X, *_layout(stack, method))
 
     return respond
 

@@ -16,7 +16,7 @@ from dstack.models.columns import to_columns
 from dstack.plan.build import Pair, build_plan, job_key, placed
 from dstack.plan.cached import CachedFits
 from dstack.plan.fit import Model, Result, checked
-from dstack.plan.probe import agrees_here
+from dstack.plan.probe import AnswersDiffer, agrees_here
 from dstack.stacking.policy import Policy, Running
 from dstack.stacking.prepare import Problem
 from dstack.stacking.progress import Progress
@@ -24,6 +24,10 @@ from dstack.stacking.results import Results
 
 # A cancelled fit that is quicker than this is left to end, as restarting its worker takes longer.
 _RESTART_SECONDS = 1.0
+_PREDICTS_DIFFERENTLY = (
+    "predicts differently in another process than in this one, as code does that depends on the "
+    "order of a set of strings (use sorted()). A saved copy will too"
+)
 
 
 def fit_level1(
@@ -73,6 +77,7 @@ class _Fits:
         self._priorities: dict[Pair, int] = {}
         self._serves: dict[str, frozenset[Pair]] = {}
         self._needs: dict[str, tuple[str, ...]] = {}
+        self._exclusive: set[str] = set()
         self._notices: dict[str, tuple[Notice, ...]] = {}
         self._seconds: dict[Model, float] = {}
         self._in_caller: set[Model] = set()
@@ -98,7 +103,8 @@ class _Fits:
         if not pairs:
             return
         if isinstance(event, Started):
-            self.running[event.key] = Running(frozenset(m.name for m, _ in pairs), event.at)
+            names = frozenset(model.name for model, _ in pairs)
+            self.running[event.key] = Running(names, event.at, event.key in self._exclusive)
             return
         self.running.pop(event.key, None)
         self._progress.end(event)
@@ -121,6 +127,7 @@ class _Fits:
                 self._n_plans += 1
                 self._serves |= serves
                 self._needs |= {job.key: job.needs for job in plan.jobs}
+                self._exclusive |= {job.key for job in plan.jobs if job.exclusive}
                 self.keys |= {pair: job_key(*pair) + suffix for pair in some}
                 self._progress.add(plan.jobs)
                 self._run.add(plan)
@@ -130,7 +137,8 @@ class _Fits:
             return build_plan(pairs, self._problem.X, self._problem.target)
         from dstack.partitioned.build import plan_partitioned
 
-        return plan_partitioned(pairs, self._problem.X, self._problem.target)
+        priorities = {pair: self._priorities[pair] for pair in pairs}
+        return plan_partitioned(priorities, self._problem.X, self._problem.target)
 
     def _cancel(self, pairs: list[Pair]) -> None:
         if not pairs:
@@ -151,12 +159,7 @@ class _Fits:
     def _finish(self, pair: Pair, done: Done) -> None:
         model, split = pair
         if model not in self._in_caller and not agrees_here(done.value):
-            self._bring_home(
-                model,
-                "predicts differently in another process than in this one, as code does that "
-                "depends on the order of a set of strings (use sorted()). A saved copy will too",
-                always_warn=True,
-            )
+            self._bring_home(model, _PREDICTS_DIFFERENTLY, always_warn=True)
             return
         if not split.keep:
             done.value.pop("probe", None)
@@ -171,6 +174,9 @@ class _Fits:
 
     def _fail(self, pairs: list[Pair], failed: Failed) -> None:
         error = failed.error
+        if isinstance(error, AnswersDiffer) and pairs[0][0] not in self._in_caller:
+            self._bring_home(pairs[0][0], _PREDICTS_DIFFERENTLY, always_warn=True)
+            return
         if isinstance(error, CodeDiffers):
             for model in {model for model, _ in pairs} - self._in_caller:
                 self._bring_home(

@@ -12,15 +12,17 @@ import numpy as np
 from dask.utils import format_bytes
 from sklearn.model_selection import KFold
 
-from dstack.data.partitions import header, is_lazy
-from dstack.engine.capacity import capacity
+from dstack.data.partitions import as_collection, header, is_lazy
 from dstack.engine.job import Settings
+from dstack.engine.run import runs_on_cluster
 from dstack.models.seeds import as_seed, derive
-from dstack.partitioned.layout import Partitioned, by_list, by_rule
-from dstack.partitioned.piecewise import Piecewise
-from dstack.partitioned.sources import open_sources
-from dstack.partitioned.survey import Labels, Survey
-from dstack.plan.folds import has_folds
+from dstack.partitioned.boosters import estimators as boosters
+from dstack.partitioned.build import reading_of
+from dstack.partitioned.layout import Partitioned, by_list, by_rule, by_time
+from dstack.partitioned.prepare import scan_input
+from dstack.partitioned.scan import Labels, Scan
+from dstack.partitioned.time_folds import TimeFolds
+from dstack.plan.folds import Fold, has_folds
 from dstack.stacking import input_checks
 from dstack.stacking.parameters import Parameters
 from dstack.stacking.prepare import Problem, prepare
@@ -31,85 +33,103 @@ def prepare_partitioned(
     parameters: Parameters, settings: Settings, X: Any, given: Mapping[str, Any]
 ) -> Iterator[Problem]:
     """Like `prepare`. `given` has y and the metadata. Partitions can be read within the block."""
-    lazy = {name: value for name, value in given.items() if is_lazy(value)}
-    plain = _check_models(parameters)
+    plain, distributed = _check_models(parameters, settings)
+    if not is_lazy(X):
+        # Rows in memory are paired by position, whatever their index.
+        given = {k: np.asarray(v) if hasattr(v, "iloc") else v for k, v in given.items()}
+        X = as_collection(X)
     with ExitStack() as cleanup:
-        survey = Survey(
-            open_sources({"X": X, **lazy}, settings, cleanup),
+        scan, others = scan_input(
+            {"X": X, **given},
+            [estimator for _, estimator in parameters.models],
             settings,
+            cleanup,
             classifier=parameters.classifier,
             keep=parameters.max_meta_rows,
             digest=parameters.memory is not None,
         )
-        slots, memory, *_ = capacity(settings)
-        _check_room(plain, survey.n_bytes, memory)
-        others = {name: value for name, value in given.items() if name not in lazy}
-        if "sample_weight" in others:
-            others["sample_weight"] = input_checks.check_weights(
-                others["sample_weight"], survey.n_rows
-            )
-        problem, spread = _lay_out(
-            parameters, settings, survey, survey.share_out(others), gather=bool(plain)
-        )
-        spread = replace(spread, slots=slots, prefit=parameters.prefit, header=header(X))
-        yield replace(problem, X=spread, folds=spread.folds, partitioned=True)
+        _check_memory(plain, scan.n_bytes, scan.capacity.memory)
+        boosters.check_memory(distributed, scan.n_bytes, scan.capacity.total_memory)
+        if (weights := others.get("sample_weight")) is not None:
+            others["sample_weight"] = input_checks.check_weights(weights, scan.n_rows)
+        problem = _lay_out(parameters, settings, scan, scan.add_labels(others), gather=bool(plain))
+        yield replace(problem, X=replace(problem.X, prefit=parameters.prefit, header=header(X)))
+
+
+def sampled(whole: Problem, scan: Scan, *, nested: bool = False) -> Problem:
+    """Return the problem of the sample, given that of all the rows. See `by_list` for `nested`."""
+    size, models = whole.parameters.max_meta_rows, whole.models
+    X = by_list(scan, whole.target, whole.folds, size, _seed(whole.parameters), nested=nested)
+    if scan.n_rows > size:
+        # Out-of-bag predictions come for all the rows, and level 2 wants those of the sample.
+        models = [replace(model, out_of_bag=False) for model in models]
+    return _with_rows(replace(whole, target=whole.target.take(X.indices), models=models), X)
 
 
 def _lay_out(
     parameters: Parameters,
     settings: Settings,
-    survey: Survey,
+    scan: Scan,
     constants: dict[str, Any],
     *,
     gather: bool,
-) -> tuple[Problem, Partitioned]:
+) -> Problem:
     """Draw the folds on the client where that needs every row's labels, or they are few."""
 
-    def prepare_on(labels: Labels, **options: Any) -> Problem:
+    def prepare_on(labels: Labels, folds: list[Fold] | None = None) -> Problem:
         y = labels.pop("y")
-        return prepare(
-            parameters, settings, np.empty((len(y), 0)), y, {**constants, **labels}, **options
+        return prepare(parameters, settings, np.empty((len(y), 0)), y, constants | labels, folds)
+
+    cv, size = parameters.cv, parameters.max_meta_rows
+    counted, timed = cv is None or isinstance(cv, numbers.Integral), isinstance(cv, TimeFolds)
+    if scan.n_rows <= size or gather or not (counted or timed or not has_folds(cv)):
+        return sampled(prepare_on(scan.labels()), scan)
+    n_folds = KFold(5 if cv is None else cv).n_splits if counted else 0
+    X, labels = by_rule(scan, n_folds, size, _seed(parameters))
+    problem = prepare_on(labels, X.folds)
+    if timed:
+        X = by_time(X, problem.target, {i: test for i, (_, test) in enumerate(problem.folds)})
+        X = replace(X, folds=problem.folds, definition=X.layouts[0].cut)
+    return _with_rows(problem, X)
+
+
+def _with_rows(problem: Problem, X: Partitioned) -> Problem:
+    return replace(problem, X=X, folds=X.folds, partitioned=True)
+
+
+def _seed(parameters: Parameters) -> int:
+    return derive(as_seed(parameters.random_state) or 0, "max_meta_rows")
+
+
+def _check_models(parameters: Parameters, settings: Settings) -> tuple[list[str], list[str]]:
+    """Refuse what can be refused before any data is read.
+
+    Return the names of the plain models, and of the distributed boosters.
+    """
+    models = [] if parameters.prefit else parameters.models
+    distributed = [name for name, estimator in models if boosters.spans_cluster(estimator)]
+    if distributed and not runs_on_cluster(settings):
+        raise ValueError(
+            f"The base models {distributed} are fitted across a Dask cluster, and this fit has "
+            "none. Start one on this machine with `client = distributed.Client()` and leave n_jobs "
+            "and scheduler at their defaults, or pass scheduler='tcp://host:8786'."
         )
-
-    size, seed = (
-        parameters.max_meta_rows,
-        derive(as_seed(parameters.random_state) or 0, "max_meta_rows"),
-    )
-    counted = parameters.cv is None or isinstance(parameters.cv, numbers.Integral)
-    if survey.n_rows > size and not gather and (counted or not has_folds(parameters.cv)):
-        n_folds = KFold(5 if parameters.cv is None else parameters.cv).n_splits if counted else 0
-        spread, labels = by_rule(survey, n_folds, size, seed)
-        return prepare_on(labels, folds=spread.folds), spread
-    whole = prepare_on(survey.labels())
-    spread = by_list(survey, whole.target, whole.folds, size, seed)
-    if survey.n_rows > size:
-        # Out-of-bag predictions come for all the rows, and level 2 wants those of the sample.
-        whole = replace(whole, models=[replace(m, out_of_bag=False) for m in whole.models])
-    return replace(whole, target=whole.target.take(spread.indices)), spread
-
-
-def _check_models(parameters: Parameters) -> list[str]:
-    """Refuse what can be refused before any data is read. Return the names of the plain models."""
     if parameters.passthrough:
         raise ValueError(
             "passthrough=True would bring X to the client, where level 2 is fitted, so it cannot "
-            "be used with a Dask collection. Leave it off, or compute X first."
+            "be used with a Dask collection or a distributed booster. Leave it off, or use X in "
+            "memory with local models."
         )
-    plain = []
-    for name, estimator in [] if parameters.prefit else parameters.models:
-        if isinstance(estimator, Piecewise):
-            estimator._reading()
-        else:
-            plain.append(name)
-    return plain
+    return [name for name, estimator in models if reading_of(estimator) is None], distributed
 
 
-def _check_room(plain: list[str], size: int, limit: int | None) -> None:
+def _check_memory(plain: list[str], size: int, limit: int | None) -> None:
     if plain and limit is not None and 2 * size > limit:
         raise MemoryError(
             f"The base models {plain} need their training rows on one worker. X takes "
             f"{format_bytes(size)}, and a fit needs {format_bytes(2 * size)} for X and a copy of "
             f"its fold, but no worker has more than {format_bytes(limit)}. Wrap each model, with "
             "any pipeline inside the wrapper, in dstack.Subsample, dstack.Blockwise or "
-            "dstack.Incremental; or use larger workers."
+            "dstack.Incremental; for LightGBM or XGBoost use their Dask estimators; or use larger "
+            "workers."
         )

@@ -26,6 +26,8 @@ class Running(NamedTuple):
     models: frozenset[str]
     """The names of the models that need it."""
     since: float
+    exclusive: bool = False
+    """Whether it holds every worker."""
 
 
 class Retired(NamedTuple):
@@ -195,9 +197,9 @@ class Policy:
         """
         if self._deadline == math.inf or self._began is None:
             return [], self._deadline
-        patience = (self._deadline - self._began) * slots / len(self.models) / 2
+        patience = (self._deadline - self._began) / len(self.models) / 2
         ends = {
-            key: job.since + patience
+            key: job.since + patience * (1 if job.exclusive else slots)
             for key, job in running.items()
             if not job.models <= self._postponed
         }

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import Bunch
 
-from dstack.data.lazy import respond_lazily
 from dstack.data.partitions import is_lazy
+from dstack.partitioned.callers_code import respond_checked
 from dstack.scoring.intervals import Intervals
 from dstack.stacking.inspection import Inspection
 from dstack.stacking.lazy import travelling
@@ -127,7 +127,7 @@ class Shipping(Inspection):
         self._intervals.check_level(level)
         if is_lazy(X):
             twin = travelling(self)
-            return respond_lazily(_AtLevel(twin, level), "ends", X, float, ["low", "high"])
+            return respond_checked(_AtLevel(twin, level), "ends", X, float, ["low", "high"])
         blocks, X = self._level1(X, self._used)
         predicted = np.ravel(self.final_estimator_.predict(self._join(blocks, X)))
         return self._intervals.around(predicted, self._compared(blocks), level)

@@ -12,18 +12,19 @@ from sklearn.utils import Tags, check_consistent_length, column_or_1d, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from dstack.data.lazy import gather_labels, layout_of, respond_lazily
+from dstack.data.lazy import gather_labels, layout_of
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, indexable, n_columns, take, take_metadata
 from dstack.models.metadata import final_route, plain_route, routing_enabled
 from dstack.models.threads import within_limit
+from dstack.partitioned.callers_code import respond_checked
 from dstack.partitioned.piecewise import Reading
 from dstack.partitioned.sampling import sample_rows
 from dstack.wrappers.wrapper import Wrapper
 
 
 class PiecewiseWrapper(Wrapper):
-    """Implements `plan.piecewise.Piecewise`, and fits in-memory data as a single partition."""
+    """Implements `Piecewise`, and fits in-memory data as a single partition."""
 
     # These are only passed on, to an estimator that can take them.
     __metadata_request__fit = {"sample_weight": True, "groups": True, "time_ordered": True}  # noqa: RUF012
@@ -63,9 +64,9 @@ class PiecewiseWrapper(Wrapper):
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
         if is_lazy(X):
-            from dstack.partitioned.alone import fit_alone
+            from dstack.partitioned.prepare import fit_wrapper
 
-            fitted = vars(fit_alone(self, X, y, metadata))
+            fitted = vars(fit_wrapper(self, X, y, metadata))
             self.__dict__.update(
                 {k: fitted[k] for k in fitted.keys() - self.get_params(deep=False)}
             )
@@ -90,8 +91,8 @@ class PiecewiseWrapper(Wrapper):
             rng = np.random.default_rng(reading.seed)
             rows = sample_rows(strata, reading.sample_size(len(y)), rng)
             self._fit_sample(take(X, rows), y[rows], **take_metadata(metadata, rows, len(y)))
-        for _ in range(1 if reading.apart else reading.passes):
-            self._fit_part(take(X), y, classes, **metadata)
+        for _ in range(1 if reading.copies else reading.passes):
+            self._fit_partition(take(X), y, classes, **metadata)
 
     def _reading(self) -> Reading:
         raise NotImplementedError
@@ -99,7 +100,7 @@ class PiecewiseWrapper(Wrapper):
     def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
         raise NotImplementedError
 
-    def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
+    def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
         raise NotImplementedError
 
     def _merge(self, copies: Sequence[Any]) -> Self:
@@ -113,7 +114,7 @@ class PiecewiseWrapper(Wrapper):
             route = plain_route(f"the estimator of {type(self).__name__}", estimator, metadata)
         return estimator.fit(X, y, **{keyword: metadata[name] for keyword, name in route.items()})
 
-    def _note(self, X: Any, y: np.ndarray, classes: Any) -> None:
+    def _record_input(self, X: Any, y: np.ndarray, classes: Any) -> None:
         """Record what scikit-learn's estimators record of their training data."""
         if isinstance(classes, list):
             raise ValueError(f"{type(self).__name__} takes one label per row, got {len(classes)}.")
@@ -133,7 +134,7 @@ class PiecewiseWrapper(Wrapper):
         if not is_lazy(X):
             return self._output(method, X)
         layout = layout_of(method, getattr(self, "classes_", None), self._target_shape)
-        return respond_lazily(copy.copy(self), method, X, *layout)
+        return respond_checked(copy.copy(self), method, X, *layout)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier
+from sklearn.utils.validation import check_scalar
 
 from dstack.data.labels import codes_of
-from dstack.data.rows import indexable, n_rows, take
 from dstack.engine.warnings import warn
-from dstack.models.cloning import fresh
-from dstack.models.columns import align
-from dstack.models.relabel import narrow
-from dstack.models.threads import within_limit
+from dstack.models.average import predict_average
+from dstack.models.parts import fresh
+from dstack.models.relabel import recode, relabel
 from dstack.partitioned.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper
 
@@ -24,13 +24,15 @@ class Blockwise(PiecewiseWrapper):
     """Fit one copy of a model on each partition, and average the copies' predictions.
 
     Each partition should look like the whole: shuffle data that is sorted by the target. A copy
-    gives no probability to the classes that its partition lacks. Predicting takes time in
-    proportion to the number of partitions.
+    gives no probability to the classes that its partition lacks. The model's size, and the time to
+    predict, grow with the number of copies.
 
     Parameters
     ----------
     estimator : estimator
         Any classifier or regressor. Each copy of a pipeline fits its own steps.
+    max_estimators : int or None, default=None
+        The most copies. Where there are more partitions, this many are used, evenly spaced.
 
     Attributes
     ----------
@@ -49,22 +51,28 @@ class Blockwise(PiecewiseWrapper):
     """
 
     estimators_: list[Any]
+    max_estimators: int | None = None  # Pickles of the first release lack it.
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Any, max_estimators: int | None = None) -> None:
         self.estimator = estimator
+        self.max_estimators = max_estimators
 
     def _reading(self) -> Reading:
-        return Reading(apart=True)
+        if self.max_estimators is None:
+            return Reading(copies=math.inf)
+        return Reading(
+            copies=check_scalar(self.max_estimators, "max_estimators", Integral, min_val=1)
+        )
 
-    def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
-        self._note(X, y, classes)
+    def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
+        self._record_input(X, y, classes)
         weight = float(np.sum(metadata.get("sample_weight", len(y))))
         member, seen = fresh(self.estimator), None
         if classes is not None:
-            # Some models demand the codes 0, 1, ... with no gap, and most refuse a single class.
-            seen, y = np.unique(codes_of(y, classes), return_inverse=True)
-            narrow(member, seen, classes)
-            member = DummyClassifier() if len(seen) == 1 < len(classes) else member
+            relabel(member, classes)
+            y, metadata, seen = recode(member, codes_of(y, classes), metadata, classes)
+            # Most models refuse a single class.
+            member = DummyClassifier() if seen is not None and len(seen) == 1 else member
         self.estimators_ = [self._fit_inner(member, X, y, metadata)] if weight else []
         self._seen: list[Any] = [seen] * len(self.estimators_)
         self.weights_ = np.full(len(self.estimators_), weight)
@@ -74,41 +82,21 @@ class Blockwise(PiecewiseWrapper):
         self.estimators_ = [member for each in copies for member in each.estimators_]
         self._seen = [seen for each in copies for seen in each._seen]
         self.weights_ = np.concatenate([each.weights_ for each in copies])
-        if is_classifier(self) and any(len(seen) == 1 for seen in self._seen):
+        lacking = [seen for seen in self._seen if seen is not None]
+        if any(len(seen) == 1 for seen in lacking):
             warn(
                 "Some partitions have only one class, so Blockwise learns nothing from them but "
-                "that class's share. Shuffle the rows across the partitions, or use Subsample.",
-                UserWarning,
+                "that class's share. Shuffle the rows across the partitions, or use Subsample."
+            )
+        all_lack = self.max_estimators and lacking and len(lacking) == len(self._seen)
+        if all_lack and len(np.unique(np.concatenate(lacking))) < len(self.classes_):
+            warn(
+                "Some classes are in none of the partitions that Blockwise learns from, so it "
+                "never predicts them. Raise max_estimators, or use Subsample."
             )
         return self
 
     def _output(self, method: str, X: Any) -> Any:
-        X = indexable(X)
-        if method != "predict" or not is_classifier(self):
-            return self._mean(method, X)
-        by = next(m for m in ("predict_proba", "decision_function", "predict") if hasattr(self, m))
-        scores = self._mean(by, X)
-        return self.classes_[
-            (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
-        ]
-
-    def _mean(self, method: str, X: Any) -> np.ndarray:
-        shares = self.weights_ / self.weights_.sum()
-        total: Any = 0.0
-        for member, seen, share in zip(self.estimators_, self._seen, shares, strict=True):
-            total += share * self._member_output(member, seen, method, X)
-        return total
-
-    def _member_output(self, member: Any, seen: Any, method: str, X: Any) -> np.ndarray:
-        """Return one copy's output in terms of all the classes; for labels, as a vote."""
-        if seen is None:
-            return np.asarray(within_limit(member).predict(take(X)), dtype=float)
-        if len(seen) == 1 and method == "decision_function":
-            output = np.ones((n_rows(X), 1))
-        else:
-            output = np.asarray(getattr(within_limit(member), method)(take(X)))
-        lacking = len(seen) < len(self.classes_)
-        output = align(output, method, seen if lacking else None, self.classes_)
-        if method == "predict":
-            return output.reshape(-1, 1) == np.arange(len(self.classes_))
-        return output.astype(float, copy=False)
+        classes = getattr(self, "classes_", None)
+        mean = predict_average(self.estimators_, self._seen, classes, method, X, self.weights_)
+        return classes[mean] if classes is not None and method == "predict" else mean

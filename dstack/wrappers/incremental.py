@@ -6,17 +6,13 @@ import numbers
 from typing import Any
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_scalar
 
-from dstack.models.cloning import fresh
 from dstack.models.metadata import final_route, last_step, routing_enabled
+from dstack.models.parts import fresh
 from dstack.models.seeds import as_seed
-from dstack.partitioned.piecewise import Reading
+from dstack.partitioned.piecewise import STEP_SAMPLE_ROWS, Reading, leading_steps
 from dstack.wrappers.base import PiecewiseWrapper
-
-STEP_SAMPLE_ROWS = 100_000
-"""The most rows on which the steps before a pipeline's last are fitted."""
 
 
 class Incremental(PiecewiseWrapper):
@@ -63,34 +59,27 @@ class Incremental(PiecewiseWrapper):
                 f"Incremental needs a model with partial_fit, and {last!r} has none. Wrap it in "
                 "Blockwise or Subsample instead."
             )
-        sample = STEP_SAMPLE_ROWS if _leading_steps(self.estimator) else None
+        sample = STEP_SAMPLE_ROWS if leading_steps(self.estimator) else None
         return Reading(sample, self.max_iter, seed=as_seed(self.random_state))
 
     def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
         self.estimator_ = fresh(self.estimator)
-        for step in _leading_steps(self.estimator_):
+        for step in leading_steps(self.estimator_):
             fused = hasattr(step, "fit_transform")
             X = step.fit_transform(X, y) if fused else step.fit(X, y).transform(X)
 
-    def _fit_part(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
+    def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
         if not hasattr(self, "estimator_"):
             self.estimator_ = fresh(self.estimator)
-        self._note(X, y, classes)
-        for step in _leading_steps(self.estimator_):
+        self._record_input(X, y, classes)
+        for step in leading_steps(self.estimator_):
             X = step.transform(X)
         last, names = last_step(self.estimator_), metadata.keys() & {"sample_weight"}
         if routing_enabled():
             names &= final_route(last, names, "partial_fit").keys()
         keywords = {name: metadata[name] for name in names}
-        # A partition of no weight has nothing to teach, and some models refuse it.
+        # A partition of no weight cannot change the model, and some models refuse it.
         if np.any(keywords.get("sample_weight", 1)):
             keywords |= {} if classes is None else {"classes": classes}
             last.partial_fit(X, y, **keywords)
         self.n_iter_ = self.max_iter
-
-
-def _leading_steps(estimator: Any) -> list[Any]:
-    if not isinstance(estimator, Pipeline):
-        return []
-    *steps, last = (step for _, step in estimator.steps)
-    return [s for s in steps if s is not None and not isinstance(s, str)] + _leading_steps(last)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from dstack.models.cloning import fresh
+from dstack.models.parts import fresh
 from dstack.models.seeds import as_seed
 from dstack.partitioned.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper
@@ -63,4 +63,4 @@ class Subsample(PiecewiseWrapper):
     def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
         self.estimator_ = self._fit_inner(fresh(self.estimator), X, y, metadata)
         self.n_samples_ = len(y)
-        self._note(X, y, np.unique(y) if is_classifier(self) else None)
+        self._record_input(X, y, np.unique(y) if is_classifier(self) else None)

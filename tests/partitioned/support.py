@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import make_classification
 
 NUMBERS = list("abcd")
+CRAWL_SECONDS = 0.05
 
 
 def table(n=360):
@@ -81,7 +82,7 @@ class Recall(RegressorMixin, BaseEstimator):
         os._exit(1)
 
 
-class Census:
+class AliveCounter:
     """Counts the partitions that are alive at once, in a fit on threads."""
 
     def __init__(self):
@@ -91,3 +92,25 @@ class Census:
         self._alive = [ref for ref in self._alive if ref() is not None] + [weakref.ref(piece)]
         self.most = max(self.most, len(self._alive))
         return piece
+
+
+class Gate:
+    """The squared error, as a booster's objective that crawls from its third round until opened."""
+
+    def __init__(self, folder, rounds, stuck=False):
+        self.folder, self.rounds, self.stuck, self.calls = Path(folder), rounds, stuck, 0
+
+    def __call__(self, y, predicted):
+        self.calls += 1
+        while self.calls >= 3 and not (self.folder / "open").exists():
+            (self.folder / "reached").touch()
+            time.sleep(CRAWL_SECONDS)
+            if not self.stuck:
+                break
+        return predicted - y, np.ones_like(predicted)
+
+    def reached(self):
+        return (self.folder / "reached").exists()
+
+    def open(self):
+        (self.folder / "open").touch()

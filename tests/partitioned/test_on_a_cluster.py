@@ -46,7 +46,7 @@ def test_a_worker_that_dies_in_the_middle_of_a_pass_changes_nothing(tmp_path):
     dying = ("dying", Incremental(Recall(fault="die once", folder=tmp_path)))
     stack = clone(STACK).set_params(estimators=[*STACK.estimators, dying])
     with Cluster(workers=2, forked=True, options=("--memory-limit", "3GB")) as own:
-        assert capacity(Settings(own.address)) == (2, 3e9)
+        assert capacity(Settings(own.address)) == (2, 3e9, 6e9, 3e9)
         ours = clone(stack).set_params(scheduler=own.address).fit(lazy, lazy["value"])
         assert len(own.client.nthreads()) == 1
     theirs = stack.set_params(n_jobs=1).fit(lazy, lazy["value"])

@@ -16,6 +16,7 @@ import sklearn
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge, SGDRegressor
@@ -34,7 +35,8 @@ from dstack import (
     Subsample,
 )
 from dstack.engine.capacity import Capacity
-from tests.partitioned.support import NUMBERS, Census, Recall, divided, most_reads, table
+from dstack.partitioned.build import plan_partitioned
+from tests.partitioned.support import NUMBERS, AliveCounter, Recall, divided, most_reads, table
 
 FRAME = table()
 LAZY = divided(FRAME)
@@ -222,16 +224,16 @@ def test_one_pass_feeds_every_fold_and_model_that_can_share_it(tmp_path):
 
 
 def test_reads_stay_a_few_partitions_ahead_of_a_slow_model():
-    census = Census()
+    counter = AliveCounter()
     lazy = dd.from_map(
-        lambda i: census.watch(FRAME[i : i + 12]),
+        lambda i: counter.watch(FRAME[i : i + 12]),
         range(0, 360, 12),
         meta=FRAME[:0],
         enforce_metadata=False,
     )
     models = [("slow", Incremental(Recall(seconds=0.005))), ("fast", Blockwise(Recall()))]
     regressor(models, scheduler="threads", n_jobs=2).fit(lazy, FRAME["value"])
-    assert 2 <= census.most <= 6
+    assert 2 <= counter.most <= 6
 
 
 class Counted(StandardScaler):
@@ -290,7 +292,7 @@ def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(slow):
 
 
 def test_a_plain_model_that_fits_no_worker_is_refused_before_any_fit(monkeypatch):
-    monkeypatch.setattr("dstack.stacking.partitioned.capacity", lambda _: Capacity(1, 20_000))
+    monkeypatch.setattr("dstack.partitioned.scan.capacity", lambda _: Capacity(1, 20_000))
     models = [("plain", Recall(fault="raise")), ("wrapped", Blockwise(Recall(fault="raise")))]
     with pytest.raises(MemoryError, match=r"\['plain'\].* 14\.\d+ kiB.* 19.53 kiB.*Subsample"):
         regressor(models).fit(LAZY_X, LAZY["value"])
@@ -375,3 +377,22 @@ def test_the_cache_tells_apart_folds_that_differ_only_outside_the_sample(tmp_pat
     fresh, cached = (stack.fit(LAZY_X, LAZY["label"]).oof_ for _ in range(2))
     assert all(fit.cached for fit in stack.fits_)
     np.testing.assert_array_equal(cached, fresh)
+
+
+def test_many_partitions_go_in_runs_that_change_no_answer(monkeypatch):
+    lazy, counts = divided(FRAME, range(0, 361, 15)), []
+    stack = regressor(
+        [("a", Incremental(SGDRegressor())), ("b", Blockwise(DummyRegressor()))], cv=2
+    )
+
+    def counting(*arguments):
+        counts.append(len((plan := plan_partitioned(*arguments)).jobs))
+        return plan
+
+    monkeypatch.setattr("dstack.partitioned.build.plan_partitioned", counting)
+    answers = []
+    for runs in (2, 12):
+        monkeypatch.setattr("dstack.partitioned.scan._RUNS_PER_THREAD", runs)
+        answers.append(stack.fit(lazy[NUMBERS], FRAME["value"]).oof_)
+    np.testing.assert_array_equal(*answers)
+    assert counts[0] < 30 < counts[1]

@@ -28,12 +28,13 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.tree import DecisionTreeRegressor
 
-from dstack import Evaluation, StackingClassifier, StackingRegressor, evaluate
+from dstack import Evaluation, StackingClassifier, StackingRegressor, Subsample, evaluate
 
 CLASSIFIERS = [("nb", GaussianNB()), ("linear", LogisticRegression())]
 REGRESSORS = [("tree", DecisionTreeRegressor(max_depth=3, random_state=0)), ("ridge", Ridge(60))]
 RMSE = "neg_root_mean_squared_error"
 X, y = make_regression(120, 3, noise=30, random_state=0)
+WRAPPED, LAZY = [("all", Subsample(Ridge(60), 1.0))], {"X": da.from_array(X, (50, 3))}
 
 
 class Counted(Ridge):
@@ -213,10 +214,10 @@ def test_it_prints_as_a_verdict(params, verdict):
         ({"cv": "in-sample"}, {}, ValueError, "no folds"),
         ({"cv": [(np.arange(90), np.arange(90, 120))]}, {}, ValueError, "No other split"),
         ({"estimators": [("stack", Ridge())]}, {}, ValueError, "another name"),
-        ({}, {"scoring": "rmse"}, ValueError, "'rmse'"),
+        ({}, {"scoring": "rmsx"}, ValueError, "'rmsx'"),
         ({}, {"scoring": "accuracy"}, ValueError, "continuous"),
         ({}, {"scoring": "neg_log_loss"}, (AttributeError, ValueError), "predict_proba"),
-        ({}, {"X": da.from_array(X)}, TypeError, "in memory"),
+        ({"cv": 2, "max_meta_rows": 50, "estimators": WRAPPED}, LAZY, ValueError, "cv=3 or more"),
         ({}, {"stack": ensemble.StackingRegressor(REGRESSORS)}, TypeError, "got sklearn"),
     ],
 )

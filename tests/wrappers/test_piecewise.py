@@ -112,6 +112,7 @@ def test_a_subsample_has_its_size_every_class_and_follows_its_seed():
     [
         (Incremental(LogisticRegression()), TypeError, "partial_fit.*Blockwise or Subsample"),
         (Incremental(SGDClassifier(), 0), ValueError, "max_iter"),
+        (Blockwise(GaussianNB(), 0), ValueError, "max_estimators"),
         *((Subsample(GaussianNB(), size), ValueError, "max_samples") for size in (0, 1.5, "a")),
     ],
 )
@@ -128,3 +129,16 @@ def test_incremental_gives_weights_to_a_model_unless_it_has_refused_them(wanted)
         model.fit(X, y, weights)
     expected = GaussianNB().fit(X, y, weights if wanted else None)
     np.testing.assert_allclose(model.estimator_.theta_, expected.theta_)
+
+
+@pytest.mark.parametrize("rows", [30, 10])
+def test_max_estimators_bounds_blockwise_however_many_the_partitions(rows):
+    lazy = divided(FRAME, range(0, 361, rows))
+    model = Blockwise(Recall(), max_estimators=3).fit(lazy, lazy["value"])
+    assert [each.batches_[0][0] for each in model.estimators_] == [60, 180, 300]
+
+
+def test_a_bounded_blockwise_warns_of_a_class_that_it_never_sees():
+    lazy = divided(FRAME.assign(label=np.where(FRAME["row"] == 0, "first", y)))
+    with pytest.warns(UserWarning, match="Raise max_estimators"):
+        Blockwise(GaussianNB(), max_estimators=1).fit(lazy[NUMBERS], lazy["label"])

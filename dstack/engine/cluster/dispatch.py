@@ -94,7 +94,9 @@ class ClusterRun(Run):
 
     def _can_stop(self, key: str) -> bool:
         running = self._running.get(key)
-        return isinstance(running, OnWorker) and running.in_child
+        if isinstance(running, InCaller):
+            return running.job.exclusive  # Such a job heeds its cancellation.
+        return running is not None and running.in_child
 
     def _abandon(self, key: str, *, stop: bool) -> None:
         self._changed = True

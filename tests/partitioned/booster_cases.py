@@ -1,0 +1,251 @@
+"""Stacks with distributed boosters. These open ports, so `test_boosters` runs this file in a
+network namespace of its own. The tests share one cluster, and those that kill workers come last.
+"""
+
+import os
+import pickle
+import socket
+import threading
+import time
+import warnings
+from types import SimpleNamespace
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import get_worker
+from lightgbm import DaskLGBMClassifier, DaskLGBMRegressor, LGBMClassifier, LGBMRegressor
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import Ridge
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from xgboost import XGBClassifier
+from xgboost.dask import DaskXGBClassifier, DaskXGBRegressor
+
+import dstack
+from dstack import StackingClassifier, StackingRegressor, Subsample
+from dstack.stacking.level1 import _Fits
+from tests.cluster_support import Cluster, wait_until
+from tests.partitioned.support import NUMBERS, Gate, divided, table
+
+assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
+
+FRAME = table(1200)
+BOUNDS = (0, 300, 300, 500, 900, None)
+LAZY = divided(FRAME, BOUNDS)
+LIGHT = {"n_estimators": 15, "num_leaves": 8, "learning_rate": 0.3, "verbose": -1}
+XGB = {"n_estimators": 15, "max_depth": 3}
+ROOMY = ("--memory-limit", "4GB")
+
+
+@pytest.fixture(scope="module")
+def own():
+    with Cluster(workers=2, forked=True, options=ROOMY) as running:
+        yield running
+
+
+def stack_of(kind, own, models, **options):
+    return kind(models, **{"cv": 2, "scheduler": own.address, "random_state": 0, **options})
+
+
+def assert_left_free(own):
+    """No task is left, and every thread can run a plain LightGBM fit."""
+    wait_until(lambda: not own.tasks())
+    model, X, y = LGBMRegressor(**LIGHT), FRAME[NUMBERS], FRAME["value"]
+    for worker in own.client.nthreads():
+        assert own.client.submit(model.fit, X, y, workers=[worker], pure=False).result(60).fitted_
+
+
+def test_boosters_mix_with_other_models_and_leave_local_ones(own, tmp_path):
+    # Sorted by class, with categories that differ by partition and say most about the label.
+    frame = FRAME.assign(town=FRAME["label"].where(FRAME["row"] % 5 > 0, "elsewhere") + "-town")
+    frame = frame.sort_values("label")
+    lazy = divided(frame, BOUNDS).astype({"town": "category"})
+    X, rows = lazy[["a", "b", "town"]], frame[["a", "b", "town"]].astype({"town": "category"})
+    numbers = make_column_transformer(("passthrough", ["a", "b"]))
+
+    def models(light, xgb):
+        return [
+            ("light", light(class_weight="balanced", **LIGHT)),
+            ("xgb", xgb(enable_categorical=True, **XGB)),
+            ("sample", Subsample(make_pipeline(numbers, GaussianNB()), 200)),
+            ("plain", make_pipeline(numbers, GaussianNB())),
+        ]
+
+    ours = stack_of(StackingClassifier, own, models(DaskLGBMClassifier, DaskXGBClassifier))
+    ours.set_params(memory=tmp_path).fit(X, lazy["label"], sample_weight=lazy["weight"])
+    theirs = StackingClassifier(models(LGBMClassifier, XGBClassifier), cv=2, n_jobs=1)
+    theirs.fit(rows, frame["label"], sample_weight=frame["weight"])
+    assert [type(each) for each in ours.estimators_[:2]] == [LGBMClassifier, XGBClassifier]
+    assert np.abs(ours.oof_ - theirs.oof_)[:, :6].mean() < 0.02
+    dstack.save(ours, tmp_path / "model")
+    loaded = pickle.loads(pickle.dumps(dstack.load(tmp_path / "model")))
+    assert (loaded.predict(rows) == theirs.predict(rows)).mean() > 0.95
+    again = clone(ours).fit(X, lazy["label"], sample_weight=lazy["weight"])
+    assert all(fit.cached for fit in again.fits_)
+    assert_left_free(own)
+
+
+class Spy(DaskLGBMRegressor):
+    """Records the groups of every fit's rows, which are in the first column of X."""
+
+    fits = []  # noqa: RUF012
+
+    def fit(self, X, y, sample_weight=None, **options):
+        assert isinstance(X, da.Array) and X.npartitions == 2
+        rows, weights = dask.compute(X, sample_weight)
+        np.testing.assert_array_equal(rows[:, 1], weights)
+        Spy.fits.append(rows[:, 0])
+        return super().fit(X, y, sample_weight=sample_weight, **options)
+
+
+def test_each_fit_gets_its_own_rows_lazily_and_in_memory_rows_work_too(own):
+    X = FRAME[["group", "weight", *NUMBERS]].to_numpy()
+    stack = stack_of(
+        StackingRegressor, own, [("spy", Spy(**LIGHT))], max_meta_rows=300, refit=False
+    )
+    stack.fit(X, FRAME["value"], groups=FRAME["group"], sample_weight=FRAME["weight"])
+    first, second = Spy.fits
+    assert len(first) + len(second) == len(X) and set(first).isdisjoint(second)
+    assert len(stack.oof_) == 300 and stack.score(X, FRAME["value"]) > 0.8
+
+
+def test_a_pipeline_and_classes_that_a_fold_or_a_worker_lacks(own):
+    label = np.where(FRAME["row"] == 7, "once", FRAME["label"])
+    lazy = divided(FRAME.assign(label=label, text=FRAME["label"]), BOUNDS)
+    encode = make_column_transformer((OneHotEncoder(), ["text"]), sparse_threshold=1)
+    models = [("light", make_pipeline(encode, DaskLGBMClassifier(**LIGHT)))]
+    models += [("xgb", make_pipeline(encode, DaskXGBClassifier(**XGB)))]
+    with warnings.catch_warnings(action="ignore"):
+        stack = stack_of(StackingClassifier, own, models).fit(lazy[["text"]], lazy["label"])
+    assert stack.classes_.tolist() == ["maybe", "no", "once", "yes"]
+    for columns in np.split(stack.oof_, 2, axis=1):
+        assert columns[7, 2] == 0
+        assert (stack.classes_[columns.argmax(axis=1)] == FRAME["label"]).all()
+
+
+def test_a_seeded_race_gives_the_same_answer_again_and_retires_a_useless_booster(own):
+    useless = DaskLGBMRegressor(n_estimators=1, learning_rate=1e-6, verbose=-1)
+    models = [("light", DaskLGBMRegressor(**LIGHT)), ("useless", useless), ("ridge", Ridge())]
+    stack = stack_of(StackingRegressor, own, models, final_estimator="pool", shortcuts="race")
+    y = LAZY["value"] + 5 * LAZY["a"].abs()
+    first, second = (clone(stack).set_params(refit=False, cv=3).fit(LAZY[NUMBERS], y) for _ in "12")
+    np.testing.assert_allclose(first.oof_, second.oof_, rtol=1e-6)
+    assert list(first.shortcuts_) == ["useless"]
+
+
+def test_a_worker_with_no_rows_of_a_fold_and_nested_evaluation(own):
+    first = min(own.client.nthreads())
+    held = own.client.persist(divided(FRAME[:270], (0, 90, None)), workers=[first])
+    stack = stack_of(StackingRegressor, own, [("light", DaskLGBMRegressor(**LIGHT))])
+    ours = dstack.evaluate(stack, held[NUMBERS], held["value"], scoring="r2")
+    stack.set_params(light=LGBMRegressor(**LIGHT), scheduler=None, n_jobs=1)
+    theirs = dstack.evaluate(stack, FRAME[NUMBERS][:270], FRAME["value"][:270], scoring="r2")
+    np.testing.assert_allclose(ours.scores, theirs.scores, atol=0.03)
+    own.client.cancel(held)
+
+
+def test_held_out_rows_are_predicted_on_the_workers(own, monkeypatch):
+    monkeypatch.setattr("lightgbm.Booster.predict", None)
+    stack = stack_of(StackingRegressor, own, [("light", DaskLGBMRegressor(**LIGHT))], refit=False)
+    stack.fit(LAZY[NUMBERS], LAZY["value"])
+    assert np.corrcoef(stack.oof_[:, 0], FRAME["value"])[0, 1] > 0.9
+
+
+def test_an_objective_that_the_workers_have_otherwise_is_named(own, monkeypatch):
+    monkeypatch.setattr("tests.partitioned.support.CRAWL_SECONDS", 0.0)
+    stack = stack_of(StackingRegressor, own, [("m", endless("lightgbm", Gate(own.folder, 2)))])
+    with pytest.raises(RuntimeError, match=r"'m'.*uses 'tests.partitioned.support'"):
+        stack.fit(LAZY[NUMBERS], LAZY["value"])
+
+
+def test_a_booster_that_raises_is_named_or_dropped(own):
+    models = [("bad", DaskLGBMRegressor(num_leaves=-3)), ("ridge", Ridge())]
+    with pytest.warns(UserWarning, match="'bad' is left out"):
+        stack = stack_of(StackingRegressor, own, models, on_error="drop")
+        stack.fit(LAZY[NUMBERS], LAZY["value"])
+    assert "num_leaves" in str(stack.errors_["bad"])
+    assert_left_free(own)
+
+
+def endless(library, gate):
+    """Return a booster that is slow until the gate is opened, and says when it has begun."""
+    if library == "lightgbm":
+        return DaskLGBMRegressor(objective=gate, **LIGHT | {"n_estimators": gate.rounds})
+    return DaskXGBRegressor(objective=gate, **XGB | {"n_estimators": gate.rounds})
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
+def test_an_endless_fit_gives_way_and_is_stopped_at_the_deadline(
+    own, tmp_path, library, monkeypatch
+):
+    gate, finish, done = Gate(tmp_path, rounds=10**6), _Fits._finish, []
+
+    def counting(self, pair, outcome):
+        done.append(pair)
+        finish(self, pair, outcome)
+
+    def clock():
+        """Pass the endless model's share of the time once it is boosting, and then the deadline."""
+        # The mark of its first fit is removed, so that the deadline finds it boosting again.
+        if len(done) == 2 and not jumps[1:]:
+            jumps.append((tmp_path / "reached").unlink(missing_ok=True))
+        if gate.reached() and len(jumps) in (0, 2):
+            jumps.append(None)
+        return time.monotonic() + [0, 4e3, 4e3, 1e4][len(jumps)]
+
+    jumps = []
+    monkeypatch.setattr(_Fits, "_finish", counting)
+    monkeypatch.setattr("dstack.stacking.level1.time", SimpleNamespace(monotonic=clock))
+    models = [("endless", endless(library, gate)), ("quick", DaskLGBMRegressor(**LIGHT))]
+    stack = stack_of(StackingRegressor, own, models, time_limit=9e3, refit=False)
+    with pytest.warns(UserWarning, match="'endless' is left out"):
+        stack.fit(LAZY[NUMBERS], LAZY["value"])
+    assert len(stack.estimators_) == 1
+    assert isinstance(stack.errors_["endless"], TimeoutError)
+    assert len(own.client.nthreads()) == 2
+    assert_left_free(own)
+
+
+def test_a_fit_that_does_not_advance_is_given_up(own, tmp_path):
+    gate = Gate(tmp_path, rounds=5, stuck=True)
+    stack = stack_of(StackingRegressor, own, [("stuck", endless("lightgbm", gate))])
+    with (
+        dask.config.set({"dstack.booster-timeout": "1s"}),
+        pytest.raises(TimeoutError, match=r"(?s)booster-timeout.*'stuck'"),
+    ):
+        stack.fit(LAZY[NUMBERS], LAZY["value"])
+    gate.open()
+    assert_left_free(own)
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
+def test_a_fit_that_loses_a_worker_is_made_again(own, tmp_path, library):
+    own.wait_for_workers(2)
+    gate, victim = (
+        Gate(tmp_path, rounds=30, stuck=True),
+        own.client.run(lambda: get_worker().name).popitem()[1],
+    )
+
+    def kill():
+        wait_until(gate.reached)
+        own.kill_worker(victim)
+        own.add_worker(*ROOMY)
+        gate.open()
+
+    threading.Thread(target=kill, daemon=True).start()
+    stack = stack_of(StackingRegressor, own, [("booster", endless(library, gate))], refit=False)
+    stack.fit(LAZY[NUMBERS], LAZY["value"])
+    assert stack.score(FRAME[NUMBERS], FRAME["value"]) > 0.8
+    own.wait_for_workers(2)
+    assert_left_free(own)
+
+
+def test_a_fit_that_keeps_losing_workers_ends_with_a_named_error(own, monkeypatch):
+    monkeypatch.setattr("dstack.partitioned.boosters.fit.ATTEMPTS", 1)
+    fatal = DaskLGBMRegressor(objective=lambda y, predicted: os._exit(1), **LIGHT)
+    with pytest.raises(RuntimeError, match=r"(?s)lost a worker 1 times.*'fatal'"):
+        stack_of(StackingRegressor, own, [("fatal", fatal)]).fit(LAZY[NUMBERS], LAZY["value"])

@@ -1,0 +1,47 @@
+"""Distributed boosters. What is refused needs no cluster; the rest runs in a network namespace."""
+
+import sys
+
+import pytest
+from lightgbm import DaskLGBMRegressor
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
+
+from dstack import StackingRegressor, Subsample
+from dstack.engine.capacity import Capacity
+from tests.namespaces import isolated_host
+from tests.partitioned.support import NUMBERS, divided, table
+
+FRAME = table()
+LAZY, BOOSTER = divided(FRAME), DaskLGBMRegressor()
+
+
+@pytest.mark.slow
+def test_fits_on_a_cluster():
+    with isolated_host() as host:
+        cases = "tests/partitioned/booster_cases.py"
+        _, output = host.run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases)
+    assert " passed" in output and " skipped" not in output
+
+
+@pytest.mark.parametrize("rows", [FRAME, LAZY], ids=["in memory", "lazy"])
+@pytest.mark.parametrize(
+    ("model", "final", "message"),
+    [
+        (BOOSTER, None, r"\['m'\] are fitted across a Dask cluster.*distributed.Client\(\)"),
+        (Subsample(BOOSTER, 9), None, "In the base model 'm', use LGBMRegressor"),
+        (GridSearchCV(BOOSTER, {}), None, "can only be a base model"),
+        (Ridge(), BOOSTER, "In the final estimator, use LGBMRegressor"),
+        (DaskLGBMRegressor(client=object()), None, "Leave client= unset"),
+    ],
+)
+def test_a_booster_that_cannot_be_driven_is_refused(rows, model, final, message):
+    with pytest.raises(ValueError, match=message):
+        StackingRegressor([("m", model)], final, n_jobs=1).fit(rows[NUMBERS], rows["value"])
+
+
+def test_rows_that_the_cluster_cannot_hold_are_refused_before_any_fit(monkeypatch):
+    monkeypatch.setattr("dstack.stacking.partitioned.runs_on_cluster", lambda _: True)
+    monkeypatch.setattr("dstack.partitioned.scan.capacity", lambda _: Capacity(2, 20_000, 40_000))
+    with pytest.raises(MemoryError, match=r"\['m'\].* 14\.\d+ kiB.* 39.06 kiB in all. Add workers"):
+        StackingRegressor([("m", BOOSTER)], n_jobs=1).fit(LAZY[NUMBERS], LAZY["value"])
