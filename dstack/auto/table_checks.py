@@ -40,9 +40,9 @@ def ends_in_sum(amounts: pd.Series, earlier: float = 0) -> bool:
     """Whether the last amount is the sum of the others, and of those that came `earlier`."""
     others = amounts.iloc[:-1]
     rest = earlier + others.sum()
-    if not np.isclose(rest, amounts.iloc[-1]) or abs(rest) <= others.abs().max():
-        return False
-    return bool(earlier) or amounts.nunique() > 10
+    is_sum = np.isclose(rest, amounts.iloc[-1]) and abs(rest) > others.abs().max()
+    # Among a few different values, such as counts, one can be the sum of the others by chance.
+    return bool(is_sum and amounts.nunique() > 10)
 
 
 def warn_of_summaries(cells: pd.DataFrame, columns: Sequence[Column]) -> None:

@@ -12,14 +12,19 @@ from typing import Any
 import click
 
 import dstack
+from dstack.auto.configurations import DEFAULT, NAMES
 from dstack.cli.console import Mistake, note, warn
-from dstack.cli.options import DEFAULT_MODELS, MODELS, Dialect, Request
+from dstack.cli.options import Dialect, Request
 from dstack.data.messages import DataError, DataMessage, DataNote, DataWarning, some
 
-_EXTRA = ("jinja2", "lightgbm", "matplotlib", "skrub")
+_FOR_REPORTS = ("jinja2", "matplotlib")
 # A small fold has fewer rows than landmarks, and uses them all; LightGBM 4.6 names columns itself.
 _HARMLESS = "n_components > n_samples|n_quantiles .* is greater|X does not have valid .* but LGBM"
 _PATH = click.Path(path_type=Path, readable=False)
+_METRICS = "What to judge by: auc, f1, mae, rmsle, or the name of any scikit-learn scorer."
+_REPORT = click.option(
+    "--report", metavar="FILE.html", type=_PATH, help="Write a report, as one page."
+)
 _MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -30,10 +35,13 @@ def _separator(context: Any, option: Any, value: str | None) -> str | None:
     return value
 
 
-def _models(context: Any, option: Any, value: str) -> tuple[str, ...]:
+def _models(context: Any, option: Any, value: str | None) -> tuple[str, ...] | None:
+    if value is None:
+        return None
     names = tuple(dict.fromkeys(name.strip().lower() for name in value.split(",")))
-    if unknown := [name for name in names if name not in MODELS]:
-        raise click.BadParameter(f"no model is called {some(unknown)}. Choose from {some(MODELS)}.")
+    if unknown := [name for name in names if name not in NAMES]:
+        known = ", ".join(NAMES)
+        raise click.BadParameter(f"no model is called {some(unknown)}. Choose from {known}.")
     return names
 
 
@@ -57,6 +65,11 @@ def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def _take_dialect(given: dict[str, Any]) -> Dialect:
+    """Remove the options on how a table is written from those given, and return them."""
+    return Dialect(*(given.pop(name) for name in Dialect._fields))
 
 
 @contextmanager
@@ -94,6 +107,7 @@ def main() -> None:
     \b
       dstack fit loans.csv --target repaid --out loans.dstack
       dstack predict loans.dstack applicants.csv --proba --keep id --out scores.csv
+      dstack score loans.dstack later.csv --metric auc
       dstack show loans.dstack
     """
 
@@ -122,12 +136,18 @@ def main() -> None:
     default="auto",
     help="By default, text or up to 10 whole numbers are classes.",
 )
+@click.option("--metric", metavar="NAME", help=f"{_METRICS}  [default: log loss or RMSE]")
+@click.option(
+    "--budget",
+    metavar="SECONDS",
+    type=click.FloatRange(0, min_open=True),
+    help="Find the best stack in this time.  [default: a quick, fixed set of models]",
+)
 @click.option(
     "--models",
     metavar="A,B,C",
-    default=",".join(DEFAULT_MODELS),
     callback=_models,
-    help=f"Any of {', '.join(MODELS)}.  [default: all but forest]",
+    help=f"Names from the portfolio.  [default without --budget: {', '.join(DEFAULT)}]",
 )
 @click.option(
     "--folds",
@@ -163,7 +183,11 @@ def main() -> None:
     default=0,
     help="The same seed gives the same model.  [default: 0]",
 )
-@click.option("--report", metavar="FILE.html", type=_PATH, help="Write a report, as one page.")
+@click.option(
+    "--refit", is_flag=True, help="Fit each model once more on all rows: a smaller, quicker model."
+)
+@click.option("--slim", is_flag=True, help="Save only what predicting needs.")
+@_REPORT
 @_dialect_options
 def fit(**given: Any) -> None:
     """Fit a stack that predicts one column of TABLE from the others, and save it.
@@ -171,10 +195,10 @@ def fit(**given: Any) -> None:
     TABLE is a CSV or TSV file with a header (also .gz, .bz2, .xz or .zip), a Parquet file, or a
     folder or quoted glob of Parquet files, which may be larger than memory.
     """
-    with _plain_messages(*_EXTRA):
+    with _plain_messages("lightgbm", *(_FOR_REPORTS if given["report"] else ())):
         from dstack.cli.fit import run
 
-        dialect = Dialect(*(given.pop(name) for name in Dialect._fields))
+        dialect = _take_dialect(given)
         run(Request(**given), dialect)
 
 
@@ -189,15 +213,19 @@ def fit(**given: Any) -> None:
 )
 @click.option("--proba", is_flag=True, help="Add a column proba_<class> for each class.")
 @click.option(
+    "--interval",
+    metavar="LEVEL",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="Add columns low and high that hold this share of the true values, such as 0.9.",
+)
+@click.option(
     "--keep",
     metavar="COL",
     multiple=True,
     help="Copy a column, such as an id, to the output. Repeat for more.",
 )
 @_dialect_options
-def predict(
-    model: Path, table: str, out: Path | None, proba: bool, keep: tuple[str, ...], **dialect: Any
-) -> None:
+def predict(model: Path, table: str, **given: Any) -> None:
     """Write a column `prediction` for the rows of TABLE, in their order.
 
     TABLE needs the columns that MODEL was fitted on, in any order. Loading MODEL runs code from
@@ -206,7 +234,29 @@ def predict(
     with _plain_messages():
         from dstack.cli.predict import run
 
-        run(model, table, Dialect(**dialect), out=out, proba=proba, keep=keep)
+        dialect = _take_dialect(given)
+        run(model, table, dialect, **given)
+
+
+@main.command(short_help="Score a model on a labelled table.")
+@click.argument("model", type=_MODEL_FILE)
+@click.argument("table")
+@click.option("--metric", metavar="NAME", help=f"{_METRICS}  [default: the model's own]")
+@click.option("--target", metavar="COL", help="The true values.  [default: as in training]")
+@click.option("--weight", metavar="COL", help="How much each row counts.")
+@_REPORT
+@_dialect_options
+def score(model: Path, table: str, **given: Any) -> None:
+    """Print the score of each model in MODEL, and of the stack, on the rows of TABLE.
+
+    It also names the columns that have drifted from the training table. Loading MODEL runs code
+    from it: use only files that you trust.
+    """
+    with _plain_messages(*(_FOR_REPORTS if given["report"] else ())):
+        from dstack.cli.score import run
+
+        dialect = _take_dialect(given)
+        run(model, table, dialect, **given)
 
 
 @main.command(short_help="Describe a model file.")

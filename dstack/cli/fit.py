@@ -1,4 +1,4 @@
-"""`dstack fit`: read, check, fit, save, tell."""
+"""`dstack fit`: read a table, fit AutoStack to it, save the model and print the results."""
 
 from __future__ import annotations
 
@@ -6,26 +6,26 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.base import clone
 
 import dstack
 from dstack import storage
-from dstack.cli import training
+from dstack.cli import quality, training
 from dstack.cli.console import Mistake, note, say, warn
-from dstack.cli.folds import choose_folds
 from dstack.cli.options import Dialect, Request
-from dstack.cli.portfolio import base_models
 from dstack.cli.show import describe_columns, describe_results, describe_task
 from dstack.cli.tables.output import check_outputs
 from dstack.cli.tables.parquet import ParquetTable
 from dstack.cli.tables.sources import open_table
 from dstack.cli.training import Training
-from dstack.data.messages import DataError
+from dstack.data.messages import DataError, count
 from dstack.data.notation import Notation
 from dstack.engine import threads as thread_limits
+from dstack.partitioned.time_folds import TimeFolds
 from dstack.storage import Manifest
 
 
@@ -33,39 +33,34 @@ def run(request: Request, dialect: Dialect) -> None:
     """Fit and save a stack. The model is on disk before anything optional is begun."""
     _check(request)
     data = read_table(request, dialect)
-    cv, folds = choose_folds(request, data)
-    facts = _facts(request, data) | {"folds": folds}
-    say(f"{describe_columns(facts)}\n\n{describe_task(facts)}\n")
+    quality.check_metric(request.metric, data.sample.y, data.target.labels)
+    schema = replace(data.table.schema, source=_facts(request, data))
+    table = replace(data.table, schema=schema)
+    say(f"{describe_columns(schema.to_manifest())}\n\n{describe_task(schema.source)}\n")
 
     # To the library, n_jobs=1 is one fit at a time, on as many threads as each model likes.
     with (
         _cache(request) as memory,
         thread_limits.limit(1 if request.jobs == 1 else None, blas=True),
     ):
-        stack = _stack(request, data, cv, memory)
-        note(f"Fitting {', '.join(name for name, _ in stack.estimators)}.")
+        unfitted = _estimator(request, data, memory)
+        note(f"Fitting for up to {request.budget:g} seconds." if request.budget else "Fitting.")
         with _failures(request):
-            stack.fit(data.table.X, data.y, **data.metadata)
-        stack._schema = data.table.schema
-        # These mean nothing where the model is used, and its file must not name this package.
+            stack = clone(unfitted).fit(table, data.y, **data.metadata)
+        # These mean nothing where the model is used.
         stack.set_params(memory=None, scheduler=None, verbose=0)
-        if request.time is not None:
-            stack.set_params(cv=TimeSeriesSplit(request.folds))
-        manifest = storage.describe(stack) | facts
-        storage.write(stack, request.out, manifest)
+        manifest, saved = storage.describe(stack), stack.slim() if request.slim else stack
+        if not table.in_memory or min(stack.n_samples_.values()) < table.rows // 2:
+            manifest["model_rows"] = stack.n_samples_
+        storage.write(saved, request.out, manifest)
         note(f"Saved {request.out}.")
         say(describe_results(manifest))
-        if request.evaluate and (
-            verdict := _verdict(request, data, _stack(request, data, cv, memory))
-        ):
+        if request.evaluate and (verdict := _verdict(request, data, unfitted)):
             manifest["verdict"] = verdict
-            storage.write(stack, request.out, manifest)
+            storage.write(saved, request.out, manifest)
             say(f"\n{verdict}")
-    if request.report is not None:
-        from dstack.cli.report import write_report
-
-        write_report(stack, manifest, request.report)
-        note(f"Wrote {request.report}.")
+        if request.report is not None:
+            _report(request, data, stack, manifest, request.report)
 
 
 def _check(request: Request) -> None:
@@ -77,6 +72,7 @@ def _check(request: Request) -> None:
         raise Mistake(
             f"--scheduler {request.scheduler} is not an address. Give one like tcp://HOST:8786."
         )
+    quality.check_metric(request.metric)
     check_outputs([request.out, request.report], [Path(request.table)])
 
 
@@ -95,31 +91,72 @@ def read_table(request: Request, dialect: Dialect) -> Training:
     return training.read_training(table, roles, request, notation)
 
 
-def _stack(request: Request, data: Training, cv: Any, memory: str | None) -> Any:
-    kind = dstack.StackingRegressor if data.target.classes is None else dstack.StackingClassifier
+def _estimator(request: Request, data: Training, memory: str | None) -> Any:
+    kind = dstack.AutoStackRegressor if data.target.classes is None else dstack.AutoStackClassifier
     return kind(
-        base_models(request, data),
-        "auto",
-        cv=cv,
+        request.budget,
+        scoring=request.metric,
+        models=request.models,
+        cv=request.folds if request.time is None else TimeFolds(request.folds),
         # The fold models' mean is as good as a refit, unless most of them lack the latest rows.
-        refit=request.time is not None,
-        n_jobs=request.jobs,
-        scheduler=request.scheduler,
-        memory=memory,
+        refit=request.refit or request.time is not None,
         time_limit=request.time_limit,
+        scheduler=request.scheduler,
+        n_jobs=request.jobs,
+        memory=memory,
         random_state=request.seed,
         verbose=int(sys.stderr.isatty()),
     )
+
+
+def _facts(request: Request, data: Training) -> Manifest:
+    """Return what the manifest says of the table and the task."""
+    return {
+        "table": Path(request.table).name,
+        "target": data.target.name,
+        "task": data.target.task,
+        "class_rows": data.target.classes,
+        "rows": data.table.rows,
+        "rows_without_target": data.unlabelled,
+        "folds": _folds_in_words(request, data),
+    }
+
+
+def _folds_in_words(request: Request, data: Training) -> str:
+    if request.time is None:
+        whole = f" that keep each {request.group!r} whole" if request.group else ""
+        return f"{request.folds} folds{whole}"
+    if not (n := TimeFolds(request.folds).get_n_splits(groups=data.sample.metadata["groups"])):
+        raise Mistake(
+            f"--time {request.time} has one value in nearly every row, so too few rows are "
+            "earlier than others. Use a finer column, or leave --time out."
+        )
+    return f"{count(n, 'fold')} in the order of {request.time!r}"
 
 
 def _verdict(request: Request, data: Training, stack: Any) -> str | None:
     note("Evaluating the stack by nested cross-validation.")
     try:
         with _failures(request):
-            return str(dstack.evaluate(stack, data.table.X, data.y, **data.metadata))
+            return str(dstack.evaluate(stack, data.table, data.y, **data.metadata))
     except Mistake as error:
         warn(f"The model is saved, but there is no verdict. {error.message}")
         return None
+
+
+def _report(request: Request, data: Training, stack: Any, manifest: Manifest, path: Path) -> None:
+    from dstack.cli.report import write_fit_report
+
+    found, importances = quality.of_held_out_rows(stack), None
+    if len(data.table.columns) <= quality.MAX_IMPORTANCE_COLUMNS:
+        note("Fitting the leading models without some rows, to see which columns matter in those.")
+        try:
+            with _failures(request):
+                importances = quality.held_out_importances(stack, manifest, data, found.metric)
+        except Mistake as error:
+            warn(f"The report cannot say which columns matter. {error.message}")
+    write_fit_report(stack, manifest, found, importances, path)
+    note(f"Wrote {path}.")
 
 
 @contextmanager
@@ -134,7 +171,7 @@ def _cache(request: Request) -> Iterator[str | None]:
 
 @contextmanager
 def _failures(request: Request) -> Iterator[None]:
-    """The library's errors name their cause, and their notes the model and the fold."""
+    """Turn the library's errors into messages. Their first note names the model and the fold."""
     try:
         yield
     except (ValueError, OSError, RuntimeError, ImportError, MemoryError) as error:
@@ -143,16 +180,3 @@ def _failures(request: Request) -> Iterator[None]:
         if isinstance(error, TimeoutError) and request.time_limit is not None:
             text += " Raise --time-limit, or choose quicker --models."
         raise Mistake(f"The fit failed: {text}") from error
-
-
-def _facts(request: Request, data: Training) -> Manifest:
-    """Return what the manifest says of the table."""
-    return {
-        "table": Path(request.table).name,
-        "target": data.target.name,
-        "task": data.target.task,
-        "class_rows": data.target.classes,
-        "rows": data.table.rows,
-        "rows_without_target": data.unlabelled,
-        **data.table.schema.to_manifest(),
-    }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +41,9 @@ class Inputs:
         self._needed = self.table.find(self._names, "the model needs")
         with reading_manifest(path):
             self.model = storage.load(path)
-        untyped = Schema(tuple(Column(name, None, dtype="object") for name in self._names))
+        untyped = Schema(
+            tuple(Column(name, None, dtype="object") for name in self._names), tuple(self._names)
+        )
         self.schema: Schema = getattr(self.model, "_schema", None) or untyped
         self.notation = Notation(
             self.table.sep,
@@ -59,7 +60,7 @@ class Inputs:
         # A row of totals often has its label in the first column, which the model may not use.
         first = self.table.names[:1] if self.table.sep else []
         batches = self.table.batches(list(dict.fromkeys([*self._needed, *others, *first])))
-        converter, sums = None, Counter[str]()
+        converter, sums = None, _Sums()
         while (cells := next(batches, None)) is not None:
             inputs = cells[self._needed].set_axis(self._names, axis=1)
             if converter is None:
@@ -68,7 +69,7 @@ class Inputs:
                 self.checks = RowChecks(columns)
             labelled = self._labelled_as_total(cells)
             X = None if labelled else converter(inputs)
-            if X is None or any(ends_in_sum(x, sums[name]) for name, x in _amounts(X).items()):
+            if X is None or sums.in_last_row(X):
                 if (following := next(batches, None)) is None:
                     place = f"{cells.index.name} {cells.index[-1]}"
                     warn(f"Left out {place}, which looks like a row of totals.")
@@ -76,7 +77,7 @@ class Inputs:
                 else:
                     batches = itertools.chain([following], batches)
                 X = converter(inputs) if X is None else X.iloc[: len(cells)]
-            sums.update(_amounts(X).sum().to_dict())
+            sums.add(X)
             self.checks.add(X)
             if len(X):
                 yield X, cells[list(others)]
@@ -96,6 +97,7 @@ class Inputs:
     def _labelled_as_total(self, cells: pd.DataFrame) -> bool:
         """Whether the last row has a label such as "Total" that the model does not know."""
         columns = dict(zip(self._needed, self.schema.columns, strict=True))
+        # The first rows of a table have nothing above them to sum up.
         return cells.index[-1] > 3 and any(
             name not in columns or key(label) not in _known_labels(columns[name])
             for name, label in total_labels(cells).items()
@@ -106,8 +108,26 @@ def _known_labels(column: Column) -> set[str]:
     return {key(str(label)) for label in (*column.categories, *column.summary.get("common", ()))}
 
 
-def _amounts(X: pd.DataFrame) -> pd.DataFrame:
-    return X.select_dtypes("number", exclude="timedelta").astype(float)
+class _Sums:
+    """The sums of the numeric columns of the batches that have gone by."""
+
+    def __init__(self) -> None:
+        # The latest batch is kept, since the last can be too short to judge by.
+        self._latest, self._earlier = pd.DataFrame(), pd.Series(dtype=float)
+
+    def add(self, X: pd.DataFrame) -> None:
+        """Count a batch."""
+        self._earlier = self._earlier.add(self._latest.sum(), fill_value=0)
+        self._latest = self._amounts(X)
+
+    def in_last_row(self, X: pd.DataFrame) -> bool:
+        """Whether the next batch's last row has, in any column, the sum of all the rows above."""
+        amounts = pd.concat([self._latest, self._amounts(X)])
+        return any(ends_in_sum(x, self._earlier.get(name, 0)) for name, x in amounts.items())
+
+    @staticmethod
+    def _amounts(X: pd.DataFrame) -> pd.DataFrame:
+        return X.select_dtypes("number", exclude="timedelta").astype(float)
 
 
 def _with_types(columns: Sequence[Column], cells: pd.DataFrame, notation: Notation) -> list[Column]:

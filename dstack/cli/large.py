@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -11,28 +11,24 @@ import dask.dataframe as dd
 import pandas as pd
 
 from dstack.auto import table_checks as checks
-from dstack.auto.table import REMEDIES, SAMPLE_CELLS, sampled_partitions, type_columns
-from dstack.cli.console import Mistake, note
+from dstack.auto.table import REMEDIES, SAMPLE_CELLS, sampled_partitions
+from dstack.cli.console import note
 from dstack.cli.options import Request
 from dstack.cli.tables.parquet import ParquetTable, read_piece
 from dstack.cli.target import Target, choose_target, has_target
-from dstack.cli.training import Roles, Training, check_size, metadata_of
+from dstack.cli.training import Roles, Training, check_size, converted, in_time_order, metadata_of
 from dstack.data.columns import Column
 from dstack.data.convert import Converter
 from dstack.data.messages import count
 from dstack.data.notation import Notation
+
+_METADATA = "__dstack_"  # starts the names of the columns that are no part of X or y
 
 
 def read_lazily(
     table: ParquetTable, roles: Roles, request: Request, notation: Notation
 ) -> Training:
     """Return a Dask collection with a partition for each row group."""
-    for flag, given in [("--time", request.time), ("--evaluate", request.evaluate)]:
-        if given:
-            raise Mistake(
-                f"{flag} needs a table that is held in memory, and {table.source} is too large. "
-                "Leave it out, or name fewer files."
-            )
     note(
         f"{table.source} has {count(sum(table.sizes), 'row')}, which stay on disk. Types and "
         "categories come from a sample; a category that is not in it counts as missing."
@@ -47,44 +43,38 @@ def read_lazily(
     # Every worker must read numbers alike, whatever its own rows suggest.
     notation.decimal = notation.decimal or "."
     target = choose_target(cells[roles.target], request.task, notation, counts)
-    typed = type_columns(cells, roles.features, notation, roles.categories)
-    columns, y = list(typed.columns), target.convert(cells[roles.target], notation)
-    checks.warn_of_ids_and_leaks(typed.X, y, columns, classify=target.classes is not None)
-    weights = metadata_of(cells, roles, notation).get("sample_weight", pd.Series([1.0]))
+    if roles.time is not None:
+        cells = in_time_order(cells, roles.time, notation)
+    typed, sample = converted(cells, roles, target, notation)
 
-    reader = _Reader(table.schema, roles, columns, target, notation, weights.mean() or 1.0)
+    reader = _Reader(table.schema, roles, typed.columns, target, notation)
     # Dask would otherwise turn our labels into its own kind of string, and NaN into pd.NA.
     with dask.config.set({"dataframe.convert-string": False}):
         frame = dd.from_map(reader, pieces, meta=reader.convert(cells).iloc[:0], label="read")
-    extras = {"groups": roles.group, "sample_weight": roles.weight}
-    metadata = {keyword: frame[name] for keyword, name in extras.items() if name is not None}
-    typed = replace(typed, X=frame[[column.name for column in columns]], rows=rows)
-    return Training(typed, frame[roles.target], metadata, target, sum(table.sizes) - rows)
+    metadata = {keyword: frame[_METADATA + keyword] for keyword in sample.metadata}
+    typed = replace(typed, X=frame[[column.name for column in typed.columns]], rows=rows)
+    return Training(typed, frame[roles.target], metadata, target, sum(table.sizes) - rows, sample)
 
 
+@dataclass(frozen=True)
 class _Reader:
     """Reads a row group on a worker, as `read_training` reads a whole table."""
 
-    def __init__(
-        self, schema: Any, roles: Roles, columns: list[Column], target: Target,
-        notation: Notation, mean_weight: float,
-    ) -> None:  # fmt: skip
-        self.schema, self.roles, self.columns, self.target = schema, roles, columns, target
-        self.notation, self.mean_weight = notation, mean_weight
+    schema: Any
+    roles: Roles
+    columns: tuple[Column, ...]
+    target: Target
+    notation: Notation
 
     def __call__(self, piece: list[Any]) -> pd.DataFrame:
         cells = read_piece(piece[0], self.schema, self.roles.used, piece[1])
         return self.convert(cells[has_target(cells[self.roles.target], self.notation)])
 
     def convert(self, cells: pd.DataFrame) -> pd.DataFrame:
-        roles = self.roles
         frame = Converter(self.columns, self.notation, REMEDIES)(cells)
-        frame[roles.target] = self.target.convert(cells[roles.target], self.notation)
-        metadata = metadata_of(cells, roles, self.notation)
-        if roles.group is not None:
-            frame[roles.group] = metadata["groups"]
-        if roles.weight is not None:
-            frame[roles.weight] = metadata["sample_weight"] / self.mean_weight
+        frame[self.roles.target] = self.target.convert(cells[self.roles.target], self.notation)
+        for keyword, values in metadata_of(cells, self.roles, self.notation).items():
+            frame[_METADATA + keyword] = values
         return frame.reset_index(drop=True)
 
 

@@ -5,18 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-MODELS = (
-    "lightgbm",
-    "lightgbm-extra",
-    "lightgbm-shallow",
-    "extra-trees",
-    "forest",
-    "linear",
-    "kernel",
-)
-# A random forest adds time and no accuracy beside the extra trees.
-DEFAULT_MODELS = tuple(name for name in MODELS if name != "forest")
-
 
 class Dialect(NamedTuple):
     """How a table is written. None leaves it to the file's own evidence."""
@@ -42,7 +30,11 @@ class Request(NamedTuple):
     drop: tuple[str, ...] = ()
     category: tuple[str, ...] = ()
     task: str = "auto"
-    models: tuple[str, ...] = DEFAULT_MODELS
+    models: tuple[str, ...] | None = None
+    metric: str | None = None
+    budget: float | None = None
+    refit: bool = False
+    slim: bool = False
     folds: int = 5
     evaluate: bool = False
     time_limit: float | None = None

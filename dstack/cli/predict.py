@@ -17,8 +17,9 @@ from dstack.data.messages import count, some
 
 
 def run(
-    path: Path, source: str, dialect: Dialect, *, out: Path | None, proba: bool, keep: Sequence[str]
-) -> None:
+    path: Path, source: str, dialect: Dialect, *, out: Path | None, proba: bool,
+    interval: float | None, keep: Sequence[str],
+) -> None:  # fmt: skip
     """Check everything that can be checked, then write the model's predictions."""
     check_outputs([out], [path, Path(source)])
     check_format(out)
@@ -26,15 +27,22 @@ def run(
     model, classes = inputs.model, inputs.manifest.get("classes") or ()
     if proba and not (classes and hasattr(model, "predict_proba")):
         raise Mistake(f"{path} does not predict probabilities of classes. Leave out --proba.")
+    if interval is not None and not hasattr(model, "predict_interval"):
+        raise Mistake(
+            f"{path} is not a stack for regression, so it has no intervals. Leave out --interval."
+        )
     # The output's header must not change with the way that a file spells its own.
     kept = dict(zip(inputs.table.find(keep, "--keep names"), keep, strict=True))
     added = ["prediction", *(f"proba_{label}" for label in classes if proba)]
+    added += [] if interval is None else ["low", "high"]
     if clash := [name for name in kept if key(name) in map(key, added)]:
         raise Mistake(f"--keep {some(clash)} would clash with a column of the output. Rename it.")
 
     def answers() -> Iterator[pd.DataFrame]:
         for X, cells in inputs.batches(list(kept)):
             columns = _with_probabilities(inputs, X) if proba else [_predicted(inputs, X)]
+            if interval is not None:
+                columns += list(inputs.ask(model.predict_interval, X, interval).T)
             yield cells.rename(columns=kept).assign(**dict(zip(added, columns, strict=True)))
 
     rows = write_table(answers(), [*kept.values(), *added], out)
@@ -56,4 +64,4 @@ def _with_probabilities(inputs: Inputs, X: pd.DataFrame) -> list[np.ndarray]:
     # The labels of a model from `dstack fit` follow from its probabilities, which saves a pass.
     if "target" not in inputs.manifest:
         return [_predicted(inputs, X), *chances.T]
-    return [model.classes_[chances.argmax(axis=1)], *chances.T]
+    return [model._labels(chances), *chances.T]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,8 @@ from dstack.cli.console import Mistake, say
 from dstack.data.messages import count, some
 from dstack.storage import Manifest
 
-SCORES = {"classification": "negative log loss", "regression": "negative RMSE"}
+_DEFAULT_SCORING = {"classification": "neg_log_loss", "regression": "neg_root_mean_squared_error"}
+_IN_WORDS = {"neg_log_loss": "negative log loss", "neg_root_mean_squared_error": "negative RMSE"}
 
 
 def run(path: Path) -> None:
@@ -49,7 +51,7 @@ def describe_columns(manifest: Manifest) -> str:
         (c["name"], c["type"] or "", missing_of(c), values_of(c))
         for c in manifest.get("columns") or ()
     ]
-    return _table(rows, ["column", "type", "missing", "values"], "llrl") if rows else ""
+    return text_table(rows, ["column", "type", "missing", "values"], "llrl") if rows else ""
 
 
 def missing_of(column: dict[str, Any]) -> str:
@@ -82,32 +84,70 @@ def describe_task(manifest: Manifest) -> str:
     return "\n".join(lines)
 
 
+def describe_metric(manifest: Manifest) -> str:
+    """Name the score, with the name that the user gave if that is another."""
+    given = manifest.get("metric")
+    name = manifest.get("scoring") or _DEFAULT_SCORING.get(manifest.get("task", ""), "score")
+    if given is None:
+        return _IN_WORDS.get(name, name)
+    return name if given == name else f"{given}: {name}"
+
+
+def describe_positive(manifest: Manifest) -> str:
+    """Say which class the metric takes as positive, and the threshold, where there are any."""
+    lines = []
+    if (positive := manifest.get("positive")) is not None:
+        why = "" if positive in ("1", "1.0", "True") else ": it is the rarer one, and no label is 1"
+        lines.append(f"The positive class is {positive!r}{why}.")
+    if (threshold := manifest.get("threshold")) is not None:
+        lines.append(
+            f"The threshold is {threshold:.3g}: {manifest['classes'][1]!r} is predicted where its "
+            "probability is at least that."
+        )
+    return "\n".join(lines)
+
+
 def describe_results(manifest: Manifest) -> str:
     """Return the leaderboard, and the verdict if there is one."""
     if not manifest.get("leaderboard"):
         return ""
-    rows = leaderboard_rows(manifest)
-    header = ["model", "score", "std", "fit seconds", "weight"][: len(rows[0])]
-    score = SCORES.get(manifest.get("task", ""), "score")
-    board = f"Leaderboard ({score} on held-out rows; greater is better):\n"
-    board += _table(rows, header, "lrrrr"[: len(header)])
-    return "\n\n".join(filter(None, [board, manifest.get("verdict")]))
+    header, rows = leaderboard_table(manifest)
+    board = f"Leaderboard ({describe_metric(manifest)} on held-out rows; greater is better):\n"
+    board += text_table(rows, header, "l" + "r" * (len(header) - 1))
+    return "\n\n".join(filter(None, [board, describe_positive(manifest), manifest.get("verdict")]))
 
 
-def leaderboard_rows(manifest: Manifest) -> list[list[str]]:
-    """Return each model's name, score, deviation and seconds, and its weight if it has one."""
-    weights = manifest.get("weights")
-    return [
-        [
-            row["model"],
-            *("" if row[figure] is None else f"{row[figure]:.5g}" for figure in ("score", "std")),
-            f"{row['fit_seconds']:.1f}",
-            *([f"{weights[row['model']]:.3f}"] if weights else []),
-        ]
-        for row in manifest["leaderboard"]
-    ]
+def leaderboard_table(manifest: Manifest) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows of the leaderboard, with the columns that are known."""
+    board = manifest["leaderboard"]
+    names = [row["model"] for row in board]
+    columns = {
+        "model": names,
+        "score": [figure(row["score"]) for row in board],
+        "std": [figure(row["std"]) for row in board],
+        "fit seconds": [f"{row['fit_seconds']:.1f}" for row in board],
+    }
+    if rows := manifest.get("model_rows"):
+        columns["rows learnt from"] = [f"{rows[name]:,}" if name in rows else "" for name in names]
+    if shares := shares_of(manifest):
+        heading = "weight" if manifest.get("weights") else "contribution"
+        columns[heading] = [f"{shares.get(name, 0):.3f}" for name in names]
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
 
 
-def _table(rows: Sequence[Sequence[str]], header: list[str], sides: str) -> str:
+def shares_of(manifest: Manifest) -> dict[str, float]:
+    """Return the models' weights or, where level 2 has none, their contributions."""
+    return manifest.get("weights") or manifest.get("contributions") or {}
+
+
+def figure(value: float | None, digits: int = 5) -> str:
+    """Format a score."""
+    if value is None:
+        return ""
+    return f"{value + 0.0:.{digits}g}" if math.isfinite(value) else "undefined"
+
+
+def text_table(rows: Sequence[Sequence[str]], header: list[str], sides: str) -> str:
+    """Lay out rows of text, each column to the "l"eft or the "r"ight."""
     align = ["left" if side == "l" else "right" for side in sides]
     return tabulate(rows, header, disable_numparse=True, colalign=align)

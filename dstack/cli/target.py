@@ -17,6 +17,7 @@ from dstack.data.messages import DataError, place, quoted
 from dstack.data.notation import Notation
 
 _FEW = 10
+_AS_CLASSES = "If the values are classes, pass --task classification."
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,19 @@ class Target:
     def task(self) -> str:
         return "regression" if self.classes is None else "classification"
 
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The classes as the stack has them: sorted, and integers if they all look like one."""
+        if self.classes is None:
+            return None
+        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
+        return np.sort(np.array(list(self.classes), object).astype("int64" if whole else object))
+
     def convert(self, cells: pd.Series, notation: Notation) -> pd.Series:
         """Return the cells as the stack's y."""
-        if self.classes is None:
+        if self.classes is None or (labels := self.labels) is None:
             return amounts(cells, notation)
-        labels = _classes_of(cells, self.classes, notation)
-        whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in self.classes)
-        return labels.astype("int64" if whole else object)
+        return _classes_of(cells, self.classes, notation).astype(labels.dtype)
 
 
 def has_target(cells: pd.Series, notation: Notation) -> pd.Series:
@@ -76,11 +83,10 @@ def choose_target(
     return Target(name, classes)
 
 
-def amounts(cells: pd.Series, notation: Notation) -> pd.Series:
+def amounts(cells: pd.Series, notation: Notation, remedy: str = _AS_CLASSES) -> pd.Series:
     """Return the target of a regression, and refuse any cell that is no finite number."""
     name = str(cells.name)
-    remedies = "", "If the values are classes, pass --task classification."
-    values = Converter([Column(name, "number")], notation, remedies)(cells.to_frame())[name]
+    values = Converter([Column(name, "number")], notation, ("", remedy))(cells.to_frame())[name]
     if values.isna().any():
         raise Mistake(f"{place(cells[values.isna()])}. A target must be a finite number, or empty.")
     return values

@@ -45,6 +45,19 @@ class Roles(NamedTuple):
         return cells.drop(columns=[*self.categories, self.group], errors="ignore")
 
 
+class Rows(NamedTuple):
+    """Converted rows in memory, with their target and their metadata."""
+
+    X: pd.DataFrame
+    y: np.ndarray
+    metadata: dict[str, np.ndarray]
+
+    def take(self, rows: np.ndarray) -> Rows:
+        """Return the rows at these positions."""
+        metadata = {name: values[rows] for name, values in self.metadata.items()}
+        return Rows(self.X.iloc[rows].reset_index(drop=True), self.y[rows], metadata)
+
+
 @dataclass
 class Training:
     """What a stack is fitted on: pandas objects, or Dask's for a large table."""
@@ -54,6 +67,8 @@ class Training:
     metadata: dict[str, Any]
     target: Target
     unlabelled: int
+    sample: Rows
+    """All the rows, or some of a large table's."""
 
 
 def assign_roles(table: Table, request: Request) -> Roles:
@@ -99,19 +114,27 @@ def read_training(table: Table, roles: Roles, request: Request, notation: Notati
         checks.note_respellings(cells[roles.target], notation)
     target = choose_target(cells[roles.target], request.task, notation)
     if roles.time is not None:
-        times = times_of(cells[roles.time], notation).sort_values(kind="stable")
-        cells = cells.loc[times.index]
-    typed = type_columns(cells, roles.features, notation, roles.categories)
+        cells = in_time_order(cells, roles.time, notation)
+    table, rows = converted(cells, roles, target, notation)
+    _check_metadata(rows.metadata, request)
+    return Training(table, rows.y, rows.metadata, target, unlabelled, rows)
+
+
+def converted(
+    cells: pd.DataFrame, roles: Roles, target: Target, notation: Notation
+) -> tuple[TypedTable, Rows]:
+    """Type and convert labelled rows, and warn of ids and leaks among the columns."""
+    table = type_columns(cells, roles.features, notation, roles.categories)
     y = target.convert(cells[roles.target], notation).to_numpy()
-    metadata = {
-        name: values.to_numpy() for name, values in metadata_of(cells, roles, notation).items()
-    }
-    _check_metadata(metadata, request)
-    if roles.time is not None:
-        metadata["groups"] = pd.factorize(times)[0]
-    columns = [column for column in typed.columns if column.name != roles.time]
-    checks.warn_of_ids_and_leaks(typed.X, y, columns, classify=target.classes is not None)
-    return Training(typed, y, metadata, target, unlabelled)
+    metadata = {name: v.to_numpy() for name, v in metadata_of(cells, roles, notation).items()}
+    columns = [column for column in table.columns if column.name != roles.time]
+    checks.warn_of_ids_and_leaks(table.X, y, columns, classify=target.classes is not None)
+    return table, Rows(table.X, y, metadata)
+
+
+def in_time_order(cells: pd.DataFrame, name: str, notation: Notation) -> pd.DataFrame:
+    """Return the rows from the earliest to the latest. Those of one time keep their order."""
+    return cells.iloc[np.argsort(_times_of(cells[name], notation).to_numpy(), kind="stable")]
 
 
 def _ends_in_sum(cells: pd.Series, notation: Notation) -> bool:
@@ -129,38 +152,43 @@ def check_size(rows: int, roles: Roles, request: Request) -> None:
 
 
 def metadata_of(cells: pd.DataFrame, roles: Roles, notation: Notation) -> dict[str, pd.Series]:
-    """Return the groups and the weights, under the names by which `fit` takes them."""
+    """Return the groups or times, and the weights, under the names by which `fit` takes them."""
     metadata = {}
     if roles.group is not None:
         groups = notation.keys(cells[roles.group])
         _require(groups.notna(), cells[roles.group], "--group needs a value")
         # A hash gives a group the same number in every partition of a large table.
         metadata["groups"] = pd.util.hash_pandas_object(groups, index=False).astype("int64")
+    if roles.time is not None:
+        metadata["groups"] = _times_of(cells[roles.time], notation)
     if roles.weight is not None:
-        weights, _ = notation.numbers(cells[roles.weight])
-        valid = np.isfinite(weights) & (weights >= 0)
-        _require(valid, cells[roles.weight], "--weight needs a number, 0 or more,")
-        metadata["sample_weight"] = weights
+        metadata["sample_weight"] = weights_of(cells[roles.weight], notation)
     return metadata
 
 
+def weights_of(cells: pd.Series, notation: Notation) -> pd.Series:
+    """Return the numbers of the `--weight` column."""
+    weights, _ = notation.numbers(cells)
+    _require(np.isfinite(weights) & (weights >= 0), cells, "--weight needs a number, 0 or more,")
+    return weights
+
+
 def _check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
-    if "groups" in metadata and (n := len(np.unique(metadata["groups"]))) < 2 * request.folds:
+    if request.group and (n := len(np.unique(metadata["groups"]))) < 2 * request.folds:
         raise Mistake(
             f"--group {request.group} has {count(n, 'group')}, and needs two for each of the "
             f"{request.folds} folds. Use fewer --folds, or another column."
         )
-    if "sample_weight" in metadata:
-        if not metadata["sample_weight"].any():
-            raise Mistake(f"--weight {request.weight} is 0 in every row. Use another column.")
-        # The models' penalties are set for weights of about 1.
-        metadata["sample_weight"] = metadata["sample_weight"] / metadata["sample_weight"].mean()
+    if request.weight and not metadata["sample_weight"].any():
+        raise Mistake(f"--weight {request.weight} is 0 in every row. Use another column.")
 
 
-def times_of(cells: pd.Series, notation: Notation) -> pd.Series:
-    """Return the numbers or dates that `--time` orders the rows by."""
-    read = notation.numbers if infer(cells, notation).type == "number" else notation.datetimes
-    times, _ = read(cells)
+def _times_of(cells: pd.Series, notation: Notation) -> pd.Series:
+    """Return the `--time` column as numbers: its own, or the seconds of its dates."""
+    if infer(cells, notation).type == "number":
+        times, _ = notation.numbers(cells)
+    else:
+        times = (notation.datetimes(cells)[0] - pd.Timestamp(0, unit="us")).dt.total_seconds()
     _require(times.notna(), cells, "--time needs a date or a number")
     return times
 

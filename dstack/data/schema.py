@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -34,6 +34,7 @@ _TYPE_OF_OBJECTS = {
     "date": "date",
     **dict.fromkeys(["integer", "floating", "mixed-integer-float"], "number"),
 }
+_SOURCE_KEYS = ("table", "target", "task", "class_rows", "rows", "rows_without_target", "folds")
 _UNKNOWN_CATEGORIES = ["__UNKNOWN_CATEGORIES__"]  # in the header of a Dask DataFrame
 _SPELLED_MARKS = {"NaN", "NaT", *(case(m) for m in MISSING for case in (str, str.upper, str.title))}
 
@@ -51,6 +52,8 @@ class Schema:
     dates: str | None = None
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
+    source: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What `dstack fit` knew of its table and task, which every manifest of the model repeats."""
     library: str = "pandas"
     arrow_schema: bytes = b""
     """The exact types of a frame that was not pandas'."""
@@ -87,16 +90,17 @@ class Schema:
         fields = pa.ipc.read_schema(pa.py_buffer(self.arrow_schema))
         arrays, kept = [], []
         for name, values in X.items():
-            array, field = pa.array(values), fields.field(name)
+            array, then = pa.array(values), fields.field(name)
             with suppress(pa.ArrowException):
-                array = array.cast(field.type)
+                array = array.cast(then.type)
             arrays.append(array)
-            kept.append(field if field.type == array.type else pa.field(name, array.type))
+            kept.append(then if then.type == array.type else pa.field(name, array.type))
         return nw.from_arrow(pa.table(arrays, pa.schema(kept)), backend=self.library).to_native()
 
     def to_manifest(self) -> dict[str, Any]:
         """Return what a manifest says of the schema."""
         return {
+            **self.source,
             "columns": [_entry(column) for column in self.columns],
             "dates": self.dates,
             "missing": list(self.missing),
@@ -110,7 +114,10 @@ class Schema:
             Column(c["name"], c["type"], c.get("categories", []), _pick(c, "missing", "range"))
             for c in manifest["columns"]
         )
-        return cls(columns, tuple(c.name for c in columns), dates=manifest.get("dates"))
+        source = _pick(manifest, *_SOURCE_KEYS)
+        return cls(
+            columns, tuple(c.name for c in columns), dates=manifest.get("dates"), source=source
+        )
 
     def _select(self, X: Any) -> pd.DataFrame:
         """Return a pandas frame that has the model's columns under the model's names."""

@@ -26,8 +26,8 @@ def predictions(*arguments):
     return pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False)
 
 
-def customers(n=60):
-    rng = np.random.default_rng(0)
+def customers(n=60, seed=0):
+    rng = np.random.default_rng(seed)
     city = rng.choice(["Köln", "New York", "São Paulo"], n)
     income = rng.normal(20_000, 15_000, n).round(2)
     leaves = income / 15_000 + (city == "Köln") + rng.normal(size=n) > 1.6
@@ -48,6 +48,16 @@ def model(tmp_path_factory):
     table = write(customers(), folder / "customers.csv")
     dstack("fit", table, "--target", "churn", "--out", folder / "churn.dstack", *QUICK)
     return folder / "churn.dstack"
+
+
+@pytest.fixture(scope="session")
+def regressor(tmp_path_factory):
+    """A model file of two models for the income of `customers`, with its report beside it."""
+    folder = tmp_path_factory.mktemp("regressor")
+    table, out = write(customers(300), folder / "customers.csv"), folder / "income.dstack"
+    options = ["--models", "linear,kernel", "--metric", "mae", "--report", folder / "report.html"]
+    dstack("fit", table, "--target", "income", "--out", out, *QUICK, *options)
+    return out
 
 
 @pytest.fixture

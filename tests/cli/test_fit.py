@@ -9,11 +9,14 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from dstack import Subsample, load
+from dstack import AutoStackClassifier, load
 from dstack.cli import training
-from dstack.cli.options import MODELS
 from dstack.storage import read_manifest
 from tests.cli.conftest import customers, dstack, predictions, write
+
+RELEASED_MODELS = (
+    "lightgbm", "lightgbm-extra", "lightgbm-shallow", "extra-trees", "forest", "linear", "kernel",
+)  # fmt: skip
 
 
 def test_help_imports_no_heavy_library():
@@ -37,7 +40,7 @@ def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit
     truth = frame.pop("churn") if target == "churn" else np.exp(frame["income"] / 15_000)
     frame = frame.mask(rng.random(frame.shape) < 0.05)
     frame = frame.assign(shop=np.arange(120) // 4, w=rng.integers(0, 4, 120), **{target: truth})
-    options = ["--models", ",".join(MODELS), "--group", "shop", "--weight", "w"]
+    options = ["--models", ",".join(RELEASED_MODELS), "--group", "shop", "--weight", "w"]
     result = fit(frame, *options, target=target)
 
     manifest = read_manifest(fit.out)
@@ -45,7 +48,7 @@ def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit
     assert types.items() >= {"city": "category", "income": "number"}.items()
     assert types.items() >= {"since (UTC)": "date", "remark": "text"}.items()
     assert not {"shop", "w"} & set(types)
-    assert {row["model"] for row in manifest["leaderboard"]} == set(MODELS)
+    assert {row["model"] for row in manifest["leaderboard"]} == set(RELEASED_MODELS)
     assert [
         x for x in result.stderr.splitlines() if "Warning" in x and "target away" not in x
     ] == []
@@ -197,6 +200,9 @@ def test_the_task_follows_the_target(fit, values, options, task):
         (lambda f: f.assign(t=1), ["--time", "t"], "one value in nearly every row"),
         (lambda f: f, ["--group", "churn"], "both name"),
         (lambda f: f, ["--models", "magic"], "Choose from"),
+        (lambda f: f, ["--metric", "acu"], "Did you mean 'auc'"),
+        (lambda f: f, ["--metric", "mae"], "--metric 'mae' is a metric for regression"),
+        (lambda f: f.assign(churn=range(-9, 51)), ["--metric", "rmsle"], "not suit the target"),
         (lambda f: f, ["--report", "nowhere/r.html"], "no folder"),
         (lambda f: f, ["--out", "."], "is a folder"),
     ],
@@ -249,9 +255,23 @@ def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch
     assert "stay on disk" in result.stderr
     assert "Left out 10 rows" in result.stdout
     assert load(fit.out).oof_.shape == (390, 2)
-    assert isinstance(load(fit.out).estimators[0][1], Subsample)
+    assert "rows learnt from" in result.stdout
     assert (predictions(fit.out, folder)["prediction"] == frame["churn"]).mean() > 0.7
-    assert "--evaluate needs" in fit(folder, "--evaluate", status=2).stderr
+
+
+def test_large_parquet_takes_time_in_any_order_evaluate_and_report(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "MAX_CELLS", 100)
+    days = np.random.default_rng(0).permutation(240)
+    when = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
+    frame = customers(240).assign(when=when, day=days + 0.5)
+    frame.to_parquet(table := tmp_path / "t.parquet", row_group_size=120)
+    options = ["--time", "when", "--drop", "when", "--folds", "3", "--evaluate"]
+    result = fit(table, *options, "--report", tmp_path / "r.html", target="day")
+    assert "stay on disk" in result.stderr
+    assert "95% interval" in result.stdout
+    held = load(fit.out)._held_out
+    assert [held["y"][rows].min() for rows in held["tests"]] == [60.5, 120.5, 180.5]
+    assert "fall in score" in (tmp_path / "r.html").read_text()
 
 
 def test_classes_that_are_dropped_or_merged_are_named_and_a_mark_can_be_a_class(fit):
@@ -274,3 +294,56 @@ def test_a_mark_added_in_fit_is_missing_wherever_the_model_predicts(fit, tmp_pat
     np.testing.assert_allclose(load(fit.out).predict_proba(marked), expected)
     found = predictions(fit.out, tmp_path / "table.csv", "--proba")
     np.testing.assert_allclose(found.iloc[:, 1:].astype(float), expected)
+
+
+def test_fit_is_autostack_on_the_file(model):
+    frame = customers()
+    stack = AutoStackClassifier(models=["linear"], cv=2, n_jobs=1, random_state=0)
+    stack.fit(frame.drop(columns="churn"), frame["churn"])
+    np.testing.assert_allclose(load(model).predict_proba(frame), stack.predict_proba(frame))
+
+
+def test_a_budget_reaches_the_stack(fit):
+    fit(customers(), "--budget", "60", "--models", "linear,kernel")
+    assert load(fit.out).budget == 60
+
+
+def test_a_metric_of_labels_names_the_positive_class_and_its_threshold_is_applied(fit, tmp_path):
+    frame = customers(300)
+    frame["churn"] = np.where((frame["churn"] == "yes") & (frame["visits"] < 4), "gone", "stays")
+    printed = fit(frame, "--metric", "f1").stdout
+    threshold = load(fit.out).threshold_
+    assert threshold > 0.55
+    for text in (printed, dstack("show", fit.out).stdout):
+        assert "Leaderboard (f1 " in text
+        assert "The positive class is 'gone': it is the rarer" in text
+        assert f"The threshold is {threshold:.3g}" in text
+    found = predictions(fit.out, tmp_path / "table.csv", "--proba")
+    assert found["prediction"].eq("stays").equals(found["proba_stays"].astype(float) >= threshold)
+    assert predictions(fit.out, tmp_path / "table.csv")["prediction"].equals(found["prediction"])
+
+
+def test_a_slim_file_is_smaller_and_does_all_that_the_whole_one_does(fit, tmp_path):
+    table, sizes, said = write(customers(2000), tmp_path / "t.csv"), [], []
+    for options in ([], ["--slim"]):
+        fit(table, "--refit", *options, target="income")
+        sizes.append(fit.out.stat().st_size)
+        said.append(dstack("predict", fit.out, table, "--interval", "0.9").stdout)
+        said.append(dstack("score", fit.out, table).stdout)
+        assert "Leaderboard" in dstack("show", fit.out).stdout
+    assert load(fit.out).refit
+    assert sizes[1] < sizes[0] / 2
+    assert said[:2] == said[2:]
+
+
+def test_counts_get_no_negative_prediction(fit, tmp_path):
+    frame = customers(200)
+    frame["claims"] = ((frame["income"] - 25_000) / 1000).clip(0).round()
+    fit(frame, target="claims")
+    found = predictions(fit.out, tmp_path / "table.csv", "--interval", "0.9").astype(float)
+    assert found.min().min() == 0
+
+
+def test_times_of_day_with_dots_are_labels(fit):
+    fit(customers().assign(time=[f"{n % 24:02}.00.00" for n in range(60)]))
+    assert read_manifest(fit.out)["columns"][-1]["type"] == "category"

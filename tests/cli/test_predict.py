@@ -1,12 +1,19 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
+from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from dstack import load, save
+from dstack import StackingRegressor, load, save
 from dstack.cli.tables import output, text
+from dstack.storage import read_manifest
 from tests.cli.conftest import customers, dstack, predictions, refusal, write
 
 
@@ -119,6 +126,8 @@ def test_a_table_with_no_rows_gives_a_header_and_a_warning(model, tmp_path):
         (["--out", "nowhere/out.csv"], "no folder"),
         (["--out", "out.xlsx"], "cannot write .xlsx"),
         (["--out", "out.json"], "cannot write .json"),
+        (["--interval", "0.9"], "no intervals"),
+        (["--interval", "90"], "0<x<1"),
         (["--keep", "prediction"], "clash"),
         (["--keep", "id"], "no column 'id'"),
     ],
@@ -159,6 +168,12 @@ def test_a_last_row_of_totals_gets_no_prediction(model, tmp_path, monkeypatch, l
     assert len(result.stdout.splitlines()) == 1 + 60
 
 
+def test_a_rare_count_in_the_last_row_is_no_total(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", 400)
+    frame = customers().assign(visits=[1, *[0] * 58, 1])
+    assert len(predictions(model, write(frame, tmp_path / "t.csv"))) == 60
+
+
 def test_a_category_called_total_is_predicted_for(fit, tmp_path):
     frame = customers().replace("Köln", "Total")
     fit(frame)
@@ -185,3 +200,47 @@ def test_a_plain_estimator_gets_booleans_and_its_text_as_it_is_spelled(tmp_path)
     save(model, tmp_path / "m.dstack")
     found = predictions(tmp_path / "m.dstack", write(X, tmp_path / "t.csv"))["prediction"]
     np.testing.assert_allclose(found.astype(float), y, atol=1e-9)
+
+
+def test_a_stack_from_python_gets_its_own_dtypes_from_a_file_and_from_json(tmp_path):
+    X = pd.DataFrame({
+        "on": [True, False] * 12,
+        "code": ["a  b", "a  b", "1.0", "1.0"] * 6,
+        "floor": pd.Categorical([3] * 12 + [1] * 12),
+    })  # fmt: skip
+    y = X["on"] * 100 + (X["code"] == "1.0") + (X["floor"] == 3) * 10
+    kinds = ("bool", "object", "category")
+    by_dtype = [(OneHotEncoder(), make_column_selector(dtype_exclude=[k])) for k in kinds]
+    model = make_pipeline(make_column_transformer(*by_dtype), LinearRegression())
+    stack = StackingRegressor([("m", model)], "pool", cv=KFold(2, shuffle=True, random_state=0))
+    save(stack.set_params(n_jobs=1).fit(X, y), tmp_path / "m.dstack")
+    for table in (write(X, tmp_path / "t.csv"), tmp_path / "t.parquet"):
+        X.to_parquet(tmp_path / "t.parquet")
+        found = predictions(tmp_path / "m.dstack", table)["prediction"]
+        np.testing.assert_allclose(found.astype(float), y, atol=1e-6)
+    row = pd.DataFrame(json.loads(X.iloc[[2]].to_json(orient="records")))
+    assert stack.predict(row) == pytest.approx([111])
+
+
+@pytest.mark.filterwarnings("ignore:.*other library versions")
+def test_a_released_file_keeps_its_types_when_it_is_saved_again(tmp_path):
+    released = Path(__file__).parent.parent / "stored" / "0.1.0" / "command.dstack"
+    if read_manifest(released)["libraries"]["scikit-learn"][:4] != sklearn.__version__[:4]:
+        pytest.skip("scikit-learn does not promise to read another version's models")
+    frame = pd.read_csv(released.with_suffix(".csv"))
+    frame["side"] = frame["side"].str.upper()
+    expected = pd.read_csv(released.with_name("command-answers.csv")).iloc[:, 1:]
+    save(load(released), again := tmp_path / "again.dstack")
+    found = predictions(again, write(frame, tmp_path / "t.csv"), "--proba")
+    np.testing.assert_allclose(found.iloc[:, 1:].astype(float), expected)
+    np.testing.assert_allclose(load(again).predict_proba(frame), expected)
+    assert "classification of 'y'" in dstack("show", again).stdout
+    assert "drift is not checked" in dstack("score", again, tmp_path / "t.csv").stderr
+
+
+def test_intervals_are_those_of_the_loaded_model(regressor, tmp_path):
+    frame = customers(seed=1)
+    found = predictions(regressor, write(frame, tmp_path / "t.csv"), "--interval", "0.8")
+    assert list(found) == ["prediction", "low", "high"]
+    expected = load(regressor).predict_interval(frame, 0.8)
+    np.testing.assert_allclose(found[["low", "high"]].astype(float), expected)

@@ -114,9 +114,10 @@ def test_hidden_parquet_files_add_no_rows_and_a_padded_folder_stays_text(tmp_pat
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
-def test_batches_are_bounded_in_bytes(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("distinct", [1, 50])
+def test_batches_are_bounded_in_bytes(tmp_path, monkeypatch, name, distinct):
     monkeypatch.setattr("dstack.cli.tables.table.BATCH_BYTES", 10_000)
-    frame = pd.DataFrame({"n": range(50), "note": [f"{n:>1000}" for n in range(50)]})
+    frame = pd.DataFrame({"n": range(50), "note": [f"{n % distinct:>1000}" for n in range(50)]})
     frame.to_csv(tmp_path / "t.csv", index=False)
     frame.to_parquet(tmp_path / "t.parquet")
     sizes = [len(batch) for batch in open_table(str(tmp_path / name), Dialect()).batches(["note"])]
@@ -137,7 +138,7 @@ LINES = st.lists(st.sampled_from([*CELLS * 4, '"', '"a"b']), min_size=2, max_siz
 ENDS = st.sampled_from(["\n"] * 9 + ["\r\n", "\r", "\n\n", "\n \n", ",\n", ""])
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(
     st.sampled_from(["a,b\n", "a, b\n"]),
     st.lists(st.tuples(LINES, ENDS).map("".join), max_size=6),

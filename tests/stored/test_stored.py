@@ -19,6 +19,9 @@ from tests.stored.write import AMOUNTS, HERE, LABELS, X, answers, command, write
 
 # Add to this list; never take from it. A class that moves must stay importable by its old name.
 NAMES_IN_PICKLES = {
+    "dstack.auto.encoders.DenseEncoder",
+    "dstack.auto.encoders.TableEncoder",
+    "dstack.auto.estimators.AutoStackClassifier",
     "dstack.combine.auto.AutoClassifier",
     "dstack.combine.auto.AutoRegressor",
     "dstack.combine.corrected.CorrectedRegressor",

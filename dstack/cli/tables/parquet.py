@@ -44,11 +44,9 @@ class ParquetTable(Table):
         done = 0
         for piece in self.pieces:
             with _readable(piece.path):
+                size = batch_rows(len(names), _row_bytes(piece, self.schema, names))
                 for batch in piece.to_batches(
-                    schema=self.schema,
-                    columns=list(names),
-                    batch_size=batch_rows(len(names), _row_bytes(piece, names)),
-                    batch_readahead=0,
+                    schema=self.schema, columns=list(names), batch_size=size, batch_readahead=0
                 ):
                     if len(batch):
                         yield _frame(batch, done)
@@ -78,12 +76,14 @@ def _dataset(files: list[str], root: str) -> Any:
     )
 
 
-def _row_bytes(piece: Any, names: Sequence[str]) -> float:
-    """Return the bytes that some columns of a row group take for each row, uncompressed."""
+def _row_bytes(piece: Any, schema: pa.Schema, names: Sequence[str]) -> float:
+    """Return about the bytes that some columns of a row group take in memory for each row."""
     group, wanted = piece.row_groups[0].metadata, set(names)
     chunks = map(group.column, range(group.num_columns))
-    total = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in wanted)
-    return total / max(1, group.num_rows)
+    stored = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in wanted)
+    # Parquet stores a repeated text once, so the first rows are measured as well.
+    first = piece.scanner(schema, list(names), batch_size=16, batch_readahead=0).head(16)
+    return max(stored / max(1, group.num_rows), first.nbytes / max(1, len(first)))
 
 
 def _frame(rows: Any, start: int) -> pd.DataFrame:

@@ -1,0 +1,212 @@
+"""`dstack score`: how well a model predicts a labelled table, and which columns have drifted."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dstack.cli import quality
+from dstack.cli.console import Mistake, note, say, warn
+from dstack.cli.inputs import Inputs
+from dstack.cli.options import Dialect
+from dstack.cli.quality import Predictions, class_codes
+from dstack.cli.show import describe_metric, describe_positive, figure, text_table
+from dstack.cli.tables.output import check_outputs
+from dstack.cli.target import amounts
+from dstack.cli.training import weights_of
+from dstack.data.cells import key, label, map_distinct
+from dstack.data.messages import count, place, quoted, some
+from dstack.data.notation import Notation
+from dstack.scoring.metric import Metric, rarer_class
+from dstack.stacking.base import BaseStacking
+from dstack.stacking.inspection import STACK, STACK_CODES
+
+_GAP, _UNKNOWN = -1, -2
+
+
+def run(
+    path: Path, source: str, dialect: Dialect, *, metric: str | None, target: str | None,
+    weight: str | None, report: Path | None,
+) -> None:  # fmt: skip
+    """Print each model's score and the stack's. Only the predictions are held in memory."""
+    check_outputs([report], [path, Path(source)])
+    inputs = Inputs(path, source, dialect)
+    model, classes = inputs.model, getattr(inputs.model, "classes_", None)
+    if isinstance(classes, list):
+        raise Mistake("The model has several targets. Score it from Python.")
+    scoring = metric or inputs.manifest.get("metric")
+    quality.check_metric(scoring, np.arange(1.0, 5.0), classes)
+    target = _target_column(inputs, target)
+
+    parts: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
+    sample = _Sample()
+    for X, y, weights in _labelled_rows(inputs, target, weight):
+        for name, output in _outputs(inputs, X).items():
+            parts["output", name].append(output)
+        parts["given", "y"].append(y)
+        parts["given", "weight"].append(weights)
+        if report is not None:
+            sample.add(X)
+    if not parts:
+        raise Mistake(f"{source} has no row with a value for {quoted(target)}: nothing to score.")
+    y, weights = (np.concatenate(parts.pop(("given", name))) for name in ("y", "weight"))
+    if not weights.any():
+        raise Mistake(f"--weight {weight} is 0 in every row. Use another column.")
+    outputs = {name: np.concatenate(each) for (_, name), each in parts.items()}
+    try:
+        scores, found = _scores(model, outputs, y, None if weight is None else weights, scoring)
+    except ValueError as error:
+        raise Mistake(f"These rows cannot be scored: {error}") from error
+
+    positive = found.metric.positive
+    facts = {
+        "table": Path(source).name,
+        "model_file": path.name,
+        "target": target,
+        "rows": len(y),
+        "metric": scoring,
+        "scoring": found.metric.name,
+        "positive": None if positive is None else str(positive),
+    }
+    rows = [(name, figure(score, 6)) for name, score in scores.items()]
+    say(f"Scores ({describe_metric(facts)} on {count(len(y), 'row')}; greater is better):")
+    say(text_table(rows, ["model", "score"], "lr"))
+    say(f"\nThe best constant answer scores {figure(found.baseline(), 6)}.")
+    if positive is not None:
+        say(describe_positive(facts))
+    drifted = _tell_drift(inputs)
+    if report is not None:
+        from dstack.cli.report import write_score_report
+
+        write_score_report(facts, found, sample.importances(inputs, found), rows, drifted, report)
+        note(f"Wrote {report}.")
+
+
+def _target_column(inputs: Inputs, given: str | None) -> str:
+    if given is not None:
+        return inputs.table.find([given], "--target names")[0]
+    if known := inputs.manifest.get("target"):
+        return inputs.table.find([known], "holds the true values, unless --target names another")[0]
+    features = {key(name) for name in inputs.schema.inputs}
+    others = [name for name in inputs.table.names if key(name) not in features]
+    if len(others) != 1:
+        raise Mistake(
+            "The model file does not name its target. Give the column of true values with "
+            f"--target; those that the model does not use are: {some(others) or 'none'}."
+        )
+    note(f"Taking {quoted(others[0])} for the target: it is the one column that is no input.")
+    return others[0]
+
+
+def _labelled_rows(
+    inputs: Inputs, target: str, weight: str | None
+) -> Iterator[tuple[pd.DataFrame, np.ndarray, np.ndarray]]:
+    """Yield the rows that have a target, with their values or class codes and their weights."""
+    classes, notation, unlabelled = getattr(inputs.model, "classes_", None), inputs.notation, 0
+    weighed = inputs.table.find([] if weight is None else [weight], "--weight names")
+    for X, cells in inputs.batches(list(dict.fromkeys([target, *weighed]))):
+        notation.settle_decimal(cells if classes is None else cells[weighed])
+        if classes is None:
+            numbers, others = notation.numbers(cells[target])
+            labelled = (numbers.notna() | cells.index.isin(others.index)).to_numpy()
+            y = amounts(cells[target][labelled], notation, "").to_numpy()
+        else:
+            codes = _codes(cells[target], classes, notation)
+            y = codes[labelled := codes != _GAP]
+        unlabelled += len(X) - len(y)
+        if len(y):
+            weights = weights_of(cells[weighed[0]][labelled], notation) if weighed else 1.0
+            yield X[labelled], y, np.broadcast_to(weights, len(y))
+    if unlabelled:
+        warn(f"Left out {count(unlabelled, 'row')} with no target.")
+
+
+def _codes(cells: pd.Series, classes: np.ndarray, notation: Notation) -> np.ndarray:
+    exact = {str(each): code for code, each in enumerate(classes)}
+    alike = {key(label(text)): code for text, code in exact.items()}
+
+    def code(text: str) -> int:
+        otherwise = _GAP if notation.key(text) is None else _UNKNOWN
+        return exact.get(text, alike.get(key(label(text)), otherwise))
+
+    codes = map_distinct(cells, code, _GAP, int)
+    if (unknown := codes == _UNKNOWN).any():
+        raise Mistake(
+            f"{place(cells[unknown])}, which is none of the model's classes: {some(classes, 20)}. "
+            "Correct the value, or leave it empty."
+        )
+    return codes
+
+
+def _outputs(inputs: Inputs, X: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Return the answers of each model in a stack, or those of each method of another model."""
+    model = inputs.model
+    if isinstance(model, BaseStacking):
+        return inputs.ask(model._outputs, X)
+    methods = [name for name in ("predict", "predict_proba") if hasattr(model, name)]
+    return {name: np.asarray(inputs.ask(getattr(model, name), X)) for name in methods}
+
+
+def _scores(
+    model: Any, outputs: dict[str, np.ndarray], y: np.ndarray, weight: Any, scoring: str | None
+) -> tuple[dict[str, float], Predictions]:
+    """Return each model's score, best first, and the predictions of the whole model."""
+    classes = getattr(model, "classes_", None)
+    if stacked := isinstance(model, BaseStacking):
+        predicted = outputs.get(STACK_CODES, outputs[STACK])
+        proba = outputs[STACK] if hasattr(model, "predict_proba") else None
+    else:
+        predicted, proba = outputs["predict"], outputs.get("predict_proba")
+    if predicted.size != len(y):
+        raise Mistake("The model has several targets. Score it from Python.")
+    if stacked:
+        board = model._score_outputs(outputs, y if classes is None else classes[y], scoring, weight)
+        metric = model._metric(scoring or model.scoring or board.attrs["scoring"])
+        return board["score"].to_dict(), Predictions(metric, y, predicted.ravel(), proba, weight)
+    metric = Metric.of(scoring, classes, rarer_class(y, classes), probabilities=proba is not None)
+    predicted = predicted.ravel() if classes is None else class_codes(predicted, classes)
+    found = Predictions(metric, y, predicted, proba, weight)
+    return {type(model).__name__: found.score()}, found
+
+
+def _tell_drift(inputs: Inputs) -> dict[str, str] | None:
+    """Warn of the columns that have drifted, and return them; None if that cannot be known."""
+    if not any("filled" in column.summary for column in inputs.schema.columns):
+        note("The model file has no summary of its training table, so drift is not checked.")
+        return None
+    drifted = inputs.checks.drifted()
+    for name, how in drifted.items():
+        warn(f"Column {quoted(name)} has drifted: {how}.")
+    if not drifted:
+        note("Every column is like the training table's, as far as these rows can show.")
+    return drifted
+
+
+class _Sample:
+    """A random sample of the rows that stream by, indexed by their positions."""
+
+    def __init__(self) -> None:
+        self._rng, self._seen = np.random.default_rng(0), 0
+        self._X, self._draws = pd.DataFrame(), np.zeros(0)
+
+    def add(self, X: pd.DataFrame) -> None:
+        X = X.set_axis(pd.RangeIndex(self._seen, self._seen + len(X)))
+        draws = np.concatenate([self._draws, self._rng.random(len(X))])
+        kept = draws.argsort()[: quality.IMPORTANCE_ROWS]
+        self._X = (pd.concat([self._X, X]) if self._seen else X).iloc[kept]
+        self._draws, self._seen = draws[kept], self._seen + len(X)
+
+    def importances(self, inputs: Inputs, found: Predictions) -> pd.DataFrame | None:
+        X, rows = self._X, self._X.index.to_numpy()
+        if X.shape[1] > quality.MAX_IMPORTANCE_COLUMNS:
+            return None
+        note("Shuffling each column in turn, to see which matter.")
+        weight = None if found.weight is None else found.weight[rows]
+        return quality.column_importances(
+            inputs.model, X, found.y[rows], weight, found.metric, inputs.schema.in_library
+        )
