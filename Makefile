@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint check-install bench bench-cluster bench-scale bench-accuracy bench-cli
+.PHONY: demo test lint check-install bench bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -34,6 +34,9 @@ check-install:
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.reuse
+
+bench-shortcuts: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.shortcuts
 
 bench-cluster: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.cluster

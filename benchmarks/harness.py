@@ -25,7 +25,7 @@ from sklearn.ensemble import StackingClassifier
 from sklearn.pipeline import Pipeline
 
 PEERS = ("sklearn-1", "sklearn-all", "sklearn-dask")
-OURS = "dstack"
+OURS, WITH_SHORTCUTS = "dstack", "dstack-shortcuts"
 TOLERANCE = 1e-5
 """Predicted probabilities count as equal within this; thread counts change the rounding."""
 
@@ -41,10 +41,11 @@ def stack_maker(contender: str, folder: str | None = None) -> Iterator[Callable[
 
     `folder` is the `memory` of dstack, or that of each pipeline for "sklearn-memory".
     """
-    if contender == OURS:
+    if contender in (OURS, WITH_SHORTCUTS):
         import dstack
 
-        yield partial(dstack.StackingClassifier, memory=folder)
+        more = {"shortcuts": True} if contender == WITH_SHORTCUTS else {}
+        yield partial(dstack.StackingClassifier, memory=folder, **more)
     elif contender == "sklearn-dask":
         from distributed import Client
 
@@ -70,7 +71,8 @@ def stack_maker(contender: str, folder: str | None = None) -> Iterator[Callable[
 
 def import_for(contender: str) -> None:
     """Do a contender's imports, which are not timed."""
-    libraries = {OURS: "dstack.stacking.classifier", "sklearn-dask": "distributed"}
+    libraries = dict.fromkeys((OURS, WITH_SHORTCUTS), "dstack.stacking.classifier")
+    libraries["sklearn-dask"] = "distributed"
     if library := libraries.get(contender):
         importlib.import_module(library)
 
@@ -148,13 +150,14 @@ class Race:
         """Return the least of the peers' medians, or NaN if no peer ran."""
         return min((self.seconds(n, at) for n in PEERS if n in self.runs), default=float("nan"))
 
-    def speedup(self, at: int = 0) -> float:
+    def speedup(self, at: int = 0, ours: str = OURS) -> float:
         """Return how many times faster than the best peer dstack was, or NaN."""
-        return self.best_peer(at) / self.seconds(OURS, at) if OURS in self.runs else float("nan")
+        return self.best_peer(at) / self.seconds(ours, at) if ours in self.runs else float("nan")
 
     def agreement(self) -> str:
-        """Say whether all the runs gave the same answer."""
-        gap = np.ptp([run["answer"] for runs in self.runs.values() for run in runs], axis=0).max()
+        """Say whether all the runs that took no shortcut gave the same answer."""
+        exact = [runs for name, runs in self.runs.items() if name != WITH_SHORTCUTS]
+        gap = np.ptp([run["answer"] for runs in exact for run in runs], axis=0).max()
         return "equal" if gap <= TOLERANCE else f"DIFFER by {gap:.1e}"
 
     def _is_out(self, name: str) -> bool:

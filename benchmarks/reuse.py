@@ -14,7 +14,16 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 
 from benchmarks import harness
-from benchmarks.harness import OURS, PEERS, Race, Run, Target, in_fresh_process, timed
+from benchmarks.harness import (
+    OURS,
+    PEERS,
+    WITH_SHORTCUTS,
+    Race,
+    Run,
+    Target,
+    in_fresh_process,
+    timed,
+)
 from benchmarks.speed import fit_twice
 from benchmarks.workloads import load
 
@@ -96,7 +105,12 @@ def main() -> None:
             report(race, f"{name}: first fit", 0, least)
             report(race, f"{name}: later fit", 1, least)
     if "afternoon" in options.cases:
-        report(Race.of(partial(afternoon, quick), contenders, options.runs), "afternoon", 0, 4.5)
+        race = Race.of(partial(afternoon, quick), [*contenders, WITH_SHORTCUTS], options.runs)
+        report(race, "afternoon", 0, 4.5)
+        what, speedup = "afternoon, with shortcuts", race.speedup(ours=WITH_SHORTCUTS)
+        cells = [f"{race.seconds(WITH_SHORTCUTS):.2f}" * (c == OURS) for c in contenders]
+        harness.print_row(what, *cells, f"{speedup:.2f}x", "")
+        targets.append(Target(f"{what}, against the best peer", speedup, least=8))
     predictors = [name for name in contenders if name != CACHED_PIPELINES]
     if "predict" in options.cases and predictors:
         race = Race.of(partial(in_fresh_process, predict, quick), predictors, options.runs)

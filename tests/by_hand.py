@@ -38,11 +38,28 @@ def out_of_fold(models, X, y, folds, classes=None, weights=None):
     return np.hstack(blocks), fits
 
 
-def stack(models, final, X, y, folds, new, *, classes=None, weights=None, refit=True):
+def out_of_bag(model, X, y, classes=None, weights=None):
+    """Return a forest's columns for the rows that its trees left out, and its one fit."""
+    key = f"{model.steps[-1][0]}__oob_score" if isinstance(model, Pipeline) else "oob_score"
+    fitted = fit(clone(model).set_params(**{key: True}), X, y, np.arange(len(y)), weights)
+    forest = fitted[-1] if isinstance(model, Pipeline) else fitted
+    if classes is None:
+        return forest.oob_prediction_[:, None], [[fitted]]
+    return forest.oob_decision_function_[:, int(len(classes) == 2) :], [[fitted]]
+
+
+def stack(models, final, X, y, folds, new, *, classes=None, weights=None, refit=True, bagged=()):
     """Return the OOF matrix, the meta-features of `new`, and the fitted final estimator."""
-    matrix, fits = out_of_fold(models, X, y, folds, classes, weights)
-    if refit:
-        fits = [[fit(model, X, y, np.arange(len(y)), weights)] for _, model in models]
-    features = np.hstack([np.mean([columns(f, new, classes) for f in own], axis=0) for own in fits])
+    blocks, features = [], []
+    for name, model in models:
+        if name in bagged:
+            block, [fits] = out_of_bag(model, X, y, classes, weights)
+        else:
+            block, [fits] = out_of_fold([(name, model)], X, y, folds, classes, weights)
+        if refit:
+            fits = [fit(model, X, y, np.arange(len(y)), weights)]
+        blocks.append(block)
+        features.append(np.mean([columns(each, new, classes) for each in fits], axis=0))
+    matrix = np.hstack(blocks)
     held = np.flatnonzero(~np.isnan(matrix[:, 0]))
-    return matrix, features, fit(final, matrix, y, held, weights)
+    return matrix, np.hstack(features), fit(final, matrix, y, held, weights)

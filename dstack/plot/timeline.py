@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from sklearn.utils.validation import check_is_fitted
 
@@ -27,8 +28,9 @@ _SLACK_SECONDS = 1e-3
 def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a bar for each fit of a base model, in a row for each worker.
 
-    A worker that ran several fits at once gets several rows. Refits are hatched. Fits that came
-    from the cache are left out, and so is the time of shared preprocessing steps.
+    A worker that ran several fits at once gets several rows. Refits are hatched, and the fits of
+    models that a race retired are thin. Fits that came from the cache are left out. So are shared
+    preprocessing steps, and fits that spare workers began for a model that was then retired.
 
     Parameters
     ----------
@@ -53,11 +55,13 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
         size = (9, min(1.8 + 0.3 * len(rows), 10))
         _, ax = plt.subplots(figsize=size, layout="constrained")
     colors = _colors(list(dict.fromkeys(fit.model for fit in fits)))
+    retired = {name for name in stack.shortcuts_ if stack.named_estimators_[name] == "drop"}
     origin = min(fit.started for fit in fits)
     for place, row in enumerate(rows):
         ax.barh(
             place,
             [fit.seconds for fit in row],
+            height=[0.3 if fit.model in retired else 0.8 for fit in row],
             left=[fit.started - origin for fit in row],
             color=[colors[fit.model] for fit in row],
             hatch=["//" if fit.fold is None else "" for fit in row],
@@ -68,9 +72,12 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(ticks, [labels[tick] for tick in ticks], parse_math=False)
     ax.set(xlabel="seconds since the first fit began", ylim=(len(rows) - 0.5, -0.5), xlim=(0, None))
     keys = {} if len(colors) > _MOST_IN_LEGEND else colors
-    entries = [(name, Patch(color=color)) for name, color in keys.items()]
+    entries: list[tuple[str, Any]]
+    entries = [(n + " (retired)" * (n in retired), Patch(color=c)) for n, c in keys.items()]
     if any(fit.fold is None for fit in fits):
         entries.append(("refit", Patch(facecolor="gray", edgecolor="white", hatch="//")))
+    if retired:
+        entries.append(("thin: retired by the race", Line2D([], [], color="gray", linewidth=3)))
     handles = [patch for _, patch in entries]
     outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
     add_legend(ax, handles, (name for name, _ in entries), ncols=1 + len(entries) // 9, **outside)

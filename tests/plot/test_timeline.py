@@ -46,3 +46,12 @@ def test_a_stack_that_ran_no_fit_has_no_timeline(tmp_path):
     fitted(memory=str(tmp_path))
     with pytest.raises(ValueError, match="came from the cache"):
         plot.timeline(fitted(memory=str(tmp_path)))
+
+
+def test_a_retired_models_fits_are_thin_and_named_so():
+    from tests.stacking import test_race
+
+    stack = test_race.race(test_race.MODELS[:3]).fit(test_race.X, test_race.y)
+    ax = plot.timeline(stack)
+    assert sorted(round(bar.get_height(), 1) for bar in ax.patches) == [0.3] + [0.8] * 12
+    assert "twin (retired)" in [text.get_text() for text in ax.get_legend().get_texts()]

@@ -297,11 +297,23 @@ def test_the_notebook_diagram_shows_both_levels(final):
 
 @parametrize_with_checks(
     [
-        dstack.StackingClassifier(
-            [("linear", LogisticRegression()), ("tree", TREE)], cv=2, n_jobs=1
-        ),
-        dstack.StackingRegressor([("a", Ridge(alpha=0.1)), ("b", Ridge())], cv=2, n_jobs=1),
+        stack(models, cv=2, **n_jobs)
+        for n_jobs in ({"n_jobs": 1}, {})
+        for stack, models in [
+            (dstack.StackingClassifier, [("linear", LogisticRegression()), ("tree", TREE)]),
+            (dstack.StackingRegressor, [("a", Ridge(alpha=0.1)), ("b", Ridge())]),
+        ]
     ]
 )
 def test_scikit_learns_estimator_checks_pass(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("name", ["scoring", "shortcuts", "resources"])
+def test_a_base_model_may_have_the_name_of_a_parameter_that_the_first_release_lacked(name):
+    X = np.random.default_rng(0).normal(size=(20, 2))
+    stack = dstack.StackingRegressor([(name, Ridge())], cv=2, n_jobs=1)
+    stack = clone(stack.set_params(**{name: Ridge(tol=0.1)}).set_params(**{f"{name}__alpha": 3}))
+    assert stack.get_params()[name].tol == 0.1
+    assert stack.fit(X, X[:, 0]).named_estimators_[name].alpha == 3
+    assert list(stack.leaderboard().index) == [name]
