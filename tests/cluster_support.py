@@ -24,12 +24,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.02):
     """Return the first true value of `condition()`."""
     end = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < end, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

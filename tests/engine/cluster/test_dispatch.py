@@ -14,7 +14,7 @@ from distributed import Client, default_client
 from dstack.engine import threads as thread_limits
 from dstack.engine.job import Done, Expired, Failed, Job
 from tests.cluster_support import Cluster, wait_until
-from tests.engine.cluster.plans import finish, logged, start, sums, total, values
+from tests.engine.support import finish, logged, stream, sums, total, values
 
 X = np.arange(100_000.0)
 
@@ -43,7 +43,7 @@ def test_the_active_client_is_used_and_stays_open_with_nothing_on_it(cluster):
 def test_closing_the_generator_cancels_the_rest(cluster, tmp_path):
     body = partial(logged, tmp_path, partial(total, seconds=0.2))
     with Client(cluster.address):
-        run = start(None, [Job(f"a-{i}", body, ("X",), "a") for i in range(30)], {"X": X})
+        run = stream(None, [Job(f"a-{i}", body, ("X",), "a") for i in range(30)], {"X": X})
         next(run)
         run.close()
         wait_until(lambda: not cluster.tasks())
@@ -54,7 +54,7 @@ def test_closing_the_generator_cancels_the_rest(cluster, tmp_path):
 
 
 def test_a_dashboard_groups_tasks_by_model(cluster):
-    run = start(cluster.address, sums(9, seconds=0.2, group="forest"), {"X": X})
+    run = stream(cluster.address, sums(9, seconds=0.2, group="forest"), {"X": X})
     next(run)
     keys = wait_until(lambda: [key for key in cluster.tasks() if key_split(key) == "forest"])
     run.close()
@@ -110,7 +110,7 @@ def test_an_idle_worker_keeps_its_copy_of_an_input(cluster):
     def copies():
         return [len(held) for key, held in cluster.client.who_has().items() if key[1] == "X"]
 
-    run = start(cluster.address, jobs, {"X": X})
+    run = stream(cluster.address, jobs, {"X": X})
     assert next(run).key == "first-fold-0"
     before = copies()
     for _ in range(5):
@@ -126,7 +126,7 @@ def test_a_shared_value_stays_on_the_workers_until_its_last_user_ends(cluster, t
         *sums(3, needs=("double",)),
         Job("linger", partial(total, seconds=1), ("X",), "linger"),
     ]
-    run = start(cluster.address, jobs, {"X": X})
+    run = stream(cluster.address, jobs, {"X": X})
     outcomes = {}
     while not all(f"sum-fold-{i}" in outcomes for i in range(3)):
         outcome = next(run)

@@ -21,7 +21,7 @@ from distributed import Client
 from dstack import StackingRegressor
 from dstack.engine.job import Job
 from tests.cluster_support import ROOT, Cluster, free_port, is_alive, kill, wait_until
-from tests.engine.cluster.plans import finish, sums
+from tests.engine.support import finish, sums
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 
 

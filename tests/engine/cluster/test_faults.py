@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from dstack import StackingRegressor
 from dstack.engine.job import Job
 from tests.cluster_support import Cluster, wait_until
-from tests.engine.cluster.plans import logged, start, sums, total, values
+from tests.engine.support import logged, stream, sums, total, values
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 from tests.namespaces import isolated_host
 
@@ -79,7 +79,7 @@ def test_a_large_input_and_a_shared_value_are_made_again_when_their_only_holder_
         *sums(3, needs=("double", "X")),
     ]
     with Cluster(workers=1, forked=True) as cluster:
-        run = start(cluster.address, jobs, {"X": large})
+        run = stream(cluster.address, jobs, {"X": large})
         assert next(run).key == "double"
         wait_until(lambda: is_untied(cluster, "double"))
         cluster.kill_worker("worker-0")
@@ -97,7 +97,7 @@ def test_a_value_made_and_lost_while_the_caller_is_busy_is_made_again(tmp_path):
         *sums(1, needs=("shared",)),
     ]
     with Cluster(workers=1, threads=2, forked=True) as cluster:
-        run = start(cluster.address, jobs, {})
+        run = stream(cluster.address, jobs, {})
         assert next(run).key == "first-fold-0"
         gate.unlink()
         wait_until(lambda: is_untied(cluster, "shared") and holders(cluster, "report"))
@@ -116,7 +116,7 @@ def test_a_chain_of_durable_values_is_not_replayed_when_their_holder_dies(tmp_pa
     jobs = [Job(f"{i + 1}", step, (f"{i}",), "chain", gather=False, durable=True) for i in range(3)]
     jobs += sums(2, needs=("3",))
     with Cluster(workers=1, forked=True) as cluster:
-        run = start(cluster.address, jobs, {"0": 0})
+        run = stream(cluster.address, jobs, {"0": 0})
         assert values(next(run) for _ in range(3)) == [None] * 3
         cluster.kill_worker("worker-0")
         cluster.add_worker()
@@ -135,7 +135,7 @@ def test_the_upload_starts_again_if_its_worker_dies():
 
     large = np.arange(12_000_000.0)
     with Cluster(workers=1, forked=True) as cluster:
-        run = start(cluster.address, sums(1, needs=("X", "z")), {"X": large, "z": Fatal()})
+        run = stream(cluster.address, sums(1, needs=("X", "z")), {"X": large, "z": Fatal()})
         with ThreadPoolExecutor() as pool:
             found = pool.submit(values, run)
             cluster.wait_for_workers(0)
@@ -147,7 +147,7 @@ def test_a_fit_works_around_a_worker_that_an_abandoned_fit_still_holds(tmp_path)
     hold(tmp_path)
     with Cluster(forked=True) as cluster:
         job = Job("endless", partial(Faulty(folder=tmp_path).fit, X, y), (), "endless")
-        run = start(cluster.address, [job, *sums(1, needs=())], {})
+        run = stream(cluster.address, [job, *sums(1, needs=())], {})
         next(run)
         wait_until(lambda: begun(tmp_path))
         run.close()
@@ -163,7 +163,7 @@ def test_a_job_that_waits_on_a_paused_worker_goes_to_a_new_one(tmp_path):
         return sum(map(bool, counts.values())) == 2 and "check" not in str(cluster.tasks())
 
     with ThreadPoolExecutor() as pool, Cluster(workers=1, forked=True) as cluster:
-        run = start(cluster.address, [Job(key, body, (), "m") for key in "ab"], {})
+        run = stream(cluster.address, [Job(key, body, (), "m") for key in "ab"], {})
         first = pool.submit(next, run)
         wait_until(lambda: begun(tmp_path))
         cluster.client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
@@ -193,7 +193,7 @@ def test_a_worker_that_dask_leaves_waiting_for_a_value_is_freed(tmp_path):
     body = partial(Faulty(folder=tmp_path).fit, y=y)
     with ThreadPoolExecutor() as pool, Cluster(forked=True) as cluster:
         cluster.client.run(lose_the_next_fetch)
-        run = start(cluster.address, [Job(key, body, ("X",), "m") for key in "ab"], {"X": X})
+        run = stream(cluster.address, [Job(key, body, ("X",), "m") for key in "ab"], {"X": X})
         outcomes = pool.submit(values, run)
         try:
             wait_until(lambda: len(begun(tmp_path)) == 2, seconds=30)
