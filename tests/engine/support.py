@@ -82,3 +82,26 @@ def values(outcomes):
     outcomes = list(outcomes.values() if isinstance(outcomes, dict) else outcomes)
     assert all(isinstance(outcome, Done) for outcome in outcomes), outcomes
     return [outcome.value for outcome in outcomes]
+
+
+def mapping_of(array):
+    """Return the file that holds the array's memory."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if low <= array.ctypes.data < high:
+            return line.split()[-1]
+
+
+def holders(cluster, wanted):
+    """Return the names of the workers that hold a value with this in its key."""
+    names = cluster.client.run(lambda dask_worker: dask_worker.name)
+    held = [found for key, found in cluster.client.who_has().items() if wanted in key[:2]]
+    return {names[address] for found in held for address in found}
+
+
+def is_untied(cluster, group):
+    def ties(dask_scheduler):
+        tasks = dask_scheduler.tasks
+        return [tasks[key].worker_restrictions for key in tasks if key[0] == group]
+
+    return cluster.client.run_on_scheduler(ties) == [None]

@@ -11,7 +11,9 @@ import psutil
 import pytest
 from nbclient import NotebookClient
 
-from tests.engine.test_local import wait_until
+from tests.cluster_support import is_alive, wait_until
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import numpy as np
@@ -95,18 +97,11 @@ def endless(tmp_path):
             program.kill()
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_ctrl_c_returns_ends_the_workers_fit_and_starts_no_other(tmp_path, endless):
     program, worker = endless
     os.kill(program.pid, signal.SIGINT)
     assert program.stdout.readline() == "interrupted\n"
-    wait_until(lambda: has_ended(worker))
+    wait_until(lambda: not is_alive(worker))
     (tmp_path / "go").touch()
     program.communicate("\n", timeout=60)
     assert program.returncode == 0
@@ -114,10 +109,15 @@ def test_ctrl_c_returns_ends_the_workers_fit_and_starts_no_other(tmp_path, endle
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the worker's memory maps")
-def test_a_killed_caller_leaves_no_process_and_no_file(endless):
+@pytest.mark.parametrize("everyone", [False, True], ids=["SIGKILL to it", "SIGTERM to all"])
+def test_a_killed_caller_leaves_no_process_and_no_file(endless, everyone):
     program, worker = endless
     assert not psutil.Process(program.pid).net_connections("inet")
     folder = next(Path(m.path).parent for m in worker.memory_maps() if "/dstack-" in m.path)
-    program.kill()
-    wait_until(lambda: has_ended(worker))
+    if everyone:
+        worker.terminate()
+        program.terminate()
+    else:
+        program.kill()
+    wait_until(lambda: not is_alive(worker))
     assert not folder.exists()

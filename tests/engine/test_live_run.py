@@ -26,13 +26,6 @@ POOLS = pytest.mark.parametrize("where", ["threads", "processes", "cluster"], in
 PROCESSES = pytest.mark.parametrize("where", ["processes", "cluster"], indirect=True)
 
 
-@pytest.fixture
-def gate(tmp_path):
-    """The folder of gated jobs. Whatever happens, they end, so that shared workers come free."""
-    yield tmp_path
-    (tmp_path / "open").touch()
-
-
 def far_deadline(where):
     return Settings(**where, deadline=time.monotonic() + 1e6)
 

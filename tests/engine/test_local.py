@@ -1,10 +1,13 @@
 """The local scheduler, through plans made by hand and through the stack."""
 
+import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import sklearn
+from distributed import Client
 from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import make_regression
@@ -24,25 +28,14 @@ from threadpoolctl import threadpool_info
 from dstack import StackingRegressor
 from dstack.engine import threads as thread_limits
 from dstack.engine.job import Done, Failed, Job, Plan, Settings
+from dstack.engine.local import process
 from dstack.engine.run import run
+from tests.cluster_support import is_alive, wait_until
+from tests.engine.support import mapping_of, meet
 
 X = np.random.default_rng(0).normal(size=(40, 3))
 y = X.sum(axis=1)
 LOCAL = pytest.mark.parametrize("scheduler", [None, "threads", "processes"])
-
-
-def wait_until(condition, seconds=60):
-    end = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < end, "Waited in vain."
-        time.sleep(0.01)
-
-
-def meet(folder, name, count):
-    """Return only once `count` jobs are running at the same time."""
-    (folder / name).touch()
-    wait_until(lambda: len(list(folder.iterdir())) >= count)
-    return os.getpid()
 
 
 def values(plan, scheduler, n_jobs=2):
@@ -83,14 +76,6 @@ def test_each_job_gets_the_values_that_it_needs(scheduler):
         (20_000 * i, i) for i in range(12)
     ]
     assert found["times-3"] is None
-
-
-def mapping_of(array):
-    """Return the file that holds the array's memory."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
-        if low <= array.ctypes.data < high:
-            return line.split()[-1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -240,3 +225,41 @@ def test_warnings_from_the_threads_that_a_job_starts_are_the_jobs(scheduler):
     (done,) = run(Plan((Job("job", body, (), "job"),), {}), Settings(scheduler, 2))
     assert done.value == 2
     assert sorted(done.notices) == [(UserWarning, "a"), (UserWarning, "b")]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_worker_that_dies_while_its_models_processes_live_is_replaced(tmp_path):
+    def body():
+        if (tmp_path / "helper").exists():
+            return "again"
+        helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+        helper.start()
+        (tmp_path / "helper").write_text(str(helper.pid))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert values(Plan((Job("a", body, (), "a"),), {}), "processes") == {"a": "again"}
+    with suppress(psutil.NoSuchProcess):
+        assert not is_alive(psutil.Process(int((tmp_path / "helper").read_text())))
+
+
+@pytest.mark.slow
+def test_what_python_prints_as_it_starts_does_not_reach_the_replies(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Hello\\nthere', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(process, "borrow", lambda count: [process.Process()])
+    job = Job("a", lambda: sys.modules["sitecustomize"].__file__, (), "a")
+    assert values(Plan((job,), {}), "processes") == {"a": str(tmp_path / "sitecustomize.py")}
+
+
+def test_on_one_cpu_the_default_still_uses_a_client_and_can_end_a_fit(cluster, monkeypatch):
+    def pid(**settings):
+        (done,) = run(Plan((Job("a", os.getpid, (), "a"),), {}), Settings(**settings))
+        return done.value
+
+    monkeypatch.setattr("dstack.engine.run.cpu_count", lambda: 1)
+    deadline = time.monotonic() + 1e6
+    assert pid() == pid(n_jobs=1, deadline=deadline) == os.getpid() != pid(deadline=deadline)
+    with Client(cluster.address):
+        assert pid() in {worker.pid for worker in cluster.workers.values()}
+        assert pid(n_jobs=1) == pid(n_jobs=None) == os.getpid()

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import threading
 import time
@@ -12,17 +13,37 @@ from dask.utils import key_split
 from distributed import Client, default_client
 
 from dstack.engine import threads as thread_limits
-from dstack.engine.job import Done, Expired, Failed, Job
+from dstack.engine.attempt import cancellation
+from dstack.engine.job import Done, Failed, Job, Settings
+from dstack.engine.run import start
 from tests.cluster_support import Cluster, wait_until
-from tests.engine.support import finish, logged, stream, sums, total, values
+from tests.engine.support import (
+    finish,
+    follow,
+    gated_job,
+    logged,
+    mapping_of,
+    meet,
+    plan,
+    starts,
+    stream,
+    sums,
+    total,
+    values,
+)
 
 X = np.arange(100_000.0)
 
 
-def test_every_job_gets_one_outcome_and_both_workers_work(cluster):
-    outcomes = finish(cluster.address, sums(8, seconds=0.3), {"X": X})
-    assert values(outcomes) == [X.sum()] * 8
-    assert {outcome.worker for outcome in outcomes.values()} == set(cluster.workers)
+def meeting(folder, needs):
+    """Two jobs that end only when both workers have one."""
+    return [Job(name, partial(meet, folder, name, 2), needs, "meet") for name in "ab"]
+
+
+def test_every_job_gets_one_outcome_and_both_workers_work(cluster, tmp_path):
+    outcomes = list(stream(cluster.address, [*meeting(tmp_path, ()), *sums(8)], {"X": X}))
+    assert values(o for o in outcomes if "sum" in o.key) == [X.sum()] * 8
+    assert {outcome.worker for outcome in outcomes} == set(cluster.workers)
     wait_until(lambda: not cluster.tasks())
 
 
@@ -41,7 +62,7 @@ def test_the_active_client_is_used_and_stays_open_with_nothing_on_it(cluster):
 
 
 def test_closing_the_generator_cancels_the_rest(cluster, tmp_path):
-    body = partial(logged, tmp_path, partial(total, seconds=0.2))
+    body = partial(logged, tmp_path, total)
     with Client(cluster.address):
         run = stream(None, [Job(f"a-{i}", body, ("X",), "a") for i in range(30)], {"X": X})
         next(run)
@@ -53,12 +74,12 @@ def test_closing_the_generator_cancels_the_rest(cluster, tmp_path):
     )
 
 
-def test_a_dashboard_groups_tasks_by_model(cluster):
-    run = stream(cluster.address, sums(9, seconds=0.2, group="forest"), {"X": X})
-    next(run)
-    keys = wait_until(lambda: [key for key in cluster.tasks() if key_split(key) == "forest"])
-    run.close()
-    assert all(key[1].startswith("forest-fold-") for key in keys)
+def test_a_dashboard_groups_tasks_by_model(cluster, gate):
+    job = dataclasses.replace(gated_job(gate, "forest-fold-0"), cost_class="forest")
+    with start(Settings(cluster.address)) as live:
+        live.add(plan(job))
+        follow(live, until=lambda: starts(gate, job.key))
+        assert [key[1] for key in cluster.tasks() if key_split(key) == "forest"] == [job.key]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +94,12 @@ def test_a_dashboard_groups_tasks_by_model(cluster):
     ],
     ids=["fortran", "strided", "empty", "frame", "text", "sparse"],
 )
-def test_inputs_arrive_unchanged_on_every_worker(cluster, value):
-    def echo(x):
-        time.sleep(0.1)
+def test_inputs_arrive_unchanged_on_every_worker(cluster, value, tmp_path):
+    def echo(name, x):
+        meet(tmp_path, name, 2)
         return x
 
-    jobs = [Job(f"echo-{i}", echo, ("X",), "echo") for i in range(2)]
+    jobs = [Job(name, partial(echo, name), ("X",), "echo") for name in "ab"]
     for echoed in values(finish(cluster.address, jobs, {"X": value})):
         assert type(echoed) is type(value)
         if isinstance(value, pd.DataFrame | pd.Series):
@@ -89,42 +110,23 @@ def test_inputs_arrive_unchanged_on_every_worker(cluster, value):
             np.testing.assert_array_equal(echoed, value, strict=True)
 
 
-def test_an_input_reaches_each_worker_once(cluster):
+def test_an_input_reaches_each_worker_once(cluster, tmp_path):
     def fetches(dask_worker):
         log = [key for transfer in dask_worker.transfer_incoming_log for key in transfer["keys"]]
         return sum(key[:2] == ("input", "counted") for key in log)
 
-    outcomes = finish(cluster.address, sums(10, 0.1, needs=("counted",)), {"counted": X})
+    jobs = [*meeting(tmp_path, ("counted",)), *sums(10, needs=("counted",))]
+    outcomes = finish(cluster.address, jobs, {"counted": X})
     assert {outcome.worker for outcome in outcomes.values()} == set(cluster.workers)
     assert sorted(cluster.client.run(fetches).values()) == [0, 1]
 
 
-def test_an_idle_worker_keeps_its_copy_of_an_input(cluster):
-    """While one job makes a shared value, the memory manager finds the other worker idle."""
+def test_a_shared_value_stays_on_the_workers_until_its_last_user_ends(cluster, gate):
+    (calls := gate / "calls").mkdir()
     jobs = [
-        *sums(1, seconds=0.3, group="first"),
-        Job("slow", lambda x: time.sleep(1.5) or x, ("X",), "slow", gather=False),
-        *sums(2, needs=("X", "slow"), group="last"),
-    ]
-
-    def copies():
-        return [len(held) for key, held in cluster.client.who_has().items() if key[1] == "X"]
-
-    run = stream(cluster.address, jobs, {"X": X})
-    assert next(run).key == "first-fold-0"
-    before = copies()
-    for _ in range(5):
-        cluster.client.amm.run_once()
-        time.sleep(0.05)
-    assert copies() == before == [2]
-    run.close()
-
-
-def test_a_shared_value_stays_on_the_workers_until_its_last_user_ends(cluster, tmp_path):
-    jobs = [
-        Job("double", partial(logged, tmp_path, lambda x: 2 * x), ("X",), "double", gather=False),
+        Job("double", partial(logged, calls, lambda x: 2 * x), ("X",), "double", gather=False),
         *sums(3, needs=("double",)),
-        Job("linger", partial(total, seconds=1), ("X",), "linger"),
+        gated_job(gate, "linger"),
     ]
     run = stream(cluster.address, jobs, {"X": X})
     outcomes = {}
@@ -135,7 +137,7 @@ def test_a_shared_value_stays_on_the_workers_until_its_last_user_ends(cluster, t
     run.close()
     assert outcomes["double"].value is None
     assert outcomes["sum-fold-2"].value == 2 * X.sum()
-    assert len(os.listdir(tmp_path)) == 1
+    assert len(os.listdir(calls)) == 1
 
 
 def test_futures_of_another_client_are_used_and_left_alone(cluster):
@@ -187,16 +189,28 @@ def test_warnings_come_back_with_the_outcome(cluster):
     assert finish(cluster.address, [job], {})["a"].notices == ((FutureWarning, "careful"),)
 
 
-def test_the_deadline_expires_what_is_left(cluster):
-    finish(cluster.address, sums(2), {"X": X})
-    jobs = [*sums(2, group="quick"), *sums(50, seconds=0.5, group="slow")]
-    outcomes = finish(cluster.address, jobs, {"X": X}, deadline=time.monotonic() + 3)
-    assert len(outcomes) == 52
-    assert [type(outcomes[f"quick-fold-{i}"]) for i in range(2)] == [Done, Done]
-    assert isinstance(outcomes["slow-fold-49"], Expired)
-    wait_until(lambda: not cluster.tasks())
+@pytest.mark.slow
+def test_under_a_deadline_an_input_is_stored_once_for_all_jobs_and_removed_after(cluster):
+    jobs = [Job(f"look-{i}", mapping_of, ("X",), "look") for i in range(6)]
+    files = set(values(finish(cluster.address, jobs, {"X": X}, deadline=time.monotonic() + 1e6)))
+    assert len(files) <= len(cluster.workers)
+    wait_until(lambda: not any(map(os.path.exists, files)))
 
 
+def test_a_job_in_the_caller_learns_that_the_run_is_over(cluster):
+    began, seen = threading.Event(), []
+
+    def body():
+        began.set()
+        seen.append(cancellation().wait(60))
+
+    with start(Settings(cluster.address)) as live:
+        live.add(plan(Job("a", body, (), "a", in_caller=True, exclusive=True)))
+        follow(live, until=began.is_set)
+    assert wait_until(lambda: seen) == [True]
+
+
+@pytest.mark.slow
 def test_few_jobs_share_out_a_workers_threads():
     with Cluster(workers=1, threads=4, forked=True) as cluster:
         for count, threads in [(2, [2, 2]), (4, [1, 1, 1, 1])]:

@@ -14,15 +14,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import dask
+import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 from distributed import Client
+from lightgbm import LGBMRegressor
 
 from dstack import StackingRegressor
-from dstack.engine.job import Job
+from dstack.engine.job import Job, Settings
+from dstack.engine.run import start
 from tests.cluster_support import ROOT, Cluster, free_port, is_alive, kill, wait_until
-from tests.engine.support import finish, sums
+from tests.engine.support import ended, finish, follow, plan, sums, values
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
+
+pytestmark = pytest.mark.slow
 
 
 def stack_of(address, folder=None, **options):
@@ -137,38 +143,84 @@ def test_workers_that_keep_dying_of_the_imports_end_the_fit():
             return os._exit, (1,)
 
     with ThreadPoolExecutor() as pool, Cluster(workers=0, forked=True) as cluster:
-        ended = pool.submit(finish, cluster.address, [Job("a", Fatal(), (), "a")], {})
+        fitted = pool.submit(finish, cluster.address, [Job("a", Fatal(), (), "a")], {})
         for _ in range(4):
             worker = cluster.workers[cluster.add_worker()]
             wait_until(lambda: not is_alive(worker))  # noqa: B023
         with pytest.raises(RuntimeError, match=r"4 workers were lost.*importing the models"):
-            ended.result(timeout=60)
+            fitted.result(timeout=60)
 
 
 OTHER_SKLEARN = "import sklearn; sklearn.__version__ = '0.99.1'"
 OTHER_PYTHON = "import platform; platform.python_version_tuple = lambda: ('3', '99', '0')"
 
 
-def add_odd_worker(cluster, pretend):
-    (cluster.folder / "pretend.py").write_text(pretend)
+def add_odd_worker(cluster, preload):
+    (cluster.folder / "pretend.py").write_text(preload)
     return cluster.add_worker("--preload", str(cluster.folder / "pretend.py"))
 
 
 @pytest.mark.parametrize(
-    ("pretend", "versions"),
+    ("preload", "versions"),
     [
         (OTHER_SKLEARN, f"scikit-learn 0.99.1; this client has {sklearn.__version__}."),
         (OTHER_PYTHON, f"Python 3.99; this client has 3.{platform.python_version_tuple()[1]}."),
     ],
     ids=["scikit-learn", "Python"],
 )
-def test_another_version_on_one_worker_is_named_before_any_fit(pretend, versions, tmp_path):
+def test_another_version_on_one_worker_is_named_before_any_fit(preload, versions, tmp_path):
     with Cluster(workers=1, forked=True) as cluster:
-        add_odd_worker(cluster, pretend)
+        add_odd_worker(cluster, preload)
         cluster.wait_for_workers(2)
         with pytest.raises(ImportError, match=re.escape(versions)):
             stack_of(cluster.address, tmp_path, on_error="drop").fit(X, y)
     assert not begun(tmp_path)
+
+
+@pytest.fixture
+def pretend(cluster):
+    """Return a function that changes a module's version on the shared workers, for one test."""
+
+    def change(module, version):
+        found = importlib.import_module(module)
+        before, found.__version__ = found.__version__, version
+        return before
+
+    with ExitStack() as cleanup:
+
+        def on_workers(module, version):
+            (real,) = set(cluster.client.run(change, module, version).values())
+            cleanup.callback(cluster.client.run, change, module, real)
+
+        yield on_workers
+
+
+@pytest.mark.parametrize("module", ["numpy", "pandas", "lightgbm"])
+def test_another_version_of_a_library_that_the_jobs_use_is_named(cluster, pretend, module):
+    class Mine(LGBMRegressor):
+        """Travels by value, so that only its definition tells of LightGBM."""
+
+    pretend(module, "0.99.1")
+    ours = re.escape(sys.modules[module].__version__)
+    with pytest.raises(ImportError, match=rf"has {module} 0\.99\.1; this client has {ours}"):
+        StackingRegressor([("m", Mine())], scheduler=cluster.address).fit(pd.DataFrame(X), y)
+
+
+def test_a_library_is_checked_when_the_first_job_that_uses_it_is_added(cluster, pretend):
+    pretend("lightgbm", "0.99.1")
+    with start(Settings(cluster.address)) as live:
+        live.add(plan(*sums(2), X=X))
+        assert len(values(ended(follow(live)))) == 2
+        live.add(plan(Job("late", LGBMRegressor, (), "late")))
+        with pytest.raises(ImportError, match=r"has lightgbm 0\.99\.1"):
+            follow(live)
+
+
+def test_another_patch_release_of_numpy_is_one_warning(cluster, pretend):
+    pretend("numpy", ".".join([*np.__version__.split(".")[:2], "99"]))
+    with pytest.warns(RuntimeWarning, match=r"has numpy \S+\.99; this client") as caught:
+        assert len(values(finish(cluster.address, sums(4), {"X": X}))) == 4
+    assert len(caught) == 1
 
 
 def test_a_latecomer_with_another_scikit_learn_is_left_out_with_a_warning(tmp_path, recwarn):

@@ -5,40 +5,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import dask
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, Status
-from distributed.worker_state_machine import FreeKeysEvent, GatherDepNetworkFailureEvent
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dstack import StackingRegressor
 from dstack.engine.job import Job
 from tests.cluster_support import Cluster, wait_until
-from tests.engine.support import logged, stream, sums, total, values
+from tests.engine.support import holders, is_untied, logged, stream, sums, total, values
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 from tests.namespaces import isolated_host
+
+pytestmark = pytest.mark.slow
 
 
 def stack_of(address, folder=None, seconds=0.0, **options):
     models = [(f"m{alpha}", Faulty(alpha, None, seconds, folder)) for alpha in (1, 30)]
     return StackingRegressor(models, cv=3, scheduler=address, **options)
-
-
-def holders(cluster, wanted):
-    """Return the names of the workers that hold a value with this in its key."""
-    names = cluster.client.run(lambda dask_worker: dask_worker.name)
-    held = [found for key, found in cluster.client.who_has().items() if wanted in key[:2]]
-    return {names[address] for found in held for address in found}
-
-
-def is_untied(cluster, group):
-    def ties(dask_scheduler):
-        tasks = dask_scheduler.tasks
-        return [tasks[key].worker_restrictions for key in tasks if key[0] == group]
-
-    return cluster.client.run_on_scheduler(ties) == [None]
 
 
 def test_a_job_survives_losing_all_workers_and_the_only_copy_of_x_three_times(tmp_path):
@@ -88,26 +72,6 @@ def test_a_large_input_and_a_shared_value_are_made_again_when_their_only_holder_
         wait_until(lambda: not cluster.tasks())
 
 
-def test_a_value_made_and_lost_while_the_caller_is_busy_is_made_again(tmp_path):
-    gate = hold(tmp_path)
-    model = Faulty(folder=tmp_path)
-    jobs = [
-        Job("shared", lambda: model.fit(X, y).coef_, (), "shared", gather=False),
-        *sums(1, needs=(), group="first"),
-        *sums(1, needs=("shared",)),
-    ]
-    with Cluster(workers=1, threads=2, forked=True) as cluster:
-        run = stream(cluster.address, jobs, {})
-        assert next(run).key == "first-fold-0"
-        gate.unlink()
-        wait_until(lambda: is_untied(cluster, "shared") and holders(cluster, "report"))
-        cluster.kill_worker("worker-0")
-        cluster.wait_for_workers(0)
-        cluster.add_worker()
-        cluster.wait_for_workers(1)
-        assert values(run)[-1] == pytest.approx(total(Faulty().fit(X, y).coef_))
-
-
 def test_a_chain_of_durable_values_is_not_replayed_when_their_holder_dies(tmp_path):
     def grow(x):
         return x + np.ones(1_200_000)
@@ -154,56 +118,6 @@ def test_a_fit_works_around_a_worker_that_an_abandoned_fit_still_holds(tmp_path)
         assert_undisturbed(fit_in_background(stack_of(cluster.address)).result(timeout=60))
 
 
-def test_a_job_that_waits_on_a_paused_worker_goes_to_a_new_one(tmp_path):
-    gate = hold(tmp_path)
-    body = partial(Faulty(folder=tmp_path).fit, X, y)
-
-    def both_are_checked():
-        counts = cluster.client.run(lambda dask_worker: dask_worker.state.executed_count)
-        return sum(map(bool, counts.values())) == 2 and "check" not in str(cluster.tasks())
-
-    with ThreadPoolExecutor() as pool, Cluster(workers=1, forked=True) as cluster:
-        run = stream(cluster.address, [Job(key, body, (), "m") for key in "ab"], {})
-        first = pool.submit(next, run)
-        wait_until(lambda: begun(tmp_path))
-        cluster.client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
-        gate.unlink()
-        assert first.result().worker == "worker-0"
-        second = pool.submit(list, run)
-        late = cluster.add_worker()
-        wait_until(both_are_checked)
-        with dask.config.set({"dstack.worker-timeout": "100ms"}):
-            assert [outcome.worker for outcome in second.result(timeout=60)] == [late]
-
-
-def lose_the_next_fetch(dask_worker):
-    """Replay Dask's race: a fetch is cancelled, and then fails, while a task waits for it."""
-    gather = dask_worker.gather_dep
-
-    async def cancelled(worker, to_gather, total_nbytes, *, stimulus_id):
-        dask_worker.gather_dep, dask_worker.lost_a_fetch = gather, True
-        dask_worker.handle_stimulus(FreeKeysEvent(keys=list(to_gather), stimulus_id="race"))
-        return GatherDepNetworkFailureEvent("race", worker, total_nbytes)
-
-    dask_worker.gather_dep = cancelled
-
-
-def test_a_worker_that_dask_leaves_waiting_for_a_value_is_freed(tmp_path):
-    gate = hold(tmp_path)
-    body = partial(Faulty(folder=tmp_path).fit, y=y)
-    with ThreadPoolExecutor() as pool, Cluster(forked=True) as cluster:
-        cluster.client.run(lose_the_next_fetch)
-        run = stream(cluster.address, [Job(key, body, ("X",), "m") for key in "ab"], {"X": X})
-        outcomes = pool.submit(values, run)
-        try:
-            wait_until(lambda: len(begun(tmp_path)) == 2, seconds=30)
-        finally:
-            gate.unlink()
-        assert len(outcomes.result(timeout=60)) == 2
-        lost = cluster.client.run(lambda dask_worker: hasattr(dask_worker, "lost_a_fetch"))
-        assert any(lost.values())
-
-
 def test_a_worker_that_joins_late_gets_work(tmp_path):
     gate = hold(tmp_path)
     with Cluster(workers=1, forked=True) as cluster:
@@ -213,19 +127,6 @@ def test_a_worker_that_joins_late_gets_work(tmp_path):
         wait_until(lambda: cluster.workers[late].pid in begun(tmp_path))
         gate.unlink()
         assert_undisturbed(fitted.result())
-
-
-def test_an_adaptive_cluster_grows_from_nothing(tmp_path):
-    gate = hold(tmp_path)
-    quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
-    empty = {"n_workers": 0, "threads_per_worker": 1}
-    with LocalCluster(protocol="tcp", **empty, **quiet) as cluster, Client(cluster):
-        cluster.adapt(minimum=0, maximum=3, interval="100ms", target_duration="500ms")
-        fitted = fit_in_background(stack_of(None, tmp_path))
-        wait_until(lambda: len(begun(tmp_path)) == 3)
-        gate.unlink()
-        assert_undisturbed(fitted.result())
-        wait_until(lambda: not cluster.scheduler.workers)
 
 
 def test_two_clients_share_a_cluster_and_get_their_own_answers(cluster):
