@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from joblib.parallel import ThreadingBackend, get_active_backend, parallel_config
@@ -57,17 +57,22 @@ def _in_dask_worker() -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _controllers(n_modules: int) -> dict[str, ThreadpoolController]:
-    """Find the native libraries. That takes milliseconds, and only an import can add one."""
+def _libraries(n_modules: int) -> tuple[ThreadpoolController, list[Any]]:
+    """Return the native libraries whose limits hold for one thread, and those for the process.
+
+    Finding them takes milliseconds, and only an import can add one.
+    """
     found = ThreadpoolController()
-    return {api: found.select(user_api=api) for api in ("blas", "openmp")}
+    per_thread = found.select(
+        user_api="openmp", internal_api="mkl", filepath=_openblas_on_openmp(found)
+    )
+    rest = [each for each in found.lib_controllers if each not in per_thread.lib_controllers]
+    return per_thread, rest
 
 
-def limit_native(threads: int, api: str) -> AbstractContextManager[Any]:
-    """Return a context that limits "blas" (in the whole process) or "openmp" (in this thread)."""
-    if api == "blas":
-        return limit_blas(threads)
-    return _controllers(len(sys.modules))[api].limit(limits=threads)
+def _openblas_on_openmp(found: ThreadpoolController) -> list[str]:
+    libraries = found.select(internal_api="openblas").lib_controllers
+    return [each.filepath for each in libraries if each.threading_layer == "openmp"]
 
 
 @contextmanager
@@ -82,7 +87,8 @@ def limit_blas(threads: int | None) -> Iterator[None]:
         with _blas_lock:
             _blas_limits[token] = threads
             _apply_blas_limit()
-        yield
+        with _libraries(len(sys.modules))[0].select(user_api="blas").limit(limits=threads):
+            yield
     finally:
         with _blas_lock:
             del _blas_limits[token]
@@ -93,11 +99,14 @@ def limit_blas(threads: int | None) -> Iterator[None]:
 
 def _apply_blas_limit() -> None:
     newest = next(filter(None, reversed(_blas_limits.values())), None)
-    for library in _controllers(len(sys.modules))["blas"].lib_controllers:
+    for library in _libraries(len(sys.modules))[1]:
         found = library.num_threads
         default = _blas_defaults.setdefault(library.filepath, found)
         if found != (newest or default):
             library.set_num_threads(newest or default)
+            if library.internal_api == "openblas":
+                # threadpoolctl would from now on ignore all other threads, so none could undo this.
+                library.clear_controlling_thread()
 
 
 @contextmanager
@@ -110,7 +119,7 @@ def limit(threads: int | None, *, blas: bool) -> Iterator[None]:
         stack.callback(setattr, _thread, "threads", current())
         _thread.threads = threads
         stack.enter_context(parallel_config(backend=_JobThreads(), n_jobs=threads))
-        stack.enter_context(limit_native(threads, "openmp"))
+        stack.enter_context(_libraries(len(sys.modules))[0].limit(limits=threads))
         if blas:
             stack.enter_context(limit_blas(threads))
         yield

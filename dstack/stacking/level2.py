@@ -199,4 +199,4 @@ def _blas(final: Any) -> AbstractContextManager[Any]:
     The limit is the whole process's, so a worker, which may have other jobs, sets none.
     """
     slowed = isinstance(final, LogisticRegression | ClassCombiner) and worker_threads() is None
-    return thread_limits.limit_native(1, "blas") if slowed else nullcontext()
+    return thread_limits.limit_blas(1) if slowed else nullcontext()
