@@ -24,8 +24,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=60, pause=0.02):
-    """Return the first true value of `condition()`."""
+def wait_until(condition, seconds=200, pause=0.02):
+    """Return the first true value of `condition()`. The bound only turns a hang into a failure."""
     end = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < end, "the condition never came true"
@@ -113,7 +113,7 @@ class Cluster:
         return name
 
     def wait_for_workers(self, count):
-        wait_until(lambda: len(self.client.nthreads()) == count, seconds=120)
+        wait_until(lambda: len(self.client.nthreads()) == count)
 
     def kill_worker(self, name):
         kill(self.workers[name])

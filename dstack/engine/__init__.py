@@ -5,6 +5,9 @@
     base        `Run`, the interface that all schedulers share
     job_queue   which jobs are waiting, ready and running; `ordering` picks the next
     attempt     calls one job, within its `threads` and collecting its `warnings`
+    serialize   pickles jobs and values for other processes
+    overlap     process-wide state, for calls on several threads at once
+    capacity    the size of the machine or cluster, before any job runs
     local/      the calling thread, or a pool of threads and processes
     cluster/    a Dask cluster
 

@@ -79,7 +79,7 @@ class Run(ABC):
         with self._lock:
             keys = set(keys)
             self._queue.cancel(keys)
-            keys.update(self._tidy(stop=stop))
+            keys.update(self._drop_unwanted(stop=stop))
             self._events = [event for event in self._events if event.key not in keys]
 
     def prioritize(self, priorities: Mapping[str, float]) -> None:
@@ -108,9 +108,9 @@ class Run(ABC):
     def _settle(self, outcome: Done | Failed) -> None:
         """Record the outcome of a job that is no longer running."""
         self._events += self._queue.settle(outcome)
-        self._tidy(stop=False)
+        self._drop_unwanted(stop=False)
 
-    def _tidy(self, *, stop: bool) -> list[str]:
+    def _drop_unwanted(self, *, stop: bool) -> list[str]:
         """Let go of the jobs and values that are no longer wanted; return those jobs' keys."""
         closed = self._queue.closed()
         for key in closed:

@@ -88,14 +88,6 @@ class Failed:
     error: BaseException
 
 
-@dataclass(frozen=True)
-class Expired:
-    """The deadline came before the job had ended."""
-
-    key: str
-
-
-Outcome = Done | Failed | Expired
 Event = Started | Done | Failed
 
 
@@ -113,5 +105,3 @@ class Settings:
     """
     isolate: bool = False
     """Whether a job that crashes must not take the caller with it."""
-    dask_tasks: bool = True
-    """False calls local jobs directly, so that Dask is not imported. Prediction does that."""

@@ -16,7 +16,7 @@ from dstack.engine.job import Done, Failed, Job
 from dstack.engine.ordering import CostClass, longest_first, most_promising
 
 # A class can have many thousands of ready jobs; the choice is among the first few.
-_CHOICE = 32
+_CANDIDATES = 32
 # Under a deadline a quick model runs ahead through the folds, and slow ones keep its values held.
 _MORE_HELD_UNDER_DEADLINE = 32
 
@@ -35,12 +35,12 @@ class _Entry:
     ready: bool = False
 
     @property
-    def line(self) -> tuple[object, ...]:
-        """What the jobs have in common that can take each other's place."""
+    def bucket(self) -> tuple[object, ...]:
+        """The key under which it waits. Jobs with the same key can start in the same places."""
         return self.cost, self.job.in_caller, self.job.exclusive, *self.job.resources.items()
 
 
-_Line = OrderedDict[str, _Entry]
+_Bucket = OrderedDict[str, _Entry]
 
 
 class JobQueue:
@@ -52,7 +52,7 @@ class JobQueue:
         self._open: dict[str, _Entry] = {}
         self._held: dict[str, _Entry] = {}
         """The jobs that have ended and whose values are still needed."""
-        self._ready: dict[float, dict[tuple[object, ...], _Line]] = {}
+        self._ready: dict[float, dict[tuple[object, ...], _Bucket]] = {}
         self._classes: defaultdict[str, CostClass] = defaultdict(CostClass)
         self._failure_groups: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)
         self._running = 0
@@ -124,12 +124,14 @@ class JobQueue:
         `resources` and `in_caller` only. An exclusive job waits until the workers are `idle`.
         """
         for priority in sorted(self._ready, reverse=True):
-            lines = [line for line in self._ready[priority].values() if can_start(_first(line))]
-            shared = [line for line in lines if not _first(line).exclusive]
-            if lines and not (shared or idle):
+            buckets = [
+                bucket for bucket in self._ready[priority].values() if can_start(_first(bucket))
+            ]
+            shared = [bucket for bucket in buckets if not _first(bucket).exclusive]
+            if buckets and not (shared or idle):
                 return None
-            if lines := shared or lines:
-                entry = self._choose(lines, slots, near)
+            if buckets := shared or buckets:
+                entry = self._choose(buckets, slots, near)
                 self._dequeue(entry)
                 self._running += 1
                 entry.cost.running[entry.job.key] = time.monotonic()
@@ -186,16 +188,19 @@ class JobQueue:
         closed, self._closed = self._closed, []
         return closed
 
-    def _choose(self, lines: list[_Line], slots: int, near: Callable[[Job], bool]) -> _Entry:
+    def _choose(self, buckets: list[_Bucket], slots: int, near: Callable[[Job], bool]) -> _Entry:
+        """Return the job to start, from buckets of equal priority."""
         # A scarce resource must not stand idle while other jobs take every thread.
-        lines = [line for line in lines if _first(line).resources] or lines
+        buckets = [bucket for bucket in buckets if _first(bucket).resources] or buckets
         more = 0 if self._deadline is None else _MORE_HELD_UNDER_DEADLINE
         if len(self._held) > slots + more:
             # Use up the values that wait on the workers before making more of them.
-            lines = [line for line in lines if self._spares_memory(_first(line))] or lines
+            buckets = [
+                bucket for bucket in buckets if self._frees_memory(_first(bucket))
+            ] or buckets
         by_class, sizes = {}, {}
-        for line in lines:
-            choice = list(itertools.islice(line.values(), _CHOICE))
+        for bucket in buckets:
+            choice = list(itertools.islice(bucket.values(), _CANDIDATES))
             by_class[choice[0].cost] = choice
             sizes[choice[0].cost] = max([entry.job.size for entry in choice])
         now = time.monotonic()
@@ -205,24 +210,25 @@ class JobQueue:
             cost = most_promising(sizes, self._classes.values(), slots, self._deadline - now)
         return max(by_class[cost], key=lambda e: (e.job.size, near(e.job)))
 
-    def _spares_memory(self, job: Job) -> bool:
+    def _frees_memory(self, job: Job) -> bool:
+        """Whether the job may start while too many values are held: it uses one of them."""
         # A job with `after` bounds its own read-ahead. Under a deadline it must not be held back,
         # or a quick model would wait for a slow one to use up its values.
         paced = self._deadline is not None and bool(job.after)
         return paced or any(key in self._held for key in job.needs)
 
-    def _enqueue(self, entry: _Entry) -> _Line:
-        line = self._ready.setdefault(entry.priority, {}).setdefault(entry.line, OrderedDict())
-        line[entry.job.key], entry.ready = entry, True
-        return line
+    def _enqueue(self, entry: _Entry) -> _Bucket:
+        bucket = self._ready.setdefault(entry.priority, {}).setdefault(entry.bucket, OrderedDict())
+        bucket[entry.job.key], entry.ready = entry, True
+        return bucket
 
     def _dequeue(self, entry: _Entry) -> None:
-        lines, name = self._ready[entry.priority], entry.line
-        del lines[name][entry.job.key]
+        buckets, name = self._ready[entry.priority], entry.bucket
+        del buckets[name][entry.job.key]
         entry.ready = False
-        if not lines[name]:
-            del lines[name]
-        if not lines:
+        if not buckets[name]:
+            del buckets[name]
+        if not buckets:
             del self._ready[entry.priority]
 
     def _set_priority(self, entry: _Entry, priority: float) -> None:
@@ -295,5 +301,5 @@ class JobQueue:
         self._inherit(producers)
 
 
-def _first(line: _Line) -> Job:
-    return next(iter(line.values())).job
+def _first(bucket: _Bucket) -> Job:
+    return next(iter(bucket.values())).job

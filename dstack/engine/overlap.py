@@ -1,20 +1,23 @@
 """Change process-wide state from calls that overlap on several threads, as in a server.
 
 If each call saved and restored the state, the second would save the first one's change, and
-restore it for good.
+restore it for good. `threads.limit_blas` solves the same problem for BLAS.
 """
 
 from __future__ import annotations
 
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-Context = Callable[[], AbstractContextManager[Any]]
+_Context = Callable[[], AbstractContextManager[Any]]
+_SWITCH_SECONDS = 2e-4
 
 
-def shared_by_threads(context: Context) -> Context:
+def _shared_by_threads(context: _Context) -> _Context:
     """Return a version of `context` that the first caller enters and the last one leaves."""
     lock, entered, callers = threading.Lock(), ExitStack(), 0
 
@@ -34,3 +37,22 @@ def shared_by_threads(context: Context) -> Context:
                     entered.close()
 
     return shared
+
+
+restoring_filters = _shared_by_threads(warnings.catch_warnings)
+"""Undoes jobs' edits of the warning filters, which scikit-learn on two threads can leave behind."""
+
+
+@_shared_by_threads
+@contextmanager
+def switching_often() -> Iterator[None]:
+    """Make threads hand over the GIL more often.
+
+    Otherwise a fit in the calling process delays, by 5 ms each, the steps that feed a worker.
+    """
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

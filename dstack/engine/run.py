@@ -12,7 +12,7 @@ from joblib import cpu_count
 from joblib.parallel import get_active_backend
 
 from dstack.engine.base import Run
-from dstack.engine.job import Expired, Failed, Outcome, Plan, Settings, Started
+from dstack.engine.job import Done, Failed, Plan, Settings, Started
 from dstack.engine.local.caller import CallerRun
 from dstack.engine.local.pool import PoolRun
 from dstack.engine.threads import worker_threads
@@ -34,23 +34,20 @@ def start(settings: Settings) -> Run:
     return PoolRun(settings, cores)
 
 
-def run(plan: Plan, settings: Settings) -> Generator[Outcome, None, None]:
-    """Yield a plan's outcomes as its jobs end. Closing the generator cancels what is left."""
+def run(plan: Plan, settings: Settings) -> Generator[Done | Failed, None, None]:
+    """Yield a plan's outcomes as its jobs end; raise `TimeoutError` at the deadline.
+
+    A failure ends the other jobs of its cost class. Closing the generator cancels what is left.
+    """
     jobs = [replace(job, failure_group=job.failure_group or job.cost_class) for job in plan.jobs]
-    left = {job.key: job.failure_group for job in jobs}
     with start(settings) as live:
         live.add(Plan(tuple(jobs), plan.inputs))
         while not live.finished:
             seconds = None if settings.deadline is None else settings.deadline - time.monotonic()
             if seconds is not None and seconds <= 0:
-                yield from map(Expired, left)
-                return
-            for event in live.wait(seconds):
-                if not isinstance(event, Started):
-                    name = left.pop(event.key)
-                    if isinstance(event, Failed):
-                        left = {key: other for key, other in left.items() if other != name}
-                    yield event
+                kinds = ", ".join(dict.fromkeys(repr(job.cost_class) for job in jobs))
+                raise TimeoutError(f"time_limit came before the jobs of {kinds} had ended.")
+            yield from (event for event in live.wait(seconds) if not isinstance(event, Started))
 
 
 def runs_on_cluster(settings: Settings) -> bool:

@@ -16,13 +16,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from dstack.engine.job import Notice
-from dstack.engine.overlap import shared_by_threads
 
 _thread = threading.local()
 _NOT_THE_USER = ("dstack", "contextlib")
-
-restoring_filters = shared_by_threads(warnings.catch_warnings)
-"""Undoes jobs' edits of the filters, which scikit-learn on two threads can leave behind."""
 
 
 class _MatchesWhileCollecting(type):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any
 
-from dstack.engine.job import Done, Failed, Notice, Plan, Settings
+from dstack.engine.job import Failed, Notice, Plan, Settings
 from dstack.engine.run import run
 from dstack.engine.warnings import warn
 
@@ -18,7 +18,6 @@ def complete(plan: Plan, settings: Settings) -> list[Any]:
         for outcome in outcomes:
             if isinstance(outcome, Failed):
                 raise outcome.error
-            assert isinstance(outcome, Done), "There is no deadline."
             values[outcome.key] = outcome.value
             notices.update(dict.fromkeys(outcome.notices))
     for category, message in notices:

@@ -32,7 +32,7 @@ def meet(folder, name, count, *_):
 def gated(folder, key, *_):
     """Leave a trace, wait until the file `open` exists, and return the key."""
     (folder / f"{key}.{os.getpid()}.{uuid.uuid4().hex}").touch()
-    wait_until((folder / "open").exists, seconds=200)
+    wait_until((folder / "open").exists)
     return key
 
 
@@ -62,7 +62,7 @@ def follow(live, until=None):
         events.extend(live.wait(0.02))
         return live.finished if until is None else until()
 
-    wait_until(step, seconds=120, pause=0)
+    wait_until(step, pause=0)
     return events
 
 

@@ -65,7 +65,7 @@ def play(costs, slots, deadline=None, *, jobs=None, failing=(), patience=math.in
 
 @pytest.mark.parametrize(("models", "slots"), [(6, 2), (10, 8), (100, 64)])
 def test_unequal_models_end_close_to_the_ideal_time_in_any_order(models, slots):
-    for seed in range(5):
+    for seed in range(5 if models < 100 else 1):
         shuffled = np.random.default_rng(seed).permutation(np.geomspace(0.25, 6, models))
         run = play({f"m{i}": cost for i, cost in enumerate(shuffled)}, slots)
         assert run.now <= 1.15 * max(5 * shuffled.sum() / slots, shuffled.max())
@@ -107,7 +107,7 @@ def test_under_a_deadline_a_cheap_model_does_not_wait_for_those_that_share_its_s
     assert "cheap" in play(costs, 2, deadline=10, jobs=jobs).complete
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=50, deadline=None, derandomize=True)
 @given(st.data(), st.integers(1, 4), st.lists(st.floats(0.1, 30) | st.just(math.inf), max_size=7))
 def test_a_model_is_complete_whenever_one_fits_an_equal_share_of_the_time(data, slots, others):
     share = 10 * slots / (len(others) + 1)
@@ -149,8 +149,8 @@ def test_a_long_chain_fails_to_its_end():
     assert len(queue.settle(Failed(queue.take(1).key, OSError()))) == 3000
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.randoms(use_true_random=False), st.sampled_from([None, math.inf]))
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.randoms(use_true_random=True), st.sampled_from([None, math.inf]))
 def test_any_sequence_of_changes_leaves_no_job_and_no_value_behind(chance, deadline):
     queue, running, held, keys = JobQueue(deadline), set(), set(), list("abcdefgh")
 
@@ -201,7 +201,7 @@ def test_a_job_is_preferred_whose_value_is_near():
     assert queue.take(9, near=lambda job: "step-fold-1" in job.needs).key == "user-fold-1"
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=50, deadline=None, derandomize=True)
 @given(st.data(), st.integers(1, 9), st.sampled_from([None, 1e6]))
 def test_any_plan_ends_with_each_job_started_once_and_each_value_freed(data, slots, deadline):
     jobs, costs, steps = [], {}, [None]

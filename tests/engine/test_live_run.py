@@ -177,18 +177,6 @@ def test_dasks_diagnostics_see_a_run_that_grows_and_shrinks_as_one_computation()
     assert bar.getvalue().count("\n") == 1
 
 
-NO_DASK = """
-import sys
-from dstack.engine import capacity, threads, warnings
-from dstack.engine.job import Job, Plan, Settings
-from dstack.engine.run import run
-
-for scheduler, n_jobs in ((None, 1), ("threads", 2)):
-    settings = Settings(scheduler, n_jobs, dask_tasks=False)
-    (done,) = run(Plan((Job("a", int, (), "a"),), {}), settings)
-assert done.value == 0 and "dask" not in sys.modules
-"""
-
-
-def test_a_run_without_dask_tasks_imports_no_dask():
-    subprocess.run([sys.executable, "-c", NO_DASK], check=True)
+def test_the_engine_imports_no_dask_until_it_runs_a_job():
+    program = "import sys, dstack.engine.run; sys.exit('dask' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -229,37 +229,50 @@ def test_warnings_from_the_threads_that_a_job_starts_are_the_jobs(scheduler):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_worker_that_dies_while_its_models_processes_live_is_replaced(tmp_path):
-    def body():
-        if (tmp_path / "helper").exists():
-            return "again"
-        helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
-        helper.start()
-        (tmp_path / "helper").write_text(str(helper.pid))
-        os.kill(os.getpid(), signal.SIGKILL)
+def test_a_worker_that_dies_while_its_models_process_pool_lives_is_replaced(tmp_path):
+    class DiesOnce(Ridge):
+        def fit(self, X, y):
+            if not (tmp_path / "helper").exists():
+                pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+                (tmp_path / "helper").write_text(str(pool.submit(os.getpid).result()))
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().fit(X, y)
 
-    assert values(Plan((Job("a", body, (), "a"),), {}), "processes") == {"a": "again"}
+    stack = StackingRegressor([("a", DiesOnce())], cv=2, scheduler="processes", n_jobs=1)
+    assert stack.fit(X, y).score(X, y) > 0.99
     with suppress(psutil.NoSuchProcess):
-        assert not is_alive(psutil.Process(int((tmp_path / "helper").read_text())))
+        helper = psutil.Process(int((tmp_path / "helper").read_text()))
+        wait_until(lambda: not is_alive(helper))
 
 
 @pytest.mark.slow
 def test_what_python_prints_as_it_starts_does_not_reach_the_replies(tmp_path, monkeypatch):
+    class Customized(Ridge):
+        def fit(self, X, y):
+            self.by_ = sys.modules["sitecustomize"].__file__
+            return super().fit(X, y)
+
     (tmp_path / "sitecustomize.py").write_text("print('Hello\\nthere', end='', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(process, "borrow", lambda count: [process.Process()])
-    job = Job("a", lambda: sys.modules["sitecustomize"].__file__, (), "a")
-    assert values(Plan((job,), {}), "processes") == {"a": str(tmp_path / "sitecustomize.py")}
+    monkeypatch.setattr(process, "_idle", [])
+    stack = StackingRegressor([("a", Customized())], cv=2, scheduler="processes", n_jobs=1)
+    assert stack.fit(X, y).estimators_[0].by_ == str(tmp_path / "sitecustomize.py")
+    process.borrow(1)[0].end()
 
 
 def test_on_one_cpu_the_default_still_uses_a_client_and_can_end_a_fit(cluster, monkeypatch):
-    def pid(**settings):
-        (done,) = run(Plan((Job("a", os.getpid, (), "a"),), {}), Settings(**settings))
-        return done.value
+    def places(**options):
+        stack = StackingRegressor([("a", Ridge())], cv=2, **options).fit(X, y)
+        return {fit.worker.partition("-")[0] for fit in stack.fits_}
 
-    monkeypatch.setattr("dstack.engine.run.cpu_count", lambda: 1)
-    deadline = time.monotonic() + 1e6
-    assert pid() == pid(n_jobs=1, deadline=deadline) == os.getpid() != pid(deadline=deadline)
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    assert places() == places(n_jobs=1, time_limit=1e6) == {"caller"}
+    assert places(time_limit=1e6) == {"process"}
     with Client(cluster.address):
-        assert pid() in {worker.pid for worker in cluster.workers.values()}
-        assert pid(n_jobs=1) == pid(n_jobs=None) == os.getpid()
+        assert places() == {"worker"}
+        assert places(n_jobs=1) == places(n_jobs=None) == {"caller"}
+
+
+def test_a_plan_that_is_not_over_at_the_deadline_raises():
+    with pytest.raises(TimeoutError, match="time_limit came before the jobs of 'read'"):
+        list(run(Plan((Job("a", int, (), "read"),), {}), Settings(n_jobs=1, deadline=0)))

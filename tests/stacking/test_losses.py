@@ -3,12 +3,12 @@
 import os
 import pickle
 import signal
-from contextlib import suppress
 
 import psutil
 import pytest
 
 from dstack import StackingRegressor
+from tests.clock import LIMIT, skip_waits
 from tests.cluster_support import wait_until
 from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
 
@@ -60,68 +60,46 @@ def test_killing_a_local_worker_process_changes_nothing(tmp_path):
     assert_undisturbed(fitted.result())
 
 
-def warm_up(scheduler):
-    """Have the workers do their imports, which would otherwise use up a short limit."""
-    StackingRegressor([("a", Faulty())], n_jobs=2, scheduler=scheduler or "processes").fit(X, y)
+@pytest.fixture
+def endless(tmp_path, monkeypatch):
+    """A model whose fits never end. Time passes only while they hold both workers."""
+    gate = hold(tmp_path)
+    skip_waits(monkeypatch, lambda key: "endless" in key, lambda: len(running(tmp_path)) >= 2)
+    yield Faulty(folder=tmp_path)
+    gate.unlink()
 
 
-def fit_in_growing_time(stack, complete=lambda stack: True):
-    """Fit under the first limit that this machine, however busy, needs for the quick models."""
-    for limit in (3, 9, 27):
-        with suppress(TimeoutError):
-            if complete(stack.set_params(time_limit=limit).fit(X, y)):
-                return stack
-    return stack.set_params(time_limit=81).fit(X, y)
+def running(folder):
+    return list(filter(psutil.pid_exists, begun(folder)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["processes", "cluster"])
-def test_at_the_time_limit_the_stack_goes_on_with_the_complete_models(place, tmp_path, request):
-    scheduler = request.getfixturevalue("cluster_address") if place == "cluster" else None
-    warm_up(scheduler)
-    gate = hold(tmp_path)
-    models = [("endless", Faulty(folder=tmp_path)), ("a", Faulty()), ("b", Faulty(9))]
-    stack = StackingRegressor(models, cv=2, n_jobs=2, scheduler=scheduler)
-    try:
-        with pytest.warns(UserWarning, match="'endless' is left out.*time_limit"):
-            fit_in_growing_time(stack, lambda stack: len(stack.errors_) == 1 and begun(tmp_path))
-        assert begun(tmp_path)
-        wait_until(lambda: not any(map(psutil.pid_exists, begun(tmp_path))))
-    finally:
-        gate.unlink()
+@pytest.mark.parametrize("where", ["processes", "cluster"], indirect=True)
+def test_endless_models_at_the_head_of_the_list_starve_no_other_and_are_ended(where, endless):
+    models = [("endless", endless), ("also endless", endless), ("a", Faulty()), ("b", Faulty(9))]
+    # With no scheduler named, it is the limit that puts the fits in processes.
+    options = {"n_jobs": 2} if where["scheduler"] == "processes" else where
+    stack = StackingRegressor(models, cv=2, time_limit=LIMIT, **options)
+    with pytest.warns(UserWarning, match="endless' is left out.*time_limit"):
+        stack.fit(X, y)
     assert isinstance(stack.errors_["endless"], TimeoutError)
-    assert_undisturbed(stack, dropped=["endless"])
+    assert_undisturbed(stack, dropped=["endless", "also endless"])
+    wait_until(lambda: not running(endless.folder))
+    # The workers are free for the next fit.
+    assert_undisturbed(StackingRegressor(models[2:], cv=2, **options).fit(X, y))
 
 
 def test_no_complete_model_is_a_timeout_error(where):
-    stack = StackingRegressor([("slow", Faulty(seconds=0.4))], time_limit=0.3, **where)
+    stack = StackingRegressor([("slow", Faulty(seconds=0.2))], time_limit=0.1, **where)
     with pytest.raises(TimeoutError, match="No base model was complete"):
         stack.fit(X, y)
 
 
 @pytest.mark.slow
-def test_endless_models_at_the_head_of_the_list_do_not_starve_the_rest(tmp_path):
-    warm_up(None)
-    gate = hold(tmp_path)
-    models = [(name, Faulty(folder=tmp_path)) for name in ("endless", "also")] + [("a", Faulty())]
-    try:
-        with pytest.warns(UserWarning, match="left out.*time_limit"):
-            stack = fit_in_growing_time(StackingRegressor(models, cv=2, n_jobs=2))
-    finally:
-        gate.unlink()
-    assert_undisturbed(stack, dropped=["endless", "also"])
-
-
-@pytest.mark.slow
-def test_a_second_layer_keeps_the_time_limit_too(tmp_path):
-    gate = hold(tmp_path)
-    second = StackingRegressor([("endless", Faulty(folder=tmp_path)), ("b", Faulty())], cv=2)
-    try:
-        with pytest.warns(UserWarning, match="'endless' is left out.*time_limit"):
-            stack = fit_in_growing_time(
-                StackingRegressor([("a", Faulty())], second, cv=2, n_jobs=2)
-            )
-    finally:
-        gate.unlink()
+def test_a_second_layer_keeps_the_time_limit_too(endless):
+    second = StackingRegressor([("b", Faulty()), ("endless", endless)], cv=2)
+    stack = StackingRegressor([("a", Faulty())], second, cv=2, n_jobs=2, time_limit=LIMIT)
+    with pytest.warns(UserWarning, match="'endless' is left out.*time_limit"):
+        stack.fit(X, y)
     assert list(stack.final_estimator_.errors_) == ["endless"]
     assert stack.final_estimator_.time_limit is None

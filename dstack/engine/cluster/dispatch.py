@@ -1,9 +1,10 @@
 """Keep one job submitted per worker thread, and start jobs again when their workers are lost.
 
-Nobody knows why a worker died, so every job that was on it becomes a suspect, and runs again in a
-child process, as do the other jobs of its failure group until it is cleared. Where crashes are
-expected (`Settings.isolate`), a group also runs in children until one of its jobs has ended. Under
-a deadline every job does, so that it can be ended.
+Dask does not tell why a worker died. So every job that was on it runs again in a child process,
+where a crash has one cause, and until it has ended so do the jobs that would crash with it (its
+crash scope: in a stack, the fits of one model). Where crashes are expected (`Settings.isolate`),
+each scope runs in children until one of its jobs has ended. Under a deadline every job does, so
+that it can be ended.
 """
 
 from __future__ import annotations
@@ -24,13 +25,13 @@ from dstack.engine.cluster.running import InCaller, OnWorker
 from dstack.engine.cluster.workarounds import Backlog
 from dstack.engine.cluster.workers import Worker, Workers
 from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Settings, Started
-from dstack.engine.warnings import restoring_filters
+from dstack.engine.overlap import restoring_filters
 
 _TICK_SECONDS = 0.05
 # A job that has not started this long after it was sent is waiting behind someone else's task.
 _STUCK_SECONDS = 2.0
 # How long a cancelled exclusive job has to stop what it started on the workers.
-_WIND_DOWN_SECONDS = 3.0
+_STOP_SECONDS = 3.0
 
 
 class ClusterRun(Run):
@@ -54,9 +55,10 @@ class ClusterRun(Run):
         self._needed_remotely: set[str] = set()
         self._uploads: dict[str, Inputs] = {}
         self._unsent: list[Inputs] = []
-        self._tried: set[str] = set()
+        self._ran_safely: set[str] = set()
+        """The crash scopes of which a job has ended."""
         self._suspects: dict[str, str] = {}
-        """The group of each open job that has lost a worker."""
+        """The crash scope of each open job that has lost a worker."""
         self._losses: Counter[str] = Counter()
 
     @property
@@ -67,9 +69,9 @@ class ClusterRun(Run):
         if not self._connected:
             self._connection = self._cleanup.enter_context(connect(self._settings.scheduler))
             children = self._settings.deadline is not None
-            self._workers = Workers(self._connection, self._recall, children=children)
+            self._workers = Workers(self._connection, self._requeue_jobs_of, children=children)
             self._backlog = Backlog(self._connection.submit, self._connection.release)
-            self._cleanup.callback(self._wind_down)
+            self._cleanup.callback(self._cancel_caller_jobs)
             self._connected = True
         remote = [job for job in jobs if not job.in_caller]
         if len(remote) < len(jobs):
@@ -89,7 +91,7 @@ class ClusterRun(Run):
             self._connection.wait(0 if urgent else min(seconds, _TICK_SECONDS))
             if self._connection.client is not None:
                 # Jobs are started before events are returned, as the caller may be slow over them.
-                self._steer()
+                self._dispatch()
             self._changed = False
 
     def _can_stop(self, key: str) -> bool:
@@ -121,24 +123,24 @@ class ClusterRun(Run):
         for worker in self._workers.all:
             worker.holds.discard(key)
 
-    def _wind_down(self) -> None:
+    def _cancel_caller_jobs(self) -> None:
         for running in self._in_caller:
             running.cancel()
             if running.job.exclusive and running.thread.is_alive():
-                running.thread.join(_WIND_DOWN_SECONDS)
+                running.thread.join(_STOP_SECONDS)
 
-    def _steer(self) -> None:
+    def _dispatch(self) -> None:
+        """Take in the outcomes, look after the workers, and start what can be started."""
         workers = self._workers
         self._collect()
         workers.poll(self._queue.unstarted)
-        if (
-            error := workers.shortage(waiting=bool(self._queue) and not self._in_caller)
-        ) is not None:
+        error = workers.timeout_error(waiting=bool(self._queue) and not self._in_caller)
+        if error is not None:
             if self._suspects:
                 error.add_note(f"Workers were lost while running {', '.join(self._suspects)}.")
             raise error
         self._send_inputs()
-        self._fill()
+        self._start_jobs()
         if not (self._unsent and workers.all):
             waiting = self._queue.unstarted
             self._backlog.show(waiting, workers=len(workers.all), threads=workers.threads)
@@ -155,12 +157,12 @@ class ClusterRun(Run):
             if not inputs.sent:
                 return
             del self._unsent[0]
-            if lasting := [future for key, future in inputs.futures.items() if key in self._inputs]:
-                self._backlog.keep(lasting, workers=len(self._workers.all))
+            if kept := [future for key, future in inputs.futures.items() if key in self._inputs]:
+                self._backlog.keep(kept, workers=len(self._workers.all))
             if inputs.borrowed:
                 self._workers.locate(inputs.borrowed)
 
-    def _fill(self) -> None:
+    def _start_jobs(self) -> None:
         """Start jobs until no worker, or no job, is left."""
         while not any(running.job.exclusive for running in (*self._in_caller, *self._on_workers)):
             free = [] if self._unsent else self._workers.free()
@@ -210,8 +212,8 @@ class ClusterRun(Run):
         needs = [self._remote_values.get(k) or self._uploads[k].future(k) for k in job.needs]
         in_child = (
             self._settings.deadline is not None
-            or (self._settings.isolate and _group(job) not in self._tried)
-            or _group(job) in self._suspects.values()
+            or (self._settings.isolate and _crash_scope(job) not in self._ran_safely)
+            or _crash_scope(job) in self._suspects.values()
         )
         threads = max(1, min(share, worker.free))
         running = OnWorker(self._connection, job, needs, worker, threads, in_child=in_child)
@@ -237,21 +239,21 @@ class ClusterRun(Run):
         for running in list(self._on_workers):
             if (outcome := running.advance()) is None:
                 continue
-            job, wanted = running.job, self._claim(running)
+            job, wanted = running.job, self._pop_wanted(running)
             self._on_workers.remove(running)
             if wanted and isinstance(outcome, Done) and not job.gather:
                 self._remote_values[job.key] = running.keep()
             else:
                 running.end()
-            running.worker.proven = True
-            self._tried.add(_group(job))
+            running.worker.has_inputs = True
+            self._ran_safely.add(_crash_scope(job))
             if wanted:
                 self._suspects.pop(job.key, None)
                 self._settle(outcome)
         for local in list(self._in_caller):
             if (outcome := local.outcome) is not None:
                 self._in_caller.remove(local)
-                if self._claim(local):
+                if self._pop_wanted(local):
                     self._settle(self._keep_locally(local.job, outcome))
 
     def _keep_locally(self, job: Job, outcome: Done | Failed) -> Done | Failed:
@@ -262,7 +264,7 @@ class ClusterRun(Run):
             self._upload({job.key: outcome.value})
         return outcome.without_value()
 
-    def _claim(self, running: OnWorker | InCaller) -> bool:
+    def _pop_wanted(self, running: OnWorker | InCaller) -> bool:
         """Note that a job is no longer running, and return whether its outcome is wanted."""
         if wanted := self._running.get(running.job.key) is running:
             del self._running[running.job.key]
@@ -272,18 +274,18 @@ class ClusterRun(Run):
         self._on_workers.remove(running)
         running.end()
 
-    def _recall(self, worker: Worker) -> None:
+    def _requeue_jobs_of(self, worker: Worker) -> None:
         """Take back the jobs of a lost worker."""
         for inputs in self._unsent:
-            inputs.recall(worker.address)
+            inputs.restart_if_sent_to(worker.address)
         lost = [running for running in self._on_workers if running.worker is worker]
         for running in lost:
             job = running.job
             self._end(running)
-            if not self._claim(running):
+            if not self._pop_wanted(running):
                 continue
-            self._suspects[job.key] = _group(job)
-            # A job never pays for a neighbour that may have been the cause.
+            self._suspects[job.key] = _crash_scope(job)
+            # The loss counts against a job only if no other ran in the worker's own process.
             if all(other.in_child for other in lost if other is not running):
                 self._losses[job.key] += 1
             if self._losses[job.key] < MAX_ATTEMPTS:
@@ -299,22 +301,22 @@ class ClusterRun(Run):
         """With threads to spare, see whether the submitted jobs are really running."""
         now = time.monotonic()
         for running in self._on_workers if free else ():
-            due = not running.looked_at and now >= running.sent_at + _STUCK_SECONDS
-            if due and any(w.proven and w is not running.worker for w in free):
-                running.looked_at = True
+            due = not running.stuck_checked and now >= running.sent_at + _STUCK_SECONDS
+            if due and any(w.has_inputs and w is not running.worker for w in free):
+                running.stuck_checked = True
                 self._connection.ask(
                     functools.partial(_call_stack, running.task),
                     functools.partial(self._move_if_stuck, running),
                 )
 
     def _move_if_stuck(self, running: OnWorker, stacks: Any) -> None:
-        if not (stacks or running.task.done()) and self._claim(running):
+        if not (stacks or running.task.done()) and self._pop_wanted(running):
             self._end(running)
             self._queue.put_back(running.job.key)
             running.worker.needs_check = True
 
 
-def _group(job: Job) -> str:
+def _crash_scope(job: Job) -> str:
     """Name the jobs that are likely to crash if this one does."""
     return job.failure_group or job.cost_class
 

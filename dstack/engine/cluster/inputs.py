@@ -59,7 +59,7 @@ class Inputs:
             raise serialize.Unportable(f"The input {key!r} cannot be sent. {self._unportable[key]}")
         return self.borrowed.get(key) or self.futures[key]
 
-    def recall(self, address: str) -> None:
+    def restart_if_sent_to(self, address: str) -> None:
         """Start again, if this lost worker was being sent the inputs."""
         if self.sent or address != self._address:
             return

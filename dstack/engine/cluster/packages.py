@@ -89,7 +89,7 @@ def problem(address: str, answer: Versions | BaseException) -> str | None:
     return None
 
 
-def cautions(answer: Mapping[str, str | None]) -> list[str]:
+def version_warnings(answer: Mapping[str, str | None]) -> list[str]:
     """Put into words the `differences` of a worker that can be used."""
     return [
         f"A worker {_describe(module, theirs)}, so answers may differ slightly. {_REMEDY}"

@@ -39,7 +39,7 @@ class OnWorker:
     ) -> None:
         self.job, self.worker, self.threads, self.in_child = job, worker, threads, in_child
         self.sent_at = time.monotonic()
-        self.looked_at = False
+        self.stuck_checked = False
         """Whether the worker has been asked if the task is running."""
         self._connection = connection
         self._outcome: Done | Failed | None = None

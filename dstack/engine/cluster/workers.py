@@ -51,7 +51,7 @@ class Worker:
     stalled_since: float | None = None
     freed_at: float = -math.inf
     """When it was last freed from a deadlock."""
-    proven: bool = False
+    has_inputs: bool = False
     """Whether it has ended a job of this run, and so has the inputs."""
     holds: set[str] = field(default_factory=set)
     """The jobs whose values it has."""
@@ -103,16 +103,17 @@ class Workers:
         self._versions: packages.Versions = {}
         self._samples: dict[str | type, list[bytes]] = {}
         """A pickled job of each cost class, and each type of input."""
-        self._cautions: set[str] = set()
-        self._wanted: dict[str, Resources] = {}
-        """The resources of the open jobs that name any."""
+        self._warned: set[str] = set()
+        self._wanted: dict[str, Job] = {}
+        """The open jobs that name resources."""
         self._declared_at: dict[frozenset[tuple[str, float]], float] = {}
         """When some worker last had each combination of them."""
-        self._opens_at: float | None = None
+        self._start_by: float | None = None
         """When jobs may start at the latest; None until a worker has passed its check."""
-        self._open = False
+        self._may_start = False
         self._next_poll = 0.0
-        self._usable_at = time.monotonic()
+        self._usable_at = math.inf
+        """When a worker was last usable; at the earliest, when the scheduler first answered."""
         self._most_workers = self._losses = 0
 
     @property
@@ -127,7 +128,7 @@ class Workers:
 
     def expect(self, jobs: Collection[Job], inputs: Iterable[Any]) -> None:
         """Note what new jobs need. If that includes new libraries, check the workers again."""
-        self._wanted |= {job.key: job.resources for job in jobs if job.resources}
+        self._wanted |= {job.key: job for job in jobs if job.resources}
         kinds: dict[Any, Any] = {job.cost_class: job for job in jobs}
         kinds |= {type(value): type(value) for value in inputs if not isinstance(value, Future)}
         new = {kind: sample for kind, sample in kinds.items() if kind not in self._samples}
@@ -143,10 +144,10 @@ class Workers:
 
     def free(self) -> list[Worker]:
         """Return the workers that can take a job now."""
-        if not self._open and self._opens_at is not None:
+        if not self._may_start and self._start_by is not None:
             checked = not any(worker.check for worker in self.all)
-            self._open = checked or time.monotonic() >= self._opens_at
-        return [worker for worker in self.all if worker.free and self._open]
+            self._may_start = checked or time.monotonic() >= self._start_by
+        return [worker for worker in self.all if worker.free and self._may_start]
 
     def poll(self, unstarted: int) -> None:
         """Start the checks that are due, and ask who is there if that is due.
@@ -160,7 +161,7 @@ class Workers:
             self._next_poll = math.inf
             self._connection.describe(self._update)
 
-    def shortage(self, *, waiting: bool) -> TimeoutError | None:
+    def timeout_error(self, *, waiting: bool) -> TimeoutError | None:
         """Return an error if jobs have been `waiting` too long with no usable worker."""
         if not waiting or any(not worker.unusable for worker in self.all):
             self._usable_at = time.monotonic()
@@ -197,7 +198,7 @@ class Workers:
         self._on_loss(worker)
         self._losses += 1
         # Nannies would restart for ever the workers that the check itself kills.
-        if self._opens_at is None and self._losses >= MAX_ATTEMPTS * self._most_workers:
+        if self._start_by is None and self._losses >= MAX_ATTEMPTS * self._most_workers:
             raise RuntimeError(
                 f"{self._losses} workers were lost, last {worker.address}, and none has got as far"
                 " as importing the models. The workers' logs tell why; often they have too little"
@@ -206,6 +207,7 @@ class Workers:
 
     def _update(self, description: dict[str, Any]) -> None:
         now, present = time.monotonic(), description["workers"]
+        self._usable_at = min(self._usable_at, now)
         self._next_poll = now + max(_POLL_SECONDS, _POLL_SECONDS_PER_WORKER * len(present))
         self._most_workers = max(self._most_workers, len(present))
         # Whatever waits on a worker that stays paused has to go to the others.
@@ -229,13 +231,14 @@ class Workers:
 
     def _check_resources(self, now: float) -> None:
         """Refuse a job whose resources no worker has. A worker that had them may come back."""
-        for wanted, key in {frozenset(r.items()): key for key, r in self._wanted.items()}.items():
+        names = {frozenset(job.resources.items()): job.cost_class for job in self._wanted.values()}
+        for wanted, name in names.items():
             if any(worker.declares(dict(wanted)) and not worker.problem for worker in self.all):
                 self._declared_at[wanted] = now
             elif now - self._declared_at.get(wanted, -math.inf) > timeout("worker-timeout"):
-                flags = ",".join(f"{name}={amount:g}" for name, amount in sorted(wanted))
+                flags = ",".join(f"{what}={amount:g}" for what, amount in sorted(wanted))
                 raise ValueError(
-                    f"{key} needs the resources {flags}, which no worker has. Start one with"
+                    f"{name!r} needs the resources {flags}, which no worker has. Start one with"
                     f" `dask worker {self._connection.address} --resources {flags}`."
                 )
 
@@ -244,9 +247,9 @@ class Workers:
         call = (tasks.check, self._versions, samples, children)
         worker.needs_check = False
         worker.check = self._connection.submit(("check", "packages"), call, worker.address)
-        self._connection.fetch(worker.check, functools.partial(self._judge, worker))
+        self._connection.fetch(worker.check, functools.partial(self._end_check, worker))
 
-    def _judge(self, worker: Worker, answer: Any) -> None:
+    def _end_check(self, worker: Worker, answer: Any) -> None:
         if isinstance(answer, KilledWorker):
             self.lose(worker)
             return
@@ -256,11 +259,11 @@ class Workers:
         worker.problem = packages.problem(worker.address, answer)
         if worker.problem is None:
             worker.passed = True
-            self._opens_at = self._opens_at or time.monotonic() + _GRACE_SECONDS
-            for caution in set(packages.cautions(answer)) - self._cautions:
-                self._cautions.add(caution)
-                warn(caution, RuntimeWarning)
-        elif self._open and not worker.passed:
+            self._start_by = self._start_by or time.monotonic() + _GRACE_SECONDS
+            for message in set(packages.version_warnings(answer)) - self._warned:
+                self._warned.add(message)
+                warn(message, RuntimeWarning)
+        elif self._may_start and not worker.passed:
             # Hours of work are not thrown away for a latecomer.
             warn(f"{worker.problem} It gets no fits.", RuntimeWarning)
         else:

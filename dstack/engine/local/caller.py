@@ -10,8 +10,8 @@ from dstack.engine.attempt import attempt
 from dstack.engine.base import Run
 from dstack.engine.job import Done, Job, Settings, Started
 from dstack.engine.local.dask_tasks import DaskTasks
+from dstack.engine.overlap import restoring_filters
 from dstack.engine.threads import limit_blas, worker_threads
-from dstack.engine.warnings import restoring_filters
 
 
 class CallerRun(Run):
@@ -19,7 +19,7 @@ class CallerRun(Run):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._tasks = DaskTasks(self._cleanup, enabled=settings.dask_tasks)
+        self._tasks = DaskTasks(self._cleanup)
         self._values: dict[str, Any] = {}
 
     @property

@@ -20,10 +20,13 @@ _START, _START_STATE, _PRETASK, _POSTTASK, _FINISH = range(5)
 
 
 class DaskTasks:
-    """The tasks of one local run. If not `enabled`, jobs are called directly."""
+    """The tasks of one local run.
 
-    def __init__(self, cleanup: ExitStack, *, enabled: bool) -> None:
-        self._cleanup, self._enabled = cleanup, enabled
+    Dask is imported on first use, as programs that only predict import this module too.
+    """
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
         self._lock = threading.Lock()
         self._callbacks: list[Any] = []
         self._graph: dict[str, Any] = {}
@@ -34,8 +37,6 @@ class DaskTasks:
 
     def add(self, jobs: Iterable[Job]) -> None:
         """Announce jobs to the callbacks that were active when the first were added."""
-        if not self._enabled:
-            return
         from dask.callbacks import Callback, local_callbacks
         from dask.task_spec import Task, TaskRef
 
@@ -58,8 +59,6 @@ class DaskTasks:
 
     def execute(self, key: str, call: Callable[[], T]) -> T:
         """Return `call()`, computed as the task `key` in this thread."""
-        if not self._enabled:
-            return call()
         from dask.local import get_sync
         from dask.task_spec import Task
 

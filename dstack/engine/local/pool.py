@@ -7,11 +7,9 @@ others are starting, and small work is over before they are needed.
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 
 from dstack.engine.base import Run
@@ -21,28 +19,14 @@ from dstack.engine.local.dask_tasks import DaskTasks
 from dstack.engine.local.resources import CARDS_VARIABLE, Resources, Unit
 from dstack.engine.local.shared_memory import Folder, Shared
 from dstack.engine.local.slot import ProcessSlot, RunningJob, ThreadSlot
-from dstack.engine.overlap import shared_by_threads
+from dstack.engine.overlap import restoring_filters, switching_often
 from dstack.engine.serialize import samples
 from dstack.engine.threads import limit_blas
-from dstack.engine.warnings import restoring_filters
 
 Slot = ThreadSlot | ProcessSlot
 
-# A fit in the calling process delays, by one such interval each, the steps that feed a worker.
-_SWITCH_SECONDS = 2e-4
 # Up to this many cores, one more start-up costs more than the caller's fits delay the workers.
 _FEW_CORES = 2
-
-
-@shared_by_threads
-@contextmanager
-def _switching_often() -> Iterator[None]:
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(before)
 
 
 class PoolRun(Run):
@@ -62,7 +46,7 @@ class PoolRun(Run):
         self._samples: dict[str, Job] = {}
         """A job of each cost class, by which a new process learns what to import."""
         self._pickled_samples: list[bytes] = []
-        self._tasks = DaskTasks(self._cleanup, enabled=settings.dask_tasks)
+        self._tasks = DaskTasks(self._cleanup)
         self._resources = Resources(processes=not self._on_threads)
         self._values: dict[str, Shared] = {}
         self._running: dict[str, RunningJob] = {}
@@ -120,7 +104,7 @@ class PoolRun(Run):
             return [ThreadSlot(f"thread-{i}", blas=False) for i in numbers]
         new: list[Slot] = []
         if self._caller is not None and count > 1:
-            self._cleanup.enter_context(_switching_often())
+            self._cleanup.enter_context(switching_often())
         if self._caller is not None and not self._slots and count <= _FEW_CORES:
             new.append(self._caller)
         processes = process.borrow(len(numbers) - len(new))
@@ -128,17 +112,27 @@ class PoolRun(Run):
         if processes:
             self._pickled_samples = samples(self._samples.values())
         for each in processes:
-            covered = self._caller is not None and not (self._slots or new)
-            new.append(self._process_slot(each, self._caller, covered=covered))
+            first = self._caller is not None and not (self._slots or new)
+            new.append(self._process_slot(each, self._caller, start_on_fallback=first))
         return new
 
     def _process_slot(
-        self, worker: process.Process, fallback: ThreadSlot | None, *, covered: bool = False
+        self,
+        worker: process.Process,
+        fallback: ThreadSlot | None,
+        *,
+        start_on_fallback: bool = False,
     ) -> ProcessSlot:
         if self._folder is None:
             self._folder = Folder()
             self._cleanup.callback(self._folder.remove)
-        slot = ProcessSlot(worker, self._folder, self._pickled_samples, fallback, covered=covered)
+        slot = ProcessSlot(
+            worker,
+            self._folder,
+            self._pickled_samples,
+            fallback,
+            start_on_fallback=start_on_fallback,
+        )
         self._cleanup.callback(slot.close)
         return slot
 
@@ -230,5 +224,5 @@ class PoolRun(Run):
 
     def _shared(self, key: str) -> Shared:
         if key not in self._values:
-            self._values[key] = Shared(self._inputs[key], lasting=True)
+            self._values[key] = Shared(self._inputs[key], is_input=True)
         return self._values[key]

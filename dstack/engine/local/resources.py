@@ -34,7 +34,7 @@ class Resources:
         """Refuse a job that could never start."""
         if 0 < len(self._cards) < job.resources.get(_GPU, 0):
             raise ValueError(
-                f"{job.key} needs {job.resources[_GPU]:g} of the resource {_GPU!r}, but"
+                f"{job.cost_class!r} needs {job.resources[_GPU]:g} of the resource {_GPU!r}, but"
                 f" {CARDS_VARIABLE} lists {len(self._cards)}. List more cards, or ask for fewer."
             )
 

@@ -15,6 +15,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from dstack.engine import serialize
 _RAM_DISK = "/dev/shm"
 _PREFIX = "dstack-shared-"
 _ALIGNMENT = 64
+_NEW_SECONDS = 60
 _NOT_LOADED = object()
 
 
@@ -70,11 +72,12 @@ def _lock(place: str, cleanup: ExitStack) -> bool:
 @functools.cache
 def _remove_orphans(root: str) -> None:
     """Delete this user's folders whose owners were killed together with all their workers."""
-    # Only folders with files: an empty one may be so new that it is not locked yet.
-    files = glob.glob(os.path.join(glob.escape(root), f"{_PREFIX}*", "*"))
-    for place in set(map(os.path.dirname, files)):
+    for place in glob.glob(os.path.join(glob.escape(root), f"{_PREFIX}*")):
         with suppress(OSError), ExitStack() as cleanup:
-            if _lock(place, cleanup) and os.stat(place).st_uid == os.getuid():
+            # An empty folder may be so new that its owner has not locked it yet.
+            facts = os.stat(place)
+            in_use_once = os.listdir(place) or facts.st_mtime < time.time() - _NEW_SECONDS
+            if in_use_once and _lock(place, cleanup) and facts.st_uid == os.getuid():
                 shutil.rmtree(place)
 
 
@@ -122,9 +125,9 @@ class Shared:
     The file is deleted with the last reference to this object.
     """
 
-    def __init__(self, value: Any, *, lasting: bool = False) -> None:
-        self.lasting = lasting
-        """Whether it is used throughout a run, so that a worker should keep it loaded."""
+    def __init__(self, value: Any, *, is_input: bool = False) -> None:
+        self.is_input = is_input
+        """Whether it is an input of the plan, which a worker keeps loaded between jobs."""
         self._value = value
         self._path: str | None = None
         self._folder: Folder | None = None

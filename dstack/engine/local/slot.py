@@ -73,8 +73,8 @@ class ThreadSlot:
 class ProcessSlot:
     """Runs jobs in a worker process, which first imports what the pickled `samples` need.
 
-    With a `fallback`, a job that cannot get to the process, or back, runs there instead. If the
-    slot is `covered`, the fallback also does its work for as long as the process is starting.
+    With a `fallback`, a job that cannot get to the process, or back, runs there instead. With
+    `start_on_fallback`, so do all the slot's jobs for as long as the process is starting.
     An unused process ends after `idle_seconds`, and gives its memory back.
     """
 
@@ -85,19 +85,20 @@ class ProcessSlot:
         samples: list[bytes],
         fallback: ThreadSlot | None = None,
         *,
-        covered: bool = False,
+        start_on_fallback: bool = False,
         idle_seconds: float = 300.0,
     ) -> None:
         self._idle_seconds = idle_seconds
         self._process, self._folder, self._samples = process, folder, samples
-        self._fallback, self._covered = fallback, covered and not process.warm
+        self._fallback = fallback
+        self._on_fallback = start_on_fallback and not process.warm
         self._closed = self._prepared = False
         self._running: RunningJob | None = None
         self._starting: threading.Thread | None = None
 
     def start(self) -> None:
         """Wait until the slot can run jobs."""
-        if self._covered and self._starting is None:
+        if self._on_fallback and self._starting is None:
             self._starting = threading.Thread(target=self._try_to_prepare, daemon=True)
             self._starting.start()
         if self.current() is self:
@@ -105,7 +106,7 @@ class ProcessSlot:
 
     def current(self) -> ProcessSlot | ThreadSlot:
         """Return the slot that does this one's work just now."""
-        return self._fallback if self._fallback and self._covered else self
+        return self._fallback if self._fallback and self._on_fallback else self
 
     def perform(self, running: RunningJob) -> Result:
         """Run a job, and start it again if the process dies."""
@@ -134,7 +135,7 @@ class ProcessSlot:
         # A failure is met again, and reported, by the next job.
         with suppress(ProcessLost):
             self._prepare()
-            self._covered = False
+            self._on_fallback = False
 
     def _prepare(self) -> None:
         if self._prepared and self._process.warm:
@@ -149,7 +150,7 @@ class ProcessSlot:
     def _send(self, running: RunningJob) -> Result:
         job = running.job
         packed = serialize.pack(job, whole=True).data
-        stored = [(need.path(self._folder), need.lasting) for need in running.needs]
+        stored = [(need.path(self._folder), need.is_input) for need in running.needs]
         cause = "the job was cancelled"
         for _ in range(MAX_ATTEMPTS):
             if self._closed or running.abandoned:

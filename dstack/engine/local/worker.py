@@ -66,16 +66,16 @@ class _Worker:
     def perform(
         self, packed: bytes, needs: list[tuple[str, bool]], threads: int
     ) -> tuple[Done | Failed, str | None]:
-        """Run a job on stored values, each given as (path, whether it lasts for the whole run).
+        """Run a job on stored values, each given as (path, whether it is an input of the plan).
 
         Return its outcome and, if it is not gathered, the path of its value.
         """
         job = serialize.unpack(serialize.Serialized(packed, []))
-        for path, lasting in needs:
-            if lasting and path not in self._inputs:
+        for path, is_input in needs:
+            if is_input and path not in self._inputs:
                 self._inputs[path] = shared_memory.read(path)
         values = [
-            self._inputs[path] if lasting else shared_memory.read(path) for path, lasting in needs
+            self._inputs[path] if is_input else shared_memory.read(path) for path, is_input in needs
         ]
         outcome = attempt(job, values, f"process-{os.getpid()}", threads, blas=True)
         if isinstance(outcome, Done) and not job.gather:

@@ -20,6 +20,8 @@ import pytest
 import sklearn
 from distributed import Client
 from lightgbm import LGBMRegressor
+from sklearn.pipeline import make_pipeline
+from xgboost import XGBRegressor
 
 from dstack import StackingRegressor
 from dstack.engine.job import Job, Settings
@@ -148,7 +150,7 @@ def test_workers_that_keep_dying_of_the_imports_end_the_fit():
             worker = cluster.workers[cluster.add_worker()]
             wait_until(lambda: not is_alive(worker))  # noqa: B023
         with pytest.raises(RuntimeError, match=r"4 workers were lost.*importing the models"):
-            fitted.result(timeout=60)
+            fitted.result()
 
 
 OTHER_SKLEARN = "import sklearn; sklearn.__version__ = '0.99.1'"
@@ -168,7 +170,11 @@ def add_odd_worker(cluster, preload):
     ],
     ids=["scikit-learn", "Python"],
 )
-def test_another_version_on_one_worker_is_named_before_any_fit(preload, versions, tmp_path):
+def test_another_version_on_one_worker_is_named_before_any_fit(
+    preload, versions, tmp_path, monkeypatch
+):
+    # However slow it is to answer, the odd worker is not to count as a latecomer.
+    monkeypatch.setattr("dstack.engine.cluster.workers._GRACE_SECONDS", 1e6)
     with Cluster(workers=1, forked=True) as cluster:
         add_odd_worker(cluster, preload)
         cluster.wait_for_workers(2)
@@ -195,15 +201,16 @@ def pretend(cluster):
         yield on_workers
 
 
-@pytest.mark.parametrize("module", ["numpy", "pandas", "lightgbm"])
+@pytest.mark.parametrize("module", ["numpy", "pandas", "lightgbm", "xgboost"])
 def test_another_version_of_a_library_that_the_jobs_use_is_named(cluster, pretend, module):
     class Mine(LGBMRegressor):
         """Travels by value, so that only its definition tells of LightGBM."""
 
+    models = [("m", Mine()), ("x", make_pipeline(XGBRegressor()))]
     pretend(module, "0.99.1")
     ours = re.escape(sys.modules[module].__version__)
-    with pytest.raises(ImportError, match=rf"has {module} 0\.99\.1; this client has {ours}"):
-        StackingRegressor([("m", Mine())], scheduler=cluster.address).fit(pd.DataFrame(X), y)
+    with pytest.raises(ImportError, match=rf"has {module}\S* 0\.99\.1; this client has {ours}"):
+        StackingRegressor(models, scheduler=cluster.address).fit(pd.DataFrame(X), y)
 
 
 def test_a_library_is_checked_when_the_first_job_that_uses_it_is_added(cluster, pretend):

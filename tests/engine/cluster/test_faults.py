@@ -115,7 +115,7 @@ def test_a_fit_works_around_a_worker_that_an_abandoned_fit_still_holds(tmp_path)
         next(run)
         wait_until(lambda: begun(tmp_path))
         run.close()
-        assert_undisturbed(fit_in_background(stack_of(cluster.address)).result(timeout=60))
+        assert_undisturbed(fit_in_background(stack_of(cluster.address)).result())
 
 
 def test_a_worker_that_joins_late_gets_work(tmp_path):
@@ -144,7 +144,7 @@ def test_a_fit_does_not_wait_behind_the_long_task_of_another_client(tmp_path):
         theirs = cluster.client.submit(time.sleep, 600, workers=["worker-0"])
         wait_until(lambda: theirs.key in cluster.tasks())
         gate.unlink()
-        assert_undisturbed(fitted.result(timeout=60))
+        assert_undisturbed(fitted.result())
         assert not theirs.done()
 
 

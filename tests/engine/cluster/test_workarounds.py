@@ -78,7 +78,7 @@ list(run(plan(*jobs), Settings(sys.argv[1], deadline=time.monotonic() + 1e6)))
 def test_endless_jobs_under_a_deadline_end_when_their_client_is_killed(cluster, gate):
     with subprocess.Popen([sys.executable, "-c", LEAVES, cluster.address, gate]) as client:
         try:
-            wait_until(lambda: starts(gate, "a") and starts(gate, "b"), seconds=120)
+            wait_until(lambda: starts(gate, "a") and starts(gate, "b"))
         finally:
             client.kill()
     wait_until(lambda: not any(map(psutil.pid_exists, starts(gate, "a") + starts(gate, "b"))))
@@ -145,7 +145,7 @@ def test_a_job_that_waits_on_a_paused_worker_goes_to_a_new_one(tmp_path):
         late = cluster.add_worker()
         wait_until(both_are_checked)
         with dask.config.set({"dstack.worker-timeout": "100ms"}):
-            assert [outcome.worker for outcome in second.result(timeout=60)] == [late]
+            assert [outcome.worker for outcome in second.result()] == [late]
 
 
 def lose_the_next_fetch(dask_worker):
@@ -168,10 +168,10 @@ def test_a_worker_that_dask_leaves_waiting_for_a_value_is_freed(tmp_path):
         run = stream(cluster.address, [Job(key, body, ("X",), "m") for key in "ab"], {"X": X})
         outcomes = pool.submit(values, run)
         try:
-            wait_until(lambda: len(begun(tmp_path)) == 2, seconds=30)
+            wait_until(lambda: len(begun(tmp_path)) == 2)
         finally:
             gate.unlink()
-        assert len(outcomes.result(timeout=60)) == 2
+        assert len(outcomes.result()) == 2
         lost = cluster.client.run(lambda dask_worker: hasattr(dask_worker, "lost_a_fetch"))
         assert any(lost.values())
 
