@@ -2,18 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 
-.PHONY: demo test lint check-install bench bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli
+.PHONY: demo test test-quick lint check-install bench bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-core: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --quiet --editable .
 	touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --quiet --editable ".[$*]"
 	touch $@
 
 demo: $(VENV)/has-core
@@ -21,6 +22,9 @@ demo: $(VENV)/has-core
 
 test: $(VENV)/has-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+test-quick: $(VENV)/has-dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
