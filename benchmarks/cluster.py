@@ -17,8 +17,10 @@ from typing import Any
 import joblib
 import numpy as np
 import sklearn.ensemble
-from distributed import Client
-from sklearn.base import BaseEstimator, RegressorMixin
+from distributed import Client, default_client
+from sklearn.base import BaseEstimator, RegressorMixin, clone
+from sklearn.linear_model import RidgeCV
+from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -28,8 +30,9 @@ from tests.cluster_support import Cluster, wait_until
 from tests.faulty_models import Faulty, X, y
 
 OURS, PEER = "dstack", "scikit-learn on joblib's Dask backend"
+IN_ORDER, LONGEST_FIRST = "client.submit, in the list's order", "client.submit, told the lengths"
 MB = 1e6
-LEAN = {
+KEEP_NO_OLD_TASKS = {
     "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "0",
     "DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING": "False",
 }
@@ -71,27 +74,69 @@ def fit(contender: str, models: list[Any], data: tuple[Any, Any], cv: int = 5) -
         return sklearn.ensemble.StackingRegressor(models, cv=cv, n_jobs=-1).fit(*data)
 
 
-def race(options: Any, n_models: int, cv: int, workers: int, threads: int) -> list[Target]:
+def _fit_and_predict(model: Any, X: Any, y: Any, train: Any, test: Any) -> np.ndarray:
+    return clone(model).fit(X[train], y[train]).predict(X[test])
+
+
+def predictions(contender: str, models: list[Any], cv: int) -> np.ndarray:
+    """Fit a contender's stack on the active client, and return its predictions for X."""
+    if contender in (OURS, PEER):
+        return fit(contender, models, (X, y), cv).predict(X)
+    # The loop that one would write by hand. Every worker gets the data, so none is favoured.
+    client, every_row = default_client(), slice(None)
+    data = client.scatter([X, y], broadcast=True, hash=False)
+    splits = [*KFold(cv).split(X), (every_row, every_row)]
+    futures = []
+    for place, (_, model) in enumerate(models):
+        priority = model.seconds if contender == LONGEST_FIRST else -place
+        options = {"priority": priority, "pure": False}
+        futures.append(
+            [client.submit(_fit_and_predict, model, *data, *s, **options) for s in splits]
+        )
+    columns = client.gather(futures)
+    oof = np.column_stack([np.concatenate(each[:-1]) for each in columns])
+    return RidgeCV().fit(oof, y).predict(np.column_stack([each[-1] for each in columns]))
+
+
+def time_contenders(
+    options: Any, models: list[Any], cv: int, workers: int, threads: int
+) -> Iterator[tuple[str, float]]:
+    """Yield each contender with its seconds, having checked its answer."""
+    awake = [(name, Sleeper(model.seconds, sleeps=False)) for name, model in models]
+    right = sklearn.ensemble.StackingRegressor(awake, cv=cv).fit(X, y).predict(X)
+    with warm_cluster(workers, threads) as cluster:
+        for contender in [OURS] if options.alone else [OURS, IN_ORDER, LONGEST_FIRST, PEER]:
+            predictions(contender, [("m", Sleeper())], 5)
+            wait_until(lambda: not cluster.tasks())
+            began = time.perf_counter()
+            answer = predictions(contender, models, cv)
+            seconds = time.perf_counter() - began
+            np.testing.assert_allclose(answer, right, rtol=1e-6)
+            yield contender, seconds
+
+
+def unequal(options: Any, n_models: int, cv: int, workers: int, threads: int) -> list[Target]:
     """Time models whose fits take from 0.25 to 6 s, listed in a random order."""
-    lengths = np.geomspace(0.25, 6, n_models) * (0.05 if options.quick else 1)
+    lengths = np.geomspace(0.25, 6, n_models) * (0.02 if options.quick else 1)
     np.random.default_rng(0).shuffle(lengths)
     models = [(f"m{i}", Sleeper(each)) for i, each in enumerate(lengths)]
     ideal = max((cv + 1) * lengths.sum() / (workers * threads), lengths.max())
     case = f"{n_models * (cv + 1)} fits on {workers} workers x {threads} threads"
     print_header(case, "seconds", f"over the ideal {ideal:.1f} s")
-    awake = [(name, Sleeper(model.seconds, sleeps=False)) for name, model in models]
-    right = sklearn.ensemble.StackingRegressor(awake, cv=cv).fit(X, y).predict(X)
     ratios = {}
-    for contender in options.contenders:
-        with warm_cluster(workers, threads):
-            fit(contender, [("m", Sleeper())], (X, y))
-            began = time.perf_counter()
-            stack = fit(contender, models, (X, y), cv)
-            seconds = time.perf_counter() - began
+    for contender, seconds in time_contenders(options, models, cv, workers, threads):
         ratios[contender] = seconds / ideal
-        np.testing.assert_allclose(stack.predict(X), right, rtol=1e-6)
         print_row(contender, f"{seconds:.1f}", f"{seconds / ideal:.2f}x")
     return [Target(f"{case}, over the ideal time", ratios[OURS], most=1.15)]
+
+
+def pace(options: Any) -> list[Target]:
+    """Time fits that do nothing, which leaves the cost of getting them done."""
+    models = [(f"m{i}", Sleeper(i, sleeps=False)) for i in range(3 if options.quick else 50)]
+    print_header(f"{6 * len(models)} empty fits on 2 workers", "ms per fit")
+    for contender, seconds in time_contenders(options, models, cv=5, workers=2, threads=1):
+        print_row(contender, f"{1000 * seconds / (6 * len(models)):.1f}")
+    return []
 
 
 def _count_bytes(dask_worker: Any) -> None:
@@ -115,7 +160,7 @@ def traffic(options: Any) -> list[Target]:
     models = [(f"m{i}", Sleeper(0.05 if options.quick else 0.3 + i / 10)) for i in range(6)]
     print_header(f"X of {data[0].nbytes / MB:.0f} MB", "MB received by each worker", "most over X")
     worst = {}
-    for contender in options.contenders:
+    for contender in [OURS] if options.alone else [OURS, PEER]:
         with warm_cluster(4, 1) as cluster:
             cluster.client.run(_count_bytes)
             fit(contender, models, data)
@@ -158,13 +203,15 @@ def soak(options: Any, settings: dict[str, str]) -> list[Target]:
     with warm_cluster(3, 1, settings) as cluster:
         alive = list(cluster.workers)
 
-        def strike() -> None:
+        def kill_a_worker() -> None:
             kills.append(alive.pop(chance.randrange(len(alive))))
             cluster.kill_worker(kills[-1])
             alive.append(cluster.add_worker())
 
         for turn in range(rounds):
-            timer = threading.Timer(chance.uniform(0, 0.3), strike if turn % 2 else lambda: None)
+            timer = threading.Timer(
+                chance.uniform(0, 0.3), kill_a_worker if turn % 2 else lambda: None
+            )
             before = len(kills)
             timer.start()
             stack = fit(OURS, models, data, 3)
@@ -178,7 +225,7 @@ def soak(options: Any, settings: dict[str, str]) -> list[Target]:
     early, late = np.median(sizes[fifth : 2 * fifth]), np.median(sizes[-fifth:])
     print_header("fits", "kills mid-fit", "wrong", "scheduler's MB, second fifth", "last fifth")
     print_row(str(rounds), f"{hits} of {len(kills)}", str(wrong), f"{early:.1f}", f"{late:.1f}")
-    case = "lean soak" if settings else "soak"
+    case = "soak with the compose settings" if settings else "soak"
     return [
         Target(f"{case}: wrong answers", wrong, most=0, unit=""),
         Target(f"{case}: the scheduler's memory, late over early", late / early, most=1.05),
@@ -186,24 +233,24 @@ def soak(options: Any, settings: dict[str, str]) -> list[Target]:
 
 
 CASES = {
-    "eight": lambda options: race(options, n_models=10, cv=5, workers=8, threads=1),
-    "many": lambda options: race(options, n_models=100, cv=10, workers=8, threads=8),
+    "eight": lambda options: unequal(options, n_models=10, cv=5, workers=8, threads=1),
+    "many": lambda options: unequal(options, n_models=100, cv=10, workers=8, threads=8),
+    "pace": pace,
     "traffic": traffic,
     "large": large,
     "soak": lambda options: soak(options, {}),
-    "lean-soak": lambda options: soak(options, LEAN),
+    "compose-soak": lambda options: soak(options, KEEP_NO_OLD_TASKS),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
-    parser.add_argument("--alone", action="store_true", help="leave scikit-learn out")
+    parser.add_argument("--alone", action="store_true", help="measure dstack only")
     parser.add_argument("--quick", action="store_true", help="short fits, as a check")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown cases {sorted(unknown)}: choose from {', '.join(CASES)}")
-    options.contenders = [OURS] if options.alone else [OURS, PEER]
     if options.quick:
         print("A quick run: these figures say nothing about the targets.")
     print_targets([target for case in options.cases or CASES for target in CASES[case](options)])
