@@ -11,7 +11,7 @@ from lightgbm import LGBMClassifier
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.datasets import make_classification
-from sklearn.model_selection import GridSearchCV, cross_val_predict
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline
 from sklearn.tree import ExtraTreeClassifier
@@ -33,9 +33,9 @@ def test_a_sampler_cuts_the_users_class_in_every_fit():
     model = make_pipeline(sampler, GaussianNB())
     stack = fit(model, CODES + 1)
     assert stack.estimators_[0][-1].class_count_.tolist() == [10, *np.bincount(CODES)[1:]]
-    assert_allclose(
-        stack.oof_, cross_val_predict(model, X, CODES + 1, cv=2, method="predict_proba")
-    )
+    for train, test in StratifiedKFold(2).split(X, CODES):
+        alone = clone(model).fit(X[train], CODES[train] + 1)
+        assert_allclose(stack.oof_[test], alone.predict_proba(X[test]))
 
 
 def test_xgboost_with_two_metrics_predicts_as_it_does_alone():
