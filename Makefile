@@ -38,6 +38,7 @@ check-install:
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.reuse
+	$(BIN)/python -m benchmarks.shipping
 
 bench-shortcuts: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.shortcuts
@@ -50,6 +51,9 @@ bench-scale: $(VENV)/has-bench
 
 bench-accuracy: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.metrics
+	$(BIN)/python -m benchmarks.intervals
+	$(BIN)/python -m benchmarks.early_stopping
 	$(BIN)/python -m benchmarks.verdict
 
 # AutoGluon pins its own versions of pandas and others, so it lives apart.

@@ -11,6 +11,7 @@ from typing import Any
 NEW_HOMES = {
     "dstack.engine.parcel": "dstack.engine.serialize",
     "dstack.engine.process": "dstack.engine.local.process",
+    "dstack.stacking.average": "dstack.models.average",
     "dstack.stacking.evaluation": "dstack.evaluation.verdict",
     "dstack.stacking.record": "dstack.stacking.results",
 }

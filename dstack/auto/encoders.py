@@ -17,7 +17,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.pipeline import Pipeline
 
-from dstack.stacking.average import FoldAverage
+from dstack.models.average import FoldAverage
 
 DATE_WIDTH, MAX_ONE_HOTS = 6, 48
 _MIN_ROWS_PER_ONE_HOT = 3

@@ -18,10 +18,10 @@ from sklearn.model_selection import FixedThresholdClassifier
 from dstack.combine.base import Combiner
 from dstack.combine.greedy import GreedyClassifier
 from dstack.data.labels import Classes
+from dstack.models.average import FoldAverage
 from dstack.models.callables import WithLabels
 from dstack.models.columns import Seen
 from dstack.models.parts import parts
-from dstack.stacking.average import FoldAverage
 from dstack.stacking.export_parts import (
     NotExpressible,
     combiner_in_sklearn,

@@ -162,6 +162,8 @@ def _fit_copy(
     except Exception as error:
         error.add_note(f"Raised by the final estimator, cross-fitted on {len(rows)} of its rows.")
         raise
+    if isinstance(final, Combiner):
+        copy.floor_ = final.floor_  # AutoStack sets one after the fit.
     return copy, seen
 
 

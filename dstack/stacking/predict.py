@@ -21,11 +21,11 @@ from dstack.data.labels import Classes
 from dstack.data.rows import copier, indexable, n_columns, n_rows, take, take_metadata
 from dstack.engine.run import count_cores
 from dstack.engine.threads import limit, limit_blas, worker_threads
+from dstack.models.average import FoldAverage
 from dstack.models.columns import to_columns
 from dstack.models.threads import within_limit
 from dstack.plan.fit import apply_step
 from dstack.plan.prefixes import is_plain_pipeline
-from dstack.stacking.average import FoldAverage
 
 DIRECT_ROWS = 10_000
 """Up to this many rows are predicted in one call of each model."""

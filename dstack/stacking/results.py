@@ -12,11 +12,11 @@ import numpy as np
 
 from dstack.data.labels import Classes
 from dstack.engine.job import Done
+from dstack.models.average import FoldAverage
 from dstack.models.columns import Kind
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model, Result
 from dstack.plan.folds import Split, Training
-from dstack.stacking.average import FoldAverage
 
 
 class Fit(NamedTuple):

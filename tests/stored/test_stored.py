@@ -31,6 +31,7 @@ NAMES_IN_PICKLES = {
     "dstack.combine.pool.PoolRegressor",
     "dstack.data.columns.Column",
     "dstack.data.schema.Schema",
+    "dstack.models.average.FoldAverage",
     "dstack.plan.fit.OnlyClass",
     "dstack.scoring.intervals.Intervals",
     "dstack.stacking.average.FoldAverage",
@@ -43,7 +44,7 @@ NAMES_IN_PICKLES = {
     "dstack.wrappers.incremental.Incremental",
     "dstack.wrappers.subsample.Subsample",
 }
-MOVED = {"dstack.stacking.record.Fit"}
+MOVED = {"dstack.stacking.average.FoldAverage", "dstack.stacking.record.Fit"}
 # A stack's `errors_` can hold these.
 ERRORS_IN_PICKLES = {"dstack.engine.parcel.Unportable", "dstack.engine.process.ProcessLost"}
 
