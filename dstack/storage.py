@@ -149,8 +149,11 @@ def _describe_stack(stack: Any) -> Manifest:
     with suppress(Exception):
         table = stack.leaderboard().rename_axis("model").reset_index()
         board = json.loads(table.to_json(orient="records", double_precision=15))
-    if stack.passthrough:
-        stack._settle()  # The rows of X that its intervals need are not pickled.
+    shares = None
+    with suppress(Exception):  # Nor need level 2 give numbers, or take a part of its rows.
+        shares = stack.contributions_
+        if stack._passed is not None:  # Those rows are not pickled, so they are used now.
+            _ = stack._cross_fitted
     return {
         "leaderboard": board,
         "metric": stack.scoring if isinstance(stack.scoring, str) else None,
@@ -158,7 +161,7 @@ def _describe_stack(stack: Any) -> Manifest:
         "positive": None if metric.positive is None else str(metric.positive),
         "threshold": getattr(stack, "threshold_", None),
         "weights": getattr(stack, "weights_", None),
-        "contributions": getattr(stack, "contributions_", None),
+        "contributions": shares,
     }
 
 

@@ -64,6 +64,7 @@ class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-a
             trained = self._train(problem, [training])
         # Nothing is stored until here, so a fit that fails leaves the earlier one whole.
         self._store(problem, trained)
+        self._keep_index(X)
         return self
 
     def _prepared(

@@ -83,7 +83,7 @@ class Inspection(Responses):
         if X is None:
             self._check_held_out("predictions() without X", allow_prefit=True)
             outputs = self._oof_blocks() | {STACK: self._cross_fitted}
-            index = getattr(self, "oof_indices_", self._held_out.get("index"))
+            index = self._held_out.get("index", getattr(self, "oof_indices_", None))
         else:
             outputs, index = self._outputs(X), X.index if hasattr(X, "iloc") else None
         columns = self._column_names({name: block.shape[1] for name, block in outputs.items()})
@@ -130,10 +130,10 @@ class Inspection(Responses):
     def contributions_(self) -> dict[str, float]:
         """Each model's share of the change in the stack's answer as its columns are shuffled."""
         self._check_fitted()
-        if self.passthrough:
+        if self.passthrough or not hasattr(self, "oof_"):
             raise AttributeError(
-                "contributions_ of a stack with passthrough=True are measured during fit. This one "
-                "was fitted by dstack 0.1.0, or its final estimator does not predict numbers."
+                "contributions_ need the training rows, and were not measured while this stack had "
+                "them: it was fitted by dstack 0.1.0, or its level 2 does not predict numbers."
             )
         return self._contributions(None, _CONTRIBUTION_ROWS)
 
@@ -146,7 +146,6 @@ class Inspection(Responses):
             "sample_weight": copy.copy(target.metadata.get("sample_weight")),
             "tests": tests,
             "by_fold": by_fold,
-            "index": X.index if hasattr(X, "iloc") else None,
             # Others, such as callbacks or a validation set, may be large or may not pickle.
             "keywords": {
                 name: value
@@ -163,6 +162,11 @@ class Inspection(Responses):
         cells = getattr(X, "nnz", len(target.y) * (n_columns(X) or 1))
         if cells <= _MOST_CELLS_KEPT and not has_own_folds(self.final_estimator_):
             self._passed = take(X, rows)
+
+    def _keep_index(self, X: Any) -> None:
+        """Keep the labels that the user's own table has for the rows of `oof_`."""
+        if hasattr(X, "iloc") and not is_lazy(X):
+            self._held_out["index"] = X.index[getattr(self, "oof_indices_", slice(None))]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_passed"}

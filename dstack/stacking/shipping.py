@@ -34,9 +34,15 @@ class Shipping(Inspection):
         schema, the threshold and the intervals. The fitted models are shared with this stack.
         """
         self._check_fitted()
-        problem = self._settle()
+        with suppress(Exception):  # Level 2 need not give numbers.
+            _ = self.contributions_
+        reason = None
+        try:
+            _ = self._intervals if self._classes is None else None
+        except Exception as error:  # A stack without intervals is still worth shipping.
+            reason = str(error)
         twin = self._slimmed()
-        twin._no_intervals = problem
+        twin._no_intervals = reason
         return twin
 
     def to_sklearn(self) -> Any:
@@ -66,16 +72,6 @@ class Shipping(Inspection):
             threshold=getattr(self, "threshold_", None),
             feature_names=getattr(self, "feature_names_in_", None),
         )
-
-    def _settle(self) -> str | None:
-        """Work out now what needs the training rows. Return why there are no intervals, if so."""
-        with suppress(Exception):  # Asking for them says why there are none.
-            _ = self.contributions_
-        try:
-            _ = self._intervals if self._classes is None else None
-        except Exception as error:  # A stack without intervals is still worth keeping.
-            return str(error)
-        return None
 
     def _slimmed(self) -> Self:
         twin, used = copy.copy(self), self._used

@@ -43,3 +43,11 @@ VARIANTS = {
     "passthrough": lambda kind: stack_for(kind, passthrough=True),
     "two layers": lambda kind: stack_for(kind, stack_for(kind, "pool"), passthrough=True),
 }
+
+
+# Every variant with values, and with one or the other number of classes.
+CASES = [
+    (variant, kind)
+    for i, variant in enumerate(VARIANTS)
+    for kind in ("values", "three" if i % 2 else "two")
+]

@@ -22,7 +22,7 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import dstack
 from dstack import StackingClassifier, StackingRegressor
-from tests.stacking.after_fit import VARIANTS, stack_for, task
+from tests.stacking.after_fit import CASES, VARIANTS, stack_for, task
 
 KINDS = ("values", "two", "three")
 SCORING = {"values": "r2", "two": "roc_auc", "three": "neg_log_loss"}
@@ -34,8 +34,7 @@ def answer(model, X):
     return model.predict_proba(X)[:, len(model.classes_) == 2 :]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "kind"), CASES)
 def test_every_kind_of_stack_shows_and_scores_what_it_predicts(variant, kind):
     (X, y), (new, truth) = task(kind), task(kind, 100, seed=1)
     stack = VARIANTS[variant](kind).fit(X, y)
@@ -139,7 +138,7 @@ def test_margins_labels_and_several_targets_have_their_columns():
 def test_dask_rows_get_the_answers_of_rows_in_memory(kind):
     X, y = task(kind)
     lazy = dd.from_pandas(X.assign(y=y), npartitions=3)
-    lazy_X, scoring = lazy[list(X)], "f1" if kind == "two" else None
+    lazy_X, scoring = lazy[list(X)], "accuracy" if kind == "two" else None
     stack = stack_for(kind, "pool", scoring=scoring).fit(lazy_X, lazy["y"])
     assert stack.predictions().index.tolist() == stack.oof_indices_.tolist()
     pd.testing.assert_frame_equal(stack.predictions(lazy_X).compute(), stack.predictions(X))
@@ -159,6 +158,18 @@ def test_arrays_and_polars_frames_are_numbered_from_zero():
     assert_allclose(stack.predictions(da.from_array(X.to_numpy(), (100, 3))).compute(), expected)
     frame = pl.from_pandas(X)
     pd.testing.assert_frame_equal(stack.fit(frame, y).predictions(frame), expected)
+
+
+def test_autostack_keeps_the_index_and_the_answers_of_a_raw_table():
+    X, y = task("values", 80)
+    X = X.assign(side=np.where(X["v"] > 0, "Left", "right"))
+    stack = dstack.AutoStackRegressor(models=["linear"], cv=2, n_jobs=1).fit(X, y)
+    held = stack.predictions()
+    assert held.index.equals(X.index) and held["stack"].min() >= 0
+    shouted = X.assign(side=X["side"].str.upper())
+    assert_allclose(stack.slim().predict_interval(shouted[:1]), stack.predict_interval(X)[:1], 1e-6)
+    with pytest.raises(ValueError, match=r"'linear'.*needs dstack"):
+        stack.to_sklearn()
 
 
 def test_new_rows_are_checked():

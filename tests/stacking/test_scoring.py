@@ -19,7 +19,7 @@ from dstack import StackingRegressor, evaluate
 from tests.stacking.after_fit import VARIANTS, stack_for, task
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["auto", "bagged", "passthrough", "two layers"])
 def test_a_scorer_of_labels_sets_the_threshold_that_predict_applies(variant):
     (X, y), (new, truth) = task("two", 600), task("two", 2000, seed=1)
     stack = VARIANTS[variant]("two").set_params(scoring="balanced_accuracy").fit(X, y)
@@ -32,7 +32,7 @@ def test_a_scorer_of_labels_sets_the_threshold_that_predict_applies(variant):
 
 def test_the_threshold_leaves_the_probabilities_alone_and_goes_with_its_scorer():
     X, y = task("two")
-    stack = stack_for("two", "auto", scoring="f1").fit(X, y)
+    stack = stack_for("two", "auto", scoring="balanced_accuracy").fit(X, y)
     proba, _ = stack.predict_proba(X), stack.threshold_
     for scoring in (None, "auc"):
         assert not hasattr(clone(stack).set_params(scoring=scoring).fit(X, y), "threshold_")

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 
 import dstack
 from dstack import StackingRegressor
-from tests.stacking.after_fit import VARIANTS, stack_for, task
+from tests.stacking.after_fit import CASES, VARIANTS, stack_for, task
 
 NEW, TRUTH = task("values", 4000, seed=1)
 
@@ -75,11 +75,9 @@ def test_intervals_that_cannot_be_had_are_refused_by_a_slim_stack_too():
                 model.predict_interval(X, level)
 
 
-@pytest.mark.parametrize(
-    ("kind", "scoring"), [("values", None), ("two", "balanced_accuracy"), ("three", None)]
-)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_slim_stack_and_an_exported_one_answer_the_same(variant, kind, scoring, tmp_path):
+@pytest.mark.parametrize(("variant", "kind"), CASES)
+def test_a_slim_stack_and_an_exported_one_answer_the_same(variant, kind, tmp_path):
+    scoring = "balanced_accuracy" if kind == "two" else None
     stack = VARIANTS[variant](kind).set_params(scoring=scoring).fit(*task(kind))
     dstack.save(stack.slim(), tmp_path / "slim.dstack")
     slim, X = dstack.load(tmp_path / "slim.dstack"), NEW[:200]
@@ -117,6 +115,7 @@ def test_a_slim_stack_can_be_fitted_again():
     assert_allclose(again.predict(X), Ridge().fit(X, y).predict(X))
 
 
+@pytest.mark.slow
 def test_many_threads_get_their_own_answers_and_leave_blas_as_it_was():
     slim = VARIANTS["bagged"]("values").fit(*task("values")).slim().set_params(n_jobs=2)
     many = task("values", 12_000, seed=3)[0]

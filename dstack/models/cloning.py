@@ -1,5 +1,0 @@
-"""`fresh` is in `dstack.models.parts`."""
-
-from dstack.models.parts import fresh
-
-__all__ = ["fresh"]
