@@ -39,7 +39,7 @@ def stack_loss(data: Data, oof: list[np.ndarray], test: list[np.ndarray], final:
 
 
 def replay(
-    data: Data, records: dict[str, Record], first_fold: int, *, oob: bool
+    data: Data, records: dict[str, Record], first_fold: int, final: str, *, oob: bool
 ) -> tuple[dict[str, np.ndarray], float]:
     """Race the records. Return the OOF columns of the models that stay, and the CPU seconds."""
     order = np.roll(np.arange(5), -first_fold)
@@ -61,44 +61,42 @@ def replay(
             result = {"columns": record.oof[split.test]}
             results.done[model, split] = Done("", result, 0, record.fold_seconds[i], "")
     target = Target(data.y, np.unique(data.y) if data.classify else None)
-    standing = Race(target, "squared", lambda *_: {})(training, models, results)
+    race = Race(target, "squared", None if final == "default" else lambda *_: {})
+    standing = race(training, models, results)
     oof = {model.name: results.oof(model, training) for model in standing.models}
     return oof, sum(results.done[pair].seconds for pair in standing.needed)
 
 
-def judge(data: Data, records: dict[str, Record], *, oob: bool) -> tuple[float, ...]:
+def judge(data: Data, records: dict[str, Record], final: str, *, oob: bool) -> list[float]:
     """Return how many times less work the race is, and its loss over the whole stack's.
 
-    The losses are with the default level 2 and with "pool". Each fold has a turn at going first.
+    Each fold has a turn at going first.
     """
-    finals, every = ("default", "pool"), records.values()
+    every, runs = records.values(), []
     work = sum(sum(each.fold_seconds) + each.refit_seconds for each in every)
-    whole = [stack_loss(data, [r.oof for r in every], [r.test for r in every], f) for f in finals]
-    runs = []
+    whole = stack_loss(data, [each.oof for each in every], [each.test for each in every], final)
     for first_fold in range(5):
-        oof, seconds = replay(data, records, first_fold, oob=oob)
-        test = [records[name].test for name in oof]
-        losses = [stack_loss(data, list(oof.values()), test, final) for final in finals]
-        runs.append([work / seconds, *np.divide(losses, whole)])
-    return tuple(map(geometric_mean, zip(*runs, strict=True)))
+        oof, seconds = replay(data, records, first_fold, final, oob=oob)
+        loss = stack_loss(data, list(oof.values()), [records[name].test for name in oof], final)
+        runs.append([work / seconds, loss / whole])
+    return [geometric_mean(column) for column in zip(*runs, strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the recorded fits are kept")
+    parser.add_argument("tasks", nargs="*", help="by default the tuning tasks")
     parser.add_argument("--confirm", action="store_true", help="use the confirmation tasks")
     parser.add_argument("--race-only", action="store_true", help="no out-of-bag forests")
     options = parser.parse_args()
-    print_header("task", "less work", "loss, default level 2", 'loss, "pool"')
-    rows = []
-    for name in recorded.CONFIRMATION if options.confirm else recorded.TUNING:
+    print_header("task", "less work", "loss", 'less work under "pool"', "loss")
+    rows, oob = [], not options.race_only
+    for name in options.tasks or (recorded.CONFIRMATION if options.confirm else recorded.TUNING):
         data, records = recorded.recorded(name, 0, options.folder)
         with threadpool_limits(1):
-            rows.append(judge(data, records, oob=not options.race_only))
+            rows.append([x for f in ("default", "pool") for x in judge(data, records, f, oob=oob)])
         print_row(name, *(f"{figure:.3f}" for figure in rows[-1]))
-    columns = list(zip(*rows, strict=True))
-    print_row("geometric mean", *(f"{geometric_mean(column):.3f}" for column in columns))
-    print_row("worst", f"{min(columns[0]):.3f}", *(f"{max(each):.3f}" for each in columns[1:]))
+    print_row("geometric mean", *(f"{geometric_mean(c):.3f}" for c in zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":

@@ -19,8 +19,7 @@ from benchmarks import tasks
 from dstack.models.parts import declared
 
 ALL_TASKS = {**tasks.TUNING, **tasks.CONFIRMATION}
-# scikit-learn's stack, the peer, takes neither groups nor time order.
-TUNING = [name for name in tasks.TUNING if name not in ("crashes", "concrete", "flights")]
+TUNING = ["ames", "cells", "chile", "churn", "credit", "diamonds", "hpc"]
 CONFIRMATION = list(tasks.CONFIRMATION)
 
 

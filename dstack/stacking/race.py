@@ -17,18 +17,19 @@ from dstack.plan.folds import Training, is_time_ordered
 from dstack.scoring.losses import Loss
 from dstack.stacking.policy import Retired, Standing, keep_all
 from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.usefulness import TOLERANCE, choose_rows, useful_models
+from dstack.stacking.usefulness import choose_rows, round_tolerance, useful_models
 
 _MOST_ROUNDS = 5
 
 Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
-"""Fits level 2 on some models; returns their weights, or nothing if it has none per model."""
+"""Fits a combiner on some models; returns their weights, or nothing if it has none per model."""
 
 
 class Race:
     """A referee for `Policy`."""
 
-    def __init__(self, target: Target, loss: Loss, weights: Weights) -> None:
+    def __init__(self, target: Target, loss: Loss, weights: Weights | None) -> None:
+        """`weights` is None where level 2 is not a named combiner."""
         self._target, self._loss, self._weights = target, loss, weights
         self._verdicts: dict[Any, list[Model]] = {}
 
@@ -54,8 +55,12 @@ class Race:
                 ahead = {p: i for i, pairs in reversed(list(enumerate(later, 1))) for p in pairs}
                 return Standing(alive, needed, ahead, retired)
             run += folds
-            reason = f"retired after {len(run)} of {len(training.folds)} folds"
-            alive = keep(self.useful(training, alive, run, results), reason)
+            if share_left := 1 - len(run) / (len(training.folds) + training.refit):
+                tolerance = round_tolerance(share_left, sum(len(training.folds[i][1]) for i in run))
+                # An out-of-bag forest has done all its work in the first round.
+                free = [model.out_of_bag for model in alive]
+                useful = self.useful(training, alive, run, results, tolerance, free)
+                alive = keep(useful, f"retired after {len(run)} of {len(training.folds)} folds")
         while weighted := self._weighted(training, alive):
             alive = keep(weighted, "retired with no weight")
         needed += [pair for model in alive for pair in pairs_of(model, training)]
@@ -67,7 +72,8 @@ class Race:
         models: list[Model],
         folds: tuple[int, ...],
         results: Results,
-        tolerance: float = TOLERANCE,
+        tolerance: float,
+        free: Sequence[bool] = (),
     ) -> list[Model]:
         """Return the models that are worth going on with, judged on the test rows of `folds`."""
         key = (training, folds, tolerance, *models)
@@ -97,7 +103,8 @@ class Race:
                 weight,
                 self._units(training, rows[chosen]),
                 self._loss,
-                share_run=len(folds) / len(training.folds),
+                free=free,
+                pooled=self._weights is not None,
                 tolerance=tolerance,
             )
             self._verdicts[key] = [model for model, kept in zip(models, keep, strict=True) if kept]
@@ -105,6 +112,8 @@ class Race:
 
     def _weighted(self, training: Training, models: list[Model]) -> list[Model]:
         """Return the models to which level 2 gives weight, if that is only some of them."""
+        if self._weights is None:
+            return []
         key = (training, None, *models)
         if key not in self._verdicts:
             weights = self._weights(training, models)

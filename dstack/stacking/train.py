@@ -103,9 +103,10 @@ def train(
         return oof, fit_level2(problem, training, oof)
 
     def weights(training: Training, models: Sequence[Model]) -> dict[str, float]:
-        return on_top(training, *models)[1].weights if parameters.combiner else {}
+        return on_top(training, *models)[1].weights
 
-    race = Race(problem.target, race_loss(parameters.scoring, problem.target.classes), weights)
+    loss = race_loss(parameters.scoring, problem.target.classes)
+    race = Race(problem.target, loss, weights if parameters.combiner else None)
     policy = make_policy(
         problem.models,
         trainings,

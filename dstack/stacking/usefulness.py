@@ -1,7 +1,7 @@
 """The race's rule: which models does a combiner need, judged on the rows held out so far?
 
-The combiner is that of "pool": a weight for each model, none negative. Its loss is approximated by
-a quadratic around the best weights, and that quadratic is perturbed as other samples of the rows
+The combiner has a weight for each model, as a rule not negative. Its loss is approximated by a
+quadratic around the best weights, and that quadratic is perturbed as other samples of the rows
 would perturb it (a multiplier bootstrap). Models are then taken away, the least weighted first, as
 long as the loss that this adds, averaged over the perturbations, stays within a tolerance.
 
@@ -24,8 +24,6 @@ from dstack.data.labels import Classes
 from dstack.models.columns import Kind
 from dstack.scoring.losses import Loss, as_least_squares
 
-TOLERANCE = 0.005
-"""The share of the loss that one round may give up."""
 SAMPLES = 16
 LEAST_ROWS = 40
 LEAST_OF_A_CLASS = 10
@@ -34,7 +32,17 @@ LEAST_OF_A_CLASS = 10
 _MOST_ROWS, _FEWEST_ROWS = 40_000, 1_500
 _MOST_PRODUCTS = 2e8  # rows x classes x models x models: what one Newton step multiplies
 _STEPS = 6
+_MOST_NEGATIVE, _STANDARD_ERRORS = 3, 3.0
 _FLOOR = 1e-4
+
+
+def round_tolerance(share_left: float, n_rows: int) -> float:
+    """Return the share of the loss that a round may give up, to save `share_left` of some fits.
+
+    Chance gives a useless model an apparent worth of about 1 / `n_rows`, which is allowed for, but
+    only so far: on very few rows, chance and real worth cannot be told apart.
+    """
+    return share_left**2 * float(np.clip(6 / n_rows, 0.004, 0.015))
 
 
 def choose_rows(
@@ -67,14 +75,18 @@ def useful_models(
     units: np.ndarray,
     loss: Loss = "squared",
     *,
-    share_run: float = 1.0,
-    tolerance: float = TOLERANCE,
+    tolerance: float,
+    free: Sequence[bool] = (),
+    pooled: bool = True,
 ) -> np.ndarray:
     """Mark the models to keep, given each one's held-out columns for the same rows.
 
-    `units` numbers the rows whose errors go together. One class per row is judged by log loss,
-    and any other target by `loss`. A model whose columns cannot be weighed against
-    the others', such as several quantiles, is kept.
+    `tolerance` is the share of the loss that may be given up. `units` numbers the rows whose errors
+    go together. One class per row is judged by log loss, and any other target by `loss`.
+
+    A model that is `free` of further cost is kept, and so is one whose columns cannot be weighed
+    against the others', such as several quantiles. If `pooled`, level 2 is taken to work like
+    "pool". Otherwise it adds probabilities, not their logarithms, and may subtract a model.
     """
     single = isinstance(classes, np.ndarray)
     keep = np.ones(len(columns), dtype=bool)
@@ -82,13 +94,15 @@ def useful_models(
         return keep
     width = len(classes) if single else int(np.prod(y.shape[1:]))  # type: ignore[arg-type]
     views = [
-        _margins(block, kind, width) if single else block if block.shape[1] == width else None
+        _margins(block, kind, width, pooled) if single else block
         for block, kind in zip(columns, kinds, strict=True)
     ]
-    known = [i for i, view in enumerate(views) if view is not None and np.isfinite(view).all()]
+    known = [
+        i for i, view in enumerate(views) if view.shape[1] == width and np.isfinite(view).all()
+    ]
     if len(known) < 2:
         return keep
-    F = np.stack([views[i] for i in known], axis=2, dtype=float)  # type: ignore[misc]
+    F = np.stack([views[i] for i in known], axis=2, dtype=float)
     share = weight / weight.sum()
     value, gradients, hessian, best = (
         _log_loss(F, y, share) if single else _error(F, y.reshape(len(y), -1), share, loss)
@@ -96,10 +110,13 @@ def useful_models(
     noise = np.random.default_rng(0).choice([-1.0, 1.0], (SAMPLES // 2, units.max() + 1))[:, units]
     centred = gradients - np.outer(share, gradients.sum(axis=0))
     shifts = np.vstack([noise @ centred, -noise @ centred])
-    factor = cholesky(hessian)
-    linear = hessian @ best - gradients.sum(axis=0) - shifts
-    targets = solve_triangular(factor, linear.T, trans="T").T
-    keep[known] = _eliminate(factor, targets, tolerance * value)
+    linear, signs = hessian @ best - gradients.sum(axis=0), np.ones(len(known))
+    if not pooled:
+        signs = _signs(hessian, linear, np.mean(shifts**2) / hessian.diagonal().mean())
+    factor = cholesky(hessian * np.outer(signs, signs))
+    targets = solve_triangular(factor, (signs * (linear - shifts)).T, trans="T").T
+    stays = np.array(free, dtype=bool)[known] if len(free) else np.zeros(len(known), dtype=bool)
+    keep[known] = _eliminate(factor, targets, tolerance * value, stays)
     return keep
 
 
@@ -117,16 +134,14 @@ def _is_enough(y: np.ndarray, classes: Classes, weight: np.ndarray, units: np.nd
     return bool(np.sort(sizes)[-2] >= LEAST_OF_A_CLASS)
 
 
-def _margins(columns: np.ndarray, kind: Kind, n_classes: int) -> np.ndarray | None:
+def _margins(columns: np.ndarray, kind: Kind, n_classes: int, pooled: bool) -> np.ndarray:
     """Return a model's score for each class, on a scale where models' scores can be added."""
     columns, codes = columns.astype(float), np.arange(n_classes)
     if kind in ("label", "value") and columns.shape[1] == 1:
         return (columns == codes) * 1.0 if kind == "label" else -((columns - codes) ** 2)
     if n_classes == 2 and columns.shape[1] == 1:
         columns = np.hstack([(kind == "probability") - columns, columns])
-    if columns.shape[1] != n_classes:
-        return None
-    return np.log(np.maximum(columns, _FLOOR)) if kind == "probability" else columns
+    return np.log(np.maximum(columns, _FLOOR)) if pooled and kind == "probability" else columns
 
 
 Quadratic = tuple[float, np.ndarray, np.ndarray, np.ndarray]
@@ -210,21 +225,42 @@ def _least(hessian: np.ndarray, linear: np.ndarray) -> np.ndarray:
     return _solve(factor, solve_triangular(factor, linear, trans="T"))[0]
 
 
+def _signs(hessian: np.ndarray, linear: np.ndarray, variance: float) -> np.ndarray:
+    """Return -1 for each model that clearly earns a negative weight, and 1 for the others.
+
+    `variance` is that of the gradient, per unit of the Hessian. If every weight could be negative,
+    chance would give each model some use, and none would be retired.
+    """
+    signs = np.ones(len(linear))
+    for _ in range(_MOST_NEGATIVE):
+        weights = signs * _least(hessian * np.outer(signs, signs), signs * linear)
+        used, slope = weights != 0, hessian @ weights - linear
+        explained = hessian[used] * np.linalg.solve(hessian[used][:, used], hessian[used])
+        own = np.maximum(hessian.diagonal() - explained.sum(axis=0), 1e-6 * hessian.diagonal())
+        evidence = np.where(used | (signs < 0), 0, slope / np.sqrt(own * variance + 1e-300))
+        if evidence.max() < _STANDARD_ERRORS:
+            break
+        signs[evidence.argmax()] = -1
+    return signs
+
+
 def _solve(factor: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
     """Minimise |Rx - b|^2 / 2 over x >= 0; return x and that least value."""
     weights, norm = nnls(factor, target, maxiter=100 * len(factor))
     return weights, norm**2 / 2
 
 
-def _eliminate(factor: np.ndarray, targets: np.ndarray, tolerance: float) -> np.ndarray:
+def _eliminate(
+    factor: np.ndarray, targets: np.ndarray, tolerance: float, stays: np.ndarray
+) -> np.ndarray:
     """Mark the models that are left when as many have gone as the tolerance allows."""
     solved = [_solve(factor, target) for target in targets]
     weights, losses = np.array([w for w, _ in solved]), np.array([loss for _, loss in solved])
-    allowed, keep = losses.mean() + tolerance, weights.any(axis=0)
+    allowed, keep = losses.mean() + tolerance, weights.any(axis=0) | stays
     # Among equals the last goes first, so that the first of two twins stays.
     importance = np.round(weights.mean(axis=0) / (weights.mean(axis=0).max() or 1), 3)
     for model in np.lexsort((-np.arange(len(keep)), importance)):
-        if not keep[model] or keep.sum() == 1:
+        if stays[model] or not keep[model] or keep.sum() == 1:
             continue
         keep[model] = False
         new_weights, new_losses = weights.copy(), losses.copy()

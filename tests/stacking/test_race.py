@@ -28,7 +28,8 @@ y = 3 * X[:, 0] + X[:, 1] + rng.normal(size=len(X))
 
 
 def seeing(columns, model=None):
-    return make_pipeline(make_column_transformer(("passthrough", columns)), model or Ridge())
+    step = make_column_transformer(("passthrough", columns))
+    return make_pipeline(step, Ridge() if model is None else model)
 
 
 MODELS = [
@@ -124,6 +125,27 @@ def test_a_model_with_no_weight_is_not_refitted(final):
     assert list(stack.weights_) == ["line"]
 
 
+def test_a_model_that_level_2_would_subtract_stays():
+    models = [("weak", seeing([1])), ("backwards", Backwards()), ("constant", DummyRegressor())]
+    assert "backwards" in kept(race(models).fit(X, y))
+    assert kept(race(models, "pool").fit(X, y)) == ["weak"]
+
+
+def test_with_many_rows_a_round_gives_up_less():
+    """The second model lowers the error by 0.6%, which 20,000 held-out rows show clearly."""
+    rng = np.random.default_rng(3)
+    rows = rng.normal(size=(100_000, 2)) * [1, 0.11]
+    target = rows.sum(axis=1) + rng.normal(size=len(rows))
+    assert race([("a", Column(0)), ("b", Column(1))]).fit(rows, target).shortcuts_ == {}
+
+
+def test_a_forest_that_is_out_of_bag_costs_nothing_more_and_stays():
+    from sklearn.ensemble import BaggingRegressor
+
+    models = [*MODELS, ("bag", seeing([3], BaggingRegressor(Ridge(), 5, max_samples=9)))]
+    assert race(models, shortcuts=True).fit(X, y).shortcuts_["bag"] == "out of bag"
+
+
 class Backwards(RegressorMixin, BaseEstimator):
     def fit(self, X, y):
         self.fitted_ = True
@@ -203,7 +225,9 @@ def test_rows_of_one_group_are_not_taken_for_separate_evidence():
         columns += [rng.normal(size=(60, 1)) for _ in range(6)]
         copies, alone = np.tile(np.arange(60), 20), np.arange(1200)
         arguments = [c[copies] for c in columns], ["value"] * 8, truth[copies], None, np.ones(1200)
-        counts.append([useful_models(*arguments, units).sum() for units in (copies, alone)])
+        counts.append(
+            [useful_models(*arguments, units, tolerance=0.005).sum() for units in (copies, alone)]
+        )
     as_groups, as_rows = np.sum(counts, axis=0)
     assert as_groups > as_rows
 
