@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 import threading
@@ -29,12 +30,13 @@ from tests.cluster_support import Cluster
 
 LIMITED = ("--memory-limit", "1GB", "--nanny")
 FEATURES = [f"x{i}" for i in range(100)]
-WORKERS, FOLDS, FILES, FILE_ROWS = 6, 3, 36, 30_000
+WORKERS, FOLDS, FILES, FILE_ROWS = 4, 3, 36, 30_000
 SAMPLE_ROWS = 312_500
 """A quarter of a worker's memory, which leaves room for a fold's copy and for the booster's."""
 BOOSTER = {
     "n_estimators": 300,
-    "num_leaves": 8,
+    "learning_rate": 0.2,
+    "num_leaves": 4,
     "max_bin": 31,
     "colsample_bytree": 0.5,
     "reg_lambda": 10,
@@ -56,9 +58,14 @@ def make_stack(models: list[tuple[str, Any]]) -> Any:
     return dstack.StackingClassifier(models, "pool", cv=FOLDS, refit=False, random_state=0)
 
 
+@functools.cache
+def _test_rows() -> pd.DataFrame:
+    return make_rows(200_000, seed=FILES)
+
+
 def loss_of(predict_proba: Any) -> float:
     """Return the log loss on rows that no file holds."""
-    rows = make_rows(200_000, seed=FILES)
+    rows = _test_rows()
     return log_loss(rows["y"], predict_proba(rows[FEATURES]))
 
 
@@ -93,7 +100,7 @@ def by_hand(table: Any) -> list[Any]:
     return models
 
 
-def import_models(path: str) -> None:
+def warm_up(path: str) -> None:
     """Have a worker import this module, and so the models, and the Parquet reader."""
     pd.read_parquet(path)
 
@@ -104,7 +111,7 @@ def fit_files(address: str, paths: list[str], contender: str) -> Run:
     stack = make_stack([("booster", DaskLGBMClassifier(**BOOSTER))])
     with Client(address) as client:
         table, workers = dd.read_parquet(paths), client.run(os.getpid)
-        client.run(import_models, paths[0])
+        client.run(warm_up, paths[0])
         with peaks([os.getpid(), *workers.values()]) as most:
             if contender == "dstack":
                 seconds = timed(stack.fit, table[FEATURES], table["y"])
@@ -140,27 +147,25 @@ def on_files(options: Any, *contenders: str) -> list[Run]:
     return runs
 
 
-def hand_loop(options: Any) -> list[Target]:
-    """Time the stack beside a fold loop over `lightgbm.dask`."""
+def more_rows(options: Any) -> list[Target]:
+    """Compare the time with a fold loop's, and the loss with a stack's on what one worker holds."""
     ours, theirs = on_files(options, "dstack", "by hand")
+    sample = make_rows(SAMPLE_ROWS // 30 if options.quick else SAMPLE_ROWS, 0)
+    models = [
+        ("booster", LGBMClassifier(**BOOSTER)),
+        ("stumps", LGBMClassifier(**BOOSTER | {"num_leaves": 2, "learning_rate": 0.5})),
+        ("linear", LogisticRegression()),
+    ]
+    stack = make_stack(models).fit(sample[FEATURES], sample["y"])
+    losses = {}
+    for name, model in {**stack.named_estimators_, "their stack": stack}.items():
+        losses[name] = loss_of(model.predict_proba)
+        print_row(f"{name}, on {len(sample):,} rows", *[""] * 4, f"{losses[name]:.5f}")
     return [
+        Target("loss, over the best on a sample", ours["loss"] / min(losses.values()), most=0.98),
         Target("time, over the loop by hand", ours["seconds"] / theirs["seconds"], most=1.15),
         Target("the client's peak", ours["client"] / 1e9, most=1, unit=" GB"),
     ]
-
-
-def more_rows(options: Any) -> list[Target]:
-    """Compare the loss with that of stacks on as many rows as one worker could fit."""
-    (ours,) = on_files(options, "dstack")
-    sample = make_rows(SAMPLE_ROWS // 30 if options.quick else SAMPLE_ROWS, 0)
-    same = ("booster", LGBMClassifier(**BOOSTER))
-    smooth = ("stumps", LGBMClassifier(**BOOSTER | {"num_leaves": 2, "learning_rate": 0.5}))
-    losses = []
-    for models in ([same], [same, smooth, ("linear", LogisticRegression())]):
-        losses.append(loss_of(make_stack(models).fit(sample[FEATURES], sample["y"]).predict_proba))
-        names = ", ".join(name for name, _ in models)
-        print_row(f"{names}, on {len(sample):,} rows", *[""] * 4, f"{losses[-1]:.5f}")
-    return [Target("loss, over the best on a sample", ours["loss"] / min(losses), most=0.98)]
 
 
 def flights(options: Any) -> list[Target]:
@@ -190,4 +195,4 @@ def flights(options: Any) -> list[Target]:
     return [Target("flights: loss above that in memory", excess, most=0.5, unit="%")]
 
 
-CASES = {"hand-loop": hand_loop, "more-rows": more_rows, "flights": flights}
+CASES = {"more-rows": more_rows, "flights": flights}

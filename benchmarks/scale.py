@@ -26,7 +26,7 @@ from sklearn.metrics import log_loss
 
 import dstack
 from benchmarks import boosters
-from benchmarks.boosters import LIMITED, peaks
+from benchmarks.boosters import LIMITED, peaks, warm_up
 from benchmarks.cluster import MB, large
 from benchmarks.harness import (
     Run,
@@ -72,11 +72,6 @@ def loss_of(stack: Any) -> float:
     """Return the log loss on rows that no file holds."""
     rows = make_rows(100_000, seed=FILES)
     return log_loss(rows["y"], stack.predict_proba(rows[FEATURES]))
-
-
-def warm_up(path: str) -> None:
-    """Have a worker import this module, and so the models, and the Parquet reader."""
-    pd.read_parquet(path)
 
 
 def fit_files(address: str, paths: list[str]) -> Run:

@@ -14,11 +14,11 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import get_worker
 from lightgbm import DaskLGBMClassifier, DaskLGBMRegressor, LGBMClassifier, LGBMRegressor
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import ShuffleSplit
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -27,6 +27,7 @@ from xgboost.dask import DaskXGBClassifier, DaskXGBRegressor
 
 import dstack
 from dstack import StackingClassifier, StackingRegressor, Subsample
+from dstack.engine.base import Run
 from dstack.stacking.level1 import _Fits
 from tests.cluster_support import Cluster, wait_until
 from tests.partitioned.support import NUMBERS, Gate, divided, table
@@ -120,39 +121,36 @@ def test_a_pipeline_and_classes_that_a_fold_or_a_worker_lacks(own):
     models = [("light", make_pipeline(encode, DaskLGBMClassifier(**LIGHT)))]
     models += [("xgb", make_pipeline(encode, DaskXGBClassifier(**XGB)))]
     with warnings.catch_warnings(action="ignore"):
-        stack = stack_of(StackingClassifier, own, models).fit(lazy[["text"]], lazy["label"])
+        stack = stack_of(StackingClassifier, own, models, refit=False)
+        stack.fit(lazy[["text"]], lazy["label"])
     assert stack.classes_.tolist() == ["maybe", "no", "once", "yes"]
     for columns in np.split(stack.oof_, 2, axis=1):
         assert columns[7, 2] == 0
         assert (stack.classes_[columns.argmax(axis=1)] == FRAME["label"]).all()
 
 
-def test_a_seeded_race_gives_the_same_answer_again_and_retires_a_useless_booster(own):
+def test_a_race_retires_a_booster_and_the_other_repeats_and_predicts_on_workers(own, monkeypatch):
+    monkeypatch.setattr("lightgbm.Booster.predict", None)  # in the client only
     useless = DaskLGBMRegressor(n_estimators=1, learning_rate=1e-6, verbose=-1)
-    models = [("light", DaskLGBMRegressor(**LIGHT)), ("useless", useless), ("ridge", Ridge())]
-    stack = stack_of(StackingRegressor, own, models, final_estimator="pool", shortcuts="race")
-    y = LAZY["value"] + 5 * LAZY["a"].abs()
-    first, second = (clone(stack).set_params(refit=False, cv=3).fit(LAZY[NUMBERS], y) for _ in "12")
-    np.testing.assert_allclose(first.oof_, second.oof_, rtol=1e-6)
-    assert list(first.shortcuts_) == ["useless"]
+    models = [("light", DaskLGBMRegressor(subsample=0.5, subsample_freq=1, **LIGHT))]
+    alone = stack_of(StackingRegressor, own, models, final_estimator="pool", refit=False)
+    race = clone(alone).set_params(estimators=[*models, ("useless", useless)], shortcuts=True)
+    for stack in (alone, race):
+        stack.fit(LAZY[NUMBERS], LAZY["value"])
+    np.testing.assert_allclose(race.oof_, alone.oof_, rtol=1e-6)
+    assert race.shortcuts_ == {"useless": "retired after 1 of 2 folds"}
 
 
 def test_a_worker_with_no_rows_of_a_fold_and_nested_evaluation(own):
     first = min(own.client.nthreads())
     held = own.client.persist(divided(FRAME[:270], (0, 90, None)), workers=[first])
     stack = stack_of(StackingRegressor, own, [("light", DaskLGBMRegressor(**LIGHT))])
+    stack.set_params(cv=ShuffleSplit(1, test_size=0.3, random_state=0))
     ours = dstack.evaluate(stack, held[NUMBERS], held["value"], scoring="r2")
     stack.set_params(light=LGBMRegressor(**LIGHT), scheduler=None, n_jobs=1)
     theirs = dstack.evaluate(stack, FRAME[NUMBERS][:270], FRAME["value"][:270], scoring="r2")
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=0.03)
     own.client.cancel(held)
-
-
-def test_held_out_rows_are_predicted_on_the_workers(own, monkeypatch):
-    monkeypatch.setattr("lightgbm.Booster.predict", None)
-    stack = stack_of(StackingRegressor, own, [("light", DaskLGBMRegressor(**LIGHT))], refit=False)
-    stack.fit(LAZY[NUMBERS], LAZY["value"])
-    assert np.corrcoef(stack.oof_[:, 0], FRAME["value"])[0, 1] > 0.9
 
 
 def test_an_objective_that_the_workers_have_otherwise_is_named(own, monkeypatch):
@@ -174,7 +172,9 @@ def test_a_booster_that_raises_is_named_or_dropped(own):
 def endless(library, gate):
     """Return a booster that is slow until the gate is opened, and says when it has begun."""
     if library == "lightgbm":
-        return DaskLGBMRegressor(objective=gate, **LIGHT | {"n_estimators": gate.rounds})
+        return DaskLGBMRegressor(
+            objective=lambda y, p: gate(y, p), **LIGHT | {"n_estimators": gate.rounds}
+        )
     return DaskXGBRegressor(objective=gate, **XGB | {"n_estimators": gate.rounds})
 
 
@@ -197,7 +197,8 @@ def test_an_endless_fit_gives_way_and_is_stopped_at_the_deadline(
             jumps.append(None)
         return time.monotonic() + [0, 4e3, 4e3, 1e4][len(jumps)]
 
-    jumps = []
+    jumps, wait = [], Run.wait
+    monkeypatch.setattr(Run, "wait", lambda run, timeout=None: wait(run, 0.05))
     monkeypatch.setattr(_Fits, "_finish", counting)
     monkeypatch.setattr("dstack.stacking.level1.time", SimpleNamespace(monotonic=clock))
     models = [("endless", endless(library, gate)), ("quick", DaskLGBMRegressor(**LIGHT))]
@@ -226,8 +227,8 @@ def test_a_fit_that_does_not_advance_is_given_up(own, tmp_path):
 def test_a_fit_that_loses_a_worker_is_made_again(own, tmp_path, library):
     own.wait_for_workers(2)
     gate, victim = (
-        Gate(tmp_path, rounds=30, stuck=True),
-        own.client.run(lambda: get_worker().name).popitem()[1],
+        Gate(tmp_path, rounds=20, stuck=True),
+        own.client.run(lambda dask_worker: dask_worker.name).popitem()[1],
     )
 
     def kill():

@@ -33,6 +33,7 @@ def test_fits_on_a_cluster():
         (GridSearchCV(BOOSTER, {}), None, "can only be a base model"),
         (Ridge(), BOOSTER, "In the final estimator, use LGBMRegressor"),
         (DaskLGBMRegressor(client=object()), None, "Leave client= unset"),
+        (DaskLGBMRegressor(class_weight={0: 2}), None, "cannot be cloned.*Use sample_weight"),
     ],
 )
 def test_a_booster_that_cannot_be_driven_is_refused(rows, model, final, message):

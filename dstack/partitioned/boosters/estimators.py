@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
 from dstack.models.parts import parts
@@ -75,6 +76,14 @@ def _check_placement(label: str, estimator: Any, *, allowed: bool) -> None:
                 f"Leave client= unset on the {name} of {label}: a Client cannot be copied. The "
                 "stack uses its own scheduler=, or the active Client."
             )
+        try:
+            clone(part)
+        except RuntimeError as error:
+            raise ValueError(
+                f"The {name} of {label} cannot be cloned, as happens when one of its parameters is "
+                "a dict or an object. Use sample_weight or 'balanced' for class_weight, a number "
+                "for random_state, and a function for objective."
+            ) from error
         for step in leading_steps(estimator):
             if not hasattr(step, "transform"):
                 raise ValueError(

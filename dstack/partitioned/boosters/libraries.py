@@ -18,6 +18,10 @@ from dstack.partitioned.layout import FoldId
 from dstack.partitioned.piecewise import STEP_SAMPLE_ROWS, Reading, leading_steps
 from dstack.plan.fit import route_of
 
+# LightGBM says the first of every fit, whether or not n_jobs was set. Dask says the second of our
+# annotations, which are meant for the library's own tasks and not for the DataFrame's.
+_NOT_THE_USERS = ("Parameter n_jobs will be ignored.", "Dask annotations")
+
 
 def reading_of(estimator: Any) -> Reading:
     """Return the sample, if any, that the steps before a booster are fitted on."""
@@ -57,9 +61,13 @@ def fit_booster(
     `counts` are the rows of each class. `callback` is called on each worker after every round,
     and ends the fit by returning True.
     """
-    return (_fit_lightgbm if is_lightgbm(booster) else _fit_xgboost)(
-        booster, data, counts, callback
-    )
+    fit = _fit_lightgbm if is_lightgbm(booster) else _fit_xgboost
+    with collecting() as notices:
+        local = fit(booster, data, counts, callback)
+    for category, message in notices:
+        if not message.startswith(_NOT_THE_USERS):
+            warn(message, category)
+    return local
 
 
 def _fit_lightgbm(booster: Any, data: dict[str, Any], counts: Any, callback: Any) -> Any:
@@ -68,12 +76,7 @@ def _fit_lightgbm(booster: Any, data: dict[str, Any], counts: Any, callback: Any
         # Each worker would balance the classes by its own rows, padding included.
         booster.set_params(class_weight=dict(enumerate(counts.sum() / (len(counts) * counts))))
     callbacks = [*(data.get("callbacks") or ()), _LightGBMCallback(callback)]
-    with collecting() as notices:
-        local = booster.fit(**data | {"callbacks": callbacks}).to_local()
-    for category, message in notices:
-        # LightGBM says this of every fit, whether or not n_jobs was set.
-        if message != "Parameter n_jobs will be ignored.":
-            warn(message, category)
+    local = booster.fit(**data | {"callbacks": callbacks}).to_local()
     return local.set_params(class_weight=class_weight, num_threads=None)
 
 
