@@ -7,6 +7,7 @@ is tested with no process and no clock.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -96,6 +97,8 @@ class Policy:
         self._unfinished: dict[str, list[Pair]] = {}
         self._n_failures = 0
         self._postponed: set[str] = set()
+        fits = Counter(model.name for model, _ in self.pairs) if deadline is not None else {}
+        self._with_one_fit = {name for name, count in fits.items() if count == 1}
 
     @property
     def pairs(self) -> list[Pair]:
@@ -192,17 +195,21 @@ class Policy:
     ) -> tuple[list[str], float]:
         """Return the jobs that keep other models from their share of the time, and when to look.
 
-        A model has several fits. One that takes half of an equal share of the workers' time shows
-        that the model needs more than its share, so it waits until the others have had theirs.
+        A fit that takes an equal share of the workers' time, or half of one if the model has more
+        fits, shows that the model needs more than its share. It waits until the others have had
+        theirs. Shares shrink with the time that is lost in restarting workers.
         """
-        if self._deadline == math.inf or self._began is None:
+        if self._deadline == math.inf or (began := self._began) is None:
             return [], self._deadline
-        patience = (self._deadline - self._began) / len(self.models) / 2
-        ends = {
-            key: job.since + patience * (1 if job.exclusive else slots)
-            for key, job in running.items()
-            if not job.models <= self._postponed
-        }
+        unserved = max(1, len(self._unfinished.keys() - self._postponed))
+
+        def end_of(job: Running) -> float:
+            share = min(
+                (self._deadline - began) / len(self.models), (self._deadline - job.since) / unserved
+            )
+            return job.since + share * slots / (1 if job.models <= self._with_one_fit else 2)
+
+        ends = {key: end_of(job) for key, job in running.items() if job.models - self._postponed}
         served = self._postponed.union(*(job.models for job in running.values()))
         others_wait = any(
             name not in served and not _all_done(pairs, results)

@@ -93,6 +93,19 @@ def test_a_job_gives_way_after_half_its_models_share_but_only_to_a_model_that_wa
     assert policy.decide(results, 9, running, 2)[1:] == ([], 12)
 
 
+def test_a_model_with_one_fit_has_its_whole_share_and_shares_shrink_with_lost_time():
+    bagged = Model("bagged", Ridge(), "predict", out_of_bag=True)
+    policy, results = Policy([bagged, *MODELS.values()], [TRAINING], deadline=100), Results()
+    policy.decide(results, 0, {}, 1)
+
+    def next_time(name, since):
+        return policy.decide(
+            results, since, {"job": Running(frozenset([name]), since)}, 1
+        ).next_time
+
+    assert [next_time("bagged", 0), next_time("a", 0), next_time("a", 50)] == [20, 10, 55]
+
+
 def test_a_race_needs_one_round_at_a_time_and_lets_spare_workers_run_ahead():
     policy, results = policy_of(race=True), Results()
     first = wanted(policy, results)
