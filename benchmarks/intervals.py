@@ -1,6 +1,6 @@
 """Coverage and width of `predict_interval` at 0.9 on test rows, beside MAPIE's CV+.
 
-MAPIE wraps the same stack and refits it on five folds, so it is run on each task's first split.
+MAPIE wraps the same stack and refits it on five folds, so it is run on one split of two tasks.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from benchmarks.tasks import CONFIRMATION, DRIFT_CONFIRMATION, DRIFT_TUNING, TUN
 
 LEVEL = 0.9
 EXCHANGEABLE = ("diamonds", "computers", "cps", "deliveries", "hotels")  # 4,000 test rows each
+BESIDE_MAPIE = ("diamonds", "deliveries")
 _ALL = {**TUNING, **CONFIRMATION, **DRIFT_TUNING, **DRIFT_CONFIRMATION}
 TASKS = {
     name: _ALL[name] for name in (*EXCHANGEABLE, "concrete", "later computers", "later hotels")
@@ -42,7 +43,7 @@ def measure(run: Run) -> list[dict[str, Any]]:
         order = np.random.default_rng(run.seed).permutation(len(trial.y))
         mixed = run.stack("auto", cv=5).fit(trial.X[order], trial.y[order])
         rows.append({"task": run.name, "who": "dstack, groups ignored", **ours(mixed)})
-    if run.name in EXCHANGEABLE and run.seed == FIRST_SEED:
+    if run.name in BESIDE_MAPIE and run.seed == FIRST_SEED:
         stack = run.stack("auto", cv=5, memory=None)
         mapie = CrossConformalRegressor(stack, LEVEL, cv=5, random_state=run.seed)
         predicted, ends = mapie.fit_conformalize(trial.X, trial.y).predict_interval(trial.X_test)

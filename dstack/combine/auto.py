@@ -55,6 +55,7 @@ class _Auto(Combiner):
     # Combiners that were pickled before these existed find them here.
     choice: str | None = None
     drifts_ = False
+    losses_: dict[str, float]
 
     def __init__(
         self,

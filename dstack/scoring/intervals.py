@@ -60,7 +60,7 @@ class Intervals:
             raise ValueError(
                 f"confidence_level must be a number between 0 and 1, such as 0.9; got {level!r}."
             )
-        if level > (most := self.n_rows / (self.n_rows + 1)):
+        if float(level) > (most := self.n_rows / (self.n_rows + 1)):
             raise ValueError(
                 f"confidence_level={level} needs more held-out rows: the {self.n_rows} of this "
                 f"stack give at most {np.floor(most * 1e6) / 1e6:g}."

@@ -75,7 +75,7 @@ class Shipping(Inspection):
 
     def _slimmed(self) -> Self:
         twin, used = copy.copy(self), self._used
-        state, kept = vars(twin), [self._model_names.index(name) for name in used]
+        state, kept = twin.__dict__, [self._model_names.index(name) for name in used]
         for name in _AS_LONG_AS_THE_DATA:
             state.pop(name, None)
         for name in ("estimators_", "stack_method_", "_model_names", "_n_feature_outs"):
