@@ -18,7 +18,6 @@ import pytest
 import sklearn
 from distributed import Client
 from numpy.testing import assert_allclose
-from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import make_regression
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_validate
@@ -31,6 +30,7 @@ from dstack.engine.job import Done, Failed, Job, Plan, Settings
 from dstack.engine.local import process
 from dstack.engine.run import run
 from tests.cluster_support import is_alive, wait_until
+from tests.engine.models import HoldsALock, Reports
 from tests.engine.support import mapping_of, meet
 
 X = np.random.default_rng(0).normal(size=(40, 3))
@@ -53,6 +53,7 @@ def test_jobs_run_side_by_side_where_the_scheduler_says(tmp_path, scheduler, her
     assert (found.count(os.getpid()), len(set(found))) == (here, pids)
 
 
+@pytest.mark.slow
 def test_on_many_cores_every_slot_gets_a_process_and_the_next_run_reuses_them(tmp_path):
     def pids(folder, scheduler):
         folder.mkdir()
@@ -115,23 +116,6 @@ def test_closing_the_stream_after_a_failure_starts_nothing_more(tmp_path, schedu
     assert len(list(tmp_path.glob("[0-9]"))) <= 2
 
 
-class Reports(RegressorMixin, BaseEstimator):
-    """Notes the surroundings of its fit."""
-
-    def __init__(self, n_jobs=None):
-        self.n_jobs = n_jobs
-
-    def fit(self, X, y):
-        native = {pool["num_threads"] for pool in threadpool_info()}
-        self.threads_ = {self.n_jobs, joblib.effective_n_jobs(None), *native}
-        self.place_ = os.getpid(), threading.get_ident()
-        self.working_memory_ = sklearn.get_config()["working_memory"]
-        return self
-
-    def predict(self, X):
-        return X[:, 0]
-
-
 @LOCAL
 @pytest.mark.parametrize("own", [None, -1, 8])
 def test_with_many_jobs_a_model_gets_one_thread_and_keeps_its_parameter(scheduler, own):
@@ -159,6 +143,7 @@ def test_one_job_runs_in_the_calling_thread_with_no_limit(n_jobs):
     assert thread_limits.current() is None
 
 
+@pytest.mark.slow
 def test_inside_a_joblib_worker_a_stack_starts_no_processes_and_keeps_to_its_share():
     stack = StackingRegressor([("a", Reports(-1))], cv=2)
     found = cross_validate(stack, X, y, cv=2, n_jobs=-1, return_estimator=True)["estimator"]
@@ -173,6 +158,7 @@ def test_scikit_learns_configuration_travels_with_the_job(where):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
 def test_liblinears_global_generator_does_not_make_threads_differ():
     X, y = make_regression(2000, 50, noise=10, random_state=0)
     models = [("svm", LinearSVR(max_iter=100, C=100, random_state=0))]
@@ -181,12 +167,6 @@ def test_liblinears_global_generator_does_not_make_threads_differ():
         for n, s in ((1, None), (2, "threads"))
     )
     assert_allclose(threads.oof_, alone.oof_)
-
-
-class HoldsALock(Ridge):
-    def fit(self, X, y):
-        self.lock_ = threading.Lock()
-        return super().fit(X, y)
 
 
 def test_by_default_what_cannot_be_pickled_runs_in_the_calling_process(tmp_path):
@@ -201,6 +181,7 @@ def test_by_default_what_cannot_be_pickled_runs_in_the_calling_process(tmp_path)
         StackingRegressor([("a", HoldsALock())], scheduler="processes", n_jobs=2).fit(X, y)
 
 
+@pytest.mark.slow
 def test_a_reused_process_never_runs_an_old_version_of_a_module(tmp_path, monkeypatch):
     source = (
         "from sklearn.linear_model import Ridge\n"

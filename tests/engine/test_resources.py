@@ -1,14 +1,12 @@
 """Jobs hold the resources that they name. The cards here are only names: no GPU is used."""
 
 import os
-from contextlib import suppress
 from itertools import pairwise
 
 import dask.array as da
 import psutil
 import pytest
 from dask.diagnostics import Profiler
-from distributed import get_worker
 from sklearn.linear_model import SGDRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -17,8 +15,9 @@ from dstack import Blockwise, Incremental, StackingRegressor, Subsample
 from dstack.engine.job import Settings, Started
 from dstack.engine.run import start
 from tests.cluster_support import Cluster, wait_until
+from tests.engine.models import OnACard
 from tests.engine.support import ended, follow, gated_job, plan, starts
-from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
+from tests.faulty_models import X, assert_undisturbed, begun, fit_in_background, hold, y
 
 GPU = {"GPU": 1}
 
@@ -42,16 +41,6 @@ def assert_take_turns_beside_a_cpu_job(settings, gate):
 def test_jobs_that_cannot_have_cards_of_their_own_take_turns(cards, gate, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", cards)
     assert_take_turns_beside_a_cpu_job(Settings("threads", 3), gate)
-
-
-class OnACard(Faulty):
-    """Notes the cards that it may use, and what is left of its worker's."""
-
-    def fit(self, X, y):
-        self.cards_ = os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        with suppress(ValueError):
-            self.left_ = get_worker().state.available_resources.get("GPU")
-        return super().fit(X, y)
 
 
 def stack_of(folder=None, **options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import io
@@ -101,9 +102,14 @@ def _is_patch(module: str, one: str | None, other: str | None) -> bool:
     return module in _STABLE and str(one).split(".")[:2] == str(other).split(".")[:2]
 
 
-def _describe(module: str, theirs: str | None) -> str:
+@functools.cache
+def _package_names() -> Mapping[str, list[str]]:
+    """Return what to install for each module. Reading that takes up to a second."""
     # An editable install does not list its modules, and "dstack" is another project's name.
-    names = {**importlib.metadata.packages_distributions(), "dstack": ["dask-stacking"]}
-    name = names.get(module, [module])[0]
+    return {**importlib.metadata.packages_distributions(), "dstack": ["dask-stacking"]}
+
+
+def _describe(module: str, theirs: str | None) -> str:
+    name = _package_names().get(module, [module])[0]
     state = f"lacks {name}" if theirs is None else f"has {name} {theirs or 'with no version'}"
     return f"{state}; this client has {version(module.partition('.')[0]) or 'it'}"
