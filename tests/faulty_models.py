@@ -27,7 +27,8 @@ class Faulty(RegressorMixin, BaseEstimator):
 
     def fit(self, X, y):
         if self.folder is not None:
-            (Path(self.folder) / f"began-{os.getpid()}-{uuid.uuid4().hex}").touch()
+            trace = Path(self.folder) / f"began-{os.getpid()}-{uuid.uuid4().hex}"
+            trace.write_text(str(np.sum(y)))
             while (Path(self.folder) / "hold").exists():
                 time.sleep(0.01)
         time.sleep(self.seconds)

@@ -36,6 +36,8 @@ from dstack import (
 )
 from dstack.engine.capacity import Capacity
 from dstack.partitioned.build import plan_partitioned
+from tests.clock import LIMIT, skip_waits
+from tests.faulty_models import Faulty, hold
 from tests.partitioned.support import NUMBERS, AliveCounter, Recall, divided, most_reads, table
 
 FRAME = table()
@@ -281,12 +283,17 @@ def test_a_failing_model_raises_with_its_name_or_is_dropped(wrap):
     assert sum(map(len, stack.estimators_[0].estimator_.batches_)) == 360
 
 
-@pytest.mark.parametrize("slow", [Blockwise(Recall(seconds=1)), Subsample(Recall(seconds=4), 50)])
-def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(slow):
-    models = [("slow", slow), ("fast", Incremental(Recall()))]
-    with pytest.warns(UserWarning, match="'slow' is left out"):
-        stack = regressor(models, scheduler="threads", n_jobs=2, time_limit=3)
-        stack.fit(divided(FRAME, range(0, 361, 45)), FRAME["value"])
+@pytest.mark.parametrize("wrap", [Blockwise, lambda model: Subsample(model, 50)])
+def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(wrap, tmp_path, monkeypatch):
+    gate = hold(tmp_path)
+    skip_waits(monkeypatch, lambda key: "slow" in key)
+    models = [("slow", wrap(Faulty(folder=tmp_path))), ("fast", Incremental(Recall()))]
+    stack = regressor(models, scheduler="threads", n_jobs=2, time_limit=LIMIT)
+    try:
+        with pytest.warns(UserWarning, match="'slow' is left out"):
+            stack.fit(divided(FRAME, range(0, 361, 45)), FRAME["value"])
+    finally:
+        gate.unlink()
     assert isinstance(stack.errors_["slow"], TimeoutError)
     assert [fit.model for fit in stack.fits_] == ["fast"] * 4
 

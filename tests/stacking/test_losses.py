@@ -26,7 +26,9 @@ def test_models_that_raise_or_predict_nan_are_dropped_and_not_retried(where, tmp
     assert isinstance(stack.errors_["raises"], ZeroDivisionError)
     assert "NaN" in str(stack.errors_["nan"])
     assert stack.named_estimators_["raises"] == "drop"
-    assert len(begun(tmp_path)) <= 2
+    # Other folds may have begun before the failure was known, but none twice.
+    folds = list(filter(None, (trace.read_text() for trace in tmp_path.glob("began-*"))))
+    assert 1 <= len(folds) == len(set(folds)) <= (1 if where == {"n_jobs": 1} else 6)
     assert_undisturbed(pickle.loads(pickle.dumps(stack)), dropped=["raises", "nan"])
 
 

@@ -55,8 +55,8 @@ class ClusterRun(Run):
         self._needed_remotely: set[str] = set()
         self._uploads: dict[str, Inputs] = {}
         self._unsent: list[Inputs] = []
-        self._ran_safely: set[str] = set()
-        """The crash scopes of which a job has ended."""
+        self._is_safe: dict[str, bool] = {}
+        """By crash scope: False once a job has failed in a child, else True once one has ended."""
         self._suspects: dict[str, str] = {}
         """The crash scope of each open job that has lost a worker."""
         self._losses: Counter[str] = Counter()
@@ -212,7 +212,7 @@ class ClusterRun(Run):
         needs = [self._remote_values.get(k) or self._uploads[k].future(k) for k in job.needs]
         in_child = (
             self._settings.deadline is not None
-            or (self._settings.isolate and _crash_scope(job) not in self._ran_safely)
+            or not self._is_safe.get(_crash_scope(job), not self._settings.isolate)
             or _crash_scope(job) in self._suspects.values()
         )
         threads = max(1, min(share, worker.free))
@@ -246,7 +246,10 @@ class ClusterRun(Run):
             else:
                 running.end()
             running.worker.has_inputs = True
-            self._ran_safely.add(_crash_scope(job))
+            if running.in_child and isinstance(outcome, Failed):
+                # The next job is started before the caller hears of this failure.
+                self._is_safe[_crash_scope(job)] = False
+            self._is_safe.setdefault(_crash_scope(job), True)
             if wanted:
                 self._suspects.pop(job.key, None)
                 self._settle(outcome)
