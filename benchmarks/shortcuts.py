@@ -22,7 +22,7 @@ from dstack.stacking.race import Race
 
 SEED = 100
 LISTS = {"sixteen": (recorded.sixteen, 3.5), "five": (recorded.five, 2)}
-_TRIAL_TASKS, _OUT_OF_THE_RACE = 2, 1.2
+_TRIAL_TASKS, _OUT_OF_THE_RACE = 1, 1.2
 
 
 def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> Run:
@@ -51,7 +51,7 @@ def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> 
 
 
 def against_peers(models_name: str, options: Any) -> list[Target]:
-    """Print a row for each task. A peer that is well behind on the first tasks stops there."""
+    """Print a row for each task. A peer that is well behind on the first task stops there."""
     names, rows = (
         (recorded.CONFIRMATION[:3], 300) if options.quick else (recorded.CONFIRMATION, 2000)
     )

@@ -35,7 +35,8 @@ class Split:
         """The split's part of a job's key."""
         if self.fold is None:
             return "refit"
-        return "fold-" + "-".join(map(str, np.atleast_1d(self.fold)))
+        folds = self.fold if isinstance(self.fold, tuple) else (self.fold,)
+        return "fold-" + "-".join(map(str, folds))
 
 
 def has_folds(cv: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -51,10 +52,11 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
             " the cache. Fit it with memory=None to see one."
         )
     rows, labels = _rows(fits)
-    if ax is None:
-        size = (9, min(1.8 + 0.3 * len(rows), 10))
-        _, ax = plt.subplots(figsize=size, layout="constrained")
     colors = _colors(list(dict.fromkeys(fit.model for fit in fits)))
+    keys = {} if len(colors) > _MOST_IN_LEGEND else colors
+    if ax is None:
+        size = (9, max(min(1.8 + 0.3 * len(rows), 10), 0.23 * (len(keys) + 4)))
+        _, ax = plt.subplots(figsize=size, layout="constrained")
     retired = {name for name in stack.shortcuts_ if stack.named_estimators_[name] == "drop"}
     origin = min(fit.started for fit in fits)
     for place, row in enumerate(rows):
@@ -71,16 +73,18 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     ticks = list(labels)[:: -(-len(labels) // _MOST_LABELS)]
     ax.set_yticks(ticks, [labels[tick] for tick in ticks], parse_math=False)
     ax.set(xlabel="seconds since the first fit began", ylim=(len(rows) - 0.5, -0.5), xlim=(0, None))
-    keys = {} if len(colors) > _MOST_IN_LEGEND else colors
-    entries: list[tuple[str, Any]]
-    entries = [(n + " (retired)" * (n in retired), Patch(color=c)) for n, c in keys.items()]
+    entries: list[tuple[str, Any]] = [
+        (name, Line2D([], [], color=color, linewidth=3) if name in retired else Patch(color=color))
+        for name, color in keys.items()
+    ]
     if any(fit.fold is None for fit in fits):
         entries.append(("refit", Patch(facecolor="gray", edgecolor="white", hatch="//")))
     if retired:
-        entries.append(("thin: retired by the race", Line2D([], [], color="gray", linewidth=3)))
+        entries.append(("retired", Line2D([], [], color="gray", linewidth=3)))
     handles = [patch for _, patch in entries]
     outside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-    add_legend(ax, handles, (name for name, _ in entries), ncols=1 + len(entries) // 9, **outside)
+    columns = math.ceil(0.22 * len(entries) / ax.figure.bbox.height * ax.figure.dpi)
+    add_legend(ax, handles, (name for name, _ in entries), ncols=columns, **outside)
     return ax
 
 

@@ -22,12 +22,9 @@ from dstack.stacking.prepare import Problem
 from dstack.stacking.progress import Progress
 from dstack.stacking.results import Results
 
-# A cancelled fit that is quicker than this is left to end, as restarting its worker takes longer.
-_RESTART_SECONDS = 1.0
-_PREDICTS_DIFFERENTLY = (
-    "predicts differently in another process than in this one, as code does that depends on the "
-    "order of a set of strings (use sorted()). A saved copy will too"
-)
+# A cancelled fit that will be over sooner than this is left to end. Stopping it costs its worker a
+# new process, which has to import scikit-learn and the boosters again.
+_RESTART_SECONDS = 3.0
 
 
 def fit_level1(
@@ -143,11 +140,17 @@ class _Fits:
     def _cancel(self, pairs: list[Pair]) -> None:
         if not pairs:
             return
-        for quick in (True, False):
-            some = [
-                p for p in pairs if (self._seconds.get(p[0], math.inf) < _RESTART_SECONDS) == quick
-            ]
-            self._run.cancel([self.keys.pop(pair) for pair in some], stop=not quick)
+        now = time.monotonic()
+
+        def seconds_left(pair: Pair) -> float:
+            job = self.running.get(self.keys[pair])
+            return self._seconds.get(pair[0], math.inf) - (now - job.since if job else 0)
+
+        # A fit that is long overdue may never end.
+        soon_over = {pair for pair in pairs if abs(seconds_left(pair)) < _RESTART_SECONDS}
+        for stop in (False, True):
+            keys = [self.keys.pop(pair) for pair in pairs if (pair not in soon_over) == stop]
+            self._run.cancel(keys, stop=stop)
         unneeded = [
             key for key, served in self._serves.items() if self.keys.keys().isdisjoint(served)
         ]

@@ -48,7 +48,7 @@ class Standing:
     needed: list[Pair]
     """The fits that the answer depends on, whatever is decided later."""
     ahead: dict[Pair, int] = field(default_factory=dict)
-    """The fits that may be needed, and in how many rounds. Spare workers can start on them."""
+    """The fits that may be needed. Spare workers start on those with the lowest number."""
     retired: dict[Model, Retired] = field(default_factory=dict)
 
 
@@ -96,6 +96,7 @@ class Policy:
         self._awaited: list[list[Pair]] = [[]]
         self._unfinished: dict[str, list[Pair]] = {}
         self._n_failures = 0
+        self._look_again_at = math.inf
         self._postponed: set[str] = set()
         fits = Counter(model.name for model, _ in self.pairs) if deadline is not None else {}
         self._with_one_fit = {name for name, count in fits.items() if count == 1}
@@ -127,12 +128,17 @@ class Policy:
         for pair in wanted:
             self._unfinished.setdefault(pair[0].name, []).append(pair)
         self._n_failures = len(results.failures)
+        # When a round has a fit left for each worker, the race can best say what to run ahead.
+        queued = sum(map(len, self._awaited)) - slots
+        racing = slots > 1 and any(standing.ahead for standing in self.standings.values())
+        self._look_again_at = len(results.done) + queued if racing and queued > 0 else math.inf
         return Decision(wanted, overdue, next_time)
 
     def _has_news(self, results: Results) -> bool:
-        """Whether a fit has failed, or a stack has all the results that it was waiting for."""
+        """Whether a fit has failed, or a stack has all or nearly all that it was waiting for."""
         ended = [_all_done(pairs, results) for pairs in self._awaited]
-        return any(ended) or len(results.failures) > self._n_failures
+        nearly = len(results.done) >= self._look_again_at
+        return any(ended) or nearly or len(results.failures) > self._n_failures
 
     def _update(self, results: Results, without: Collection[Model] = ()) -> None:
         """Work the standings out. A dropped model leaves them as if it had never been there."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dstack.engine.threads import limit_blas, worker_threads
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training, is_time_ordered
@@ -20,6 +21,7 @@ from dstack.stacking.results import Results, pairs_of
 from dstack.stacking.usefulness import choose_rows, round_tolerance, useful_models
 
 _MOST_ROUNDS = 5
+_QUICK_SECONDS = 0.05  # Quicker fits are run ahead in less time than it takes to choose among them.
 
 Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
 """Fits a combiner on some models; returns their weights, or nothing if it has none per model."""
@@ -32,6 +34,7 @@ class Race:
         """`weights` is None where level 2 is not a named combiner."""
         self._target, self._loss, self._weights = target, loss, weights
         self._verdicts: dict[Any, list[Model]] = {}
+        self._likely: dict[Training, set[Model]] = {}
 
     def __call__(self, training: Training, models: Sequence[Model], results: Results) -> Standing:
         """Return the standing at the first round whose results are not all there."""
@@ -50,21 +53,53 @@ class Race:
             pairs = _pairs(alive, training, folds)
             needed += pairs
             if not all(pair in results.done for pair in pairs):
-                later = [_pairs(alive, training, each) for each in rounds[number + 1 :]]
-                later.append([pair for m in alive for pair in pairs_of(m, training)])
-                ahead = {p: i for i, pairs in reversed(list(enumerate(later, 1))) for p in pairs}
+                ahead = self._ahead(training, alive, rounds, number, results)
                 return Standing(alive, needed, ahead, retired)
             run += folds
-            if share_left := 1 - len(run) / (len(training.folds) + training.refit):
-                tolerance = round_tolerance(share_left, sum(len(training.folds[i][1]) for i in run))
-                # An out-of-bag forest has done all its work in the first round.
-                free = [model.out_of_bag for model in alive]
-                useful = self.useful(training, alive, run, results, tolerance, free)
-                alive = keep(useful, f"retired after {len(run)} of {len(training.folds)} folds")
+            reason = f"retired after {len(run)} of {len(training.folds)} folds"
+            alive = keep(self._survivors(training, alive, run, results), reason)
         while weighted := self._weighted(training, alive):
             alive = keep(weighted, "retired with no weight")
         needed += [pair for model in alive for pair in pairs_of(model, training)]
         return Standing(alive, list(dict.fromkeys(needed)), {}, retired)
+
+    def _survivors(
+        self, training: Training, models: list[Model], run: tuple[int, ...], results: Results
+    ) -> list[Model]:
+        """Return the models that go on after the folds in `run`."""
+        if not (share_left := 1 - len(run) / (len(training.folds) + training.refit)):
+            return models
+        tolerance = round_tolerance(share_left, sum(len(training.folds[i][1]) for i in run))
+        # An out-of-bag forest has done all its work in the first round.
+        free = [model.out_of_bag for model in models]
+        return self.useful(training, models, run, results, tolerance, free)
+
+    def _ahead(
+        self,
+        training: Training,
+        models: list[Model],
+        rounds: list[tuple[int, ...]],
+        number: int,
+        results: Results,
+    ) -> dict[Pair, int]:
+        """Rank the fits of the rounds after `number`, the likeliest to be needed first.
+
+        Most models go after the first round. So once half have run it, a verdict among those says
+        which to run ahead. That depends on timing, and so it decides nothing else.
+        """
+        later = [_pairs(models, training, folds) for folds in rounds[number + 1 :]]
+        later.append([pair for model in models for pair in pairs_of(model, training)])
+        ranks = {pair: i for i, pairs in reversed(list(enumerate(later, 1))) for pair in pairs}
+        if number:
+            return ranks
+        first = {model: _pairs([model], training, rounds[0]) for model in models}
+        done = [model for model in models if all(pair in results.done for pair in first[model])]
+        seconds = sum(results.done[pair].seconds for model in done for pair in first[model])
+        worth_it = 2 * len(done) >= len(models) and seconds > _QUICK_SECONDS * len(done)
+        if worth_it and training not in self._likely:
+            self._likely[training] = set(self._survivors(training, done, rounds[0], results))
+        likely = self._likely.get(training, set(models))
+        return {pair: rank + len(rounds) * (pair[0] not in likely) for pair, rank in ranks.items()}
 
     def useful(
         self,
@@ -95,18 +130,20 @@ class Race:
                 )
                 for model in models
             ]
-            keep = useful_models(
-                columns,
-                [model.kind for model in models],
-                y[chosen],
-                classes,
-                weight,
-                self._units(training, rows[chosen]),
-                self._loss,
-                free=free,
-                pooled=self._weights is not None,
-                tolerance=tolerance,
-            )
+            # The matrices are small, and NumPy's and SciPy's threads would wait for each other.
+            with limit_blas(None if worker_threads() else 1):
+                keep = useful_models(
+                    columns,
+                    [model.kind for model in models],
+                    y[chosen],
+                    classes,
+                    weight,
+                    self._units(training, rows[chosen]),
+                    self._loss,
+                    free=free,
+                    pooled=self._weights is not None,
+                    tolerance=tolerance,
+                )
             self._verdicts[key] = [model for model, kept in zip(models, keep, strict=True) if kept]
         return self._verdicts.get(key, models)
 

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
-from scipy.special import logsumexp
 
 from dstack.data.labels import Classes
 from dstack.models.columns import Kind
@@ -29,8 +28,8 @@ LEAST_ROWS = 40
 LEAST_OF_A_CLASS = 10
 """With fewer rows, groups or rows of the second commonest class, no model is retired."""
 
-_MOST_ROWS, _FEWEST_ROWS = 40_000, 1_500
-_MOST_PRODUCTS = 2e8  # rows x classes x models x models: what one Newton step multiplies
+_MOST_ROWS, _FEWEST_ROWS = 20_000, 1_500
+_MOST_PRODUCTS = 1e8  # rows x classes x models x models: what one Newton step multiplies
 _STEPS = 6
 _MOST_NEGATIVE, _STANDARD_ERRORS = 3, 3.0
 _FLOOR = 1e-4
@@ -102,7 +101,7 @@ def useful_models(
     ]
     if len(known) < 2:
         return keep
-    F = np.stack([views[i] for i in known], axis=2, dtype=float)
+    F = np.ascontiguousarray(np.array([views[i] for i in known], dtype=float).T)
     share = weight / weight.sum()
     value, gradients, hessian, best = (
         _log_loss(F, y, share) if single else _error(F, y.reshape(len(y), -1), share, loss)
@@ -149,69 +148,66 @@ Quadratic = tuple[float, np.ndarray, np.ndarray, np.ndarray]
 
 
 def _log_loss(F: np.ndarray, y: np.ndarray, share: np.ndarray) -> Quadratic:
-    """Fit softmax(F @ weights + biases) by Newton's method. F is rows x classes x models."""
-    n, k, m = F.shape
-    F -= F.mean(axis=1, keepdims=True)
-    F /= np.maximum(np.sqrt(np.einsum("n,nkm,nkm->m", share, F, F)), 1e-12)
-    rows, truth = np.arange(n), np.eye(k)[y]
-    if k == 2:
-        difference = F[:, 1] - F[:, 0]
+    """Fit softmax(F @ weights + biases) by Newton's method. F is classes x rows x models."""
+    k, n, m = F.shape
+    F -= F.mean(axis=0)
+    F /= np.maximum(np.sqrt((share @ F**2).sum(axis=0)), 1e-12)
+    truth = np.arange(k)[:, None] == y
 
     def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
-        margins = F @ point[:m] + point[m:]
-        margins -= logsumexp(margins, axis=1, keepdims=True)
-        return float(-share @ margins[rows, y]), np.exp(margins)
+        margins = F @ point[:m] + point[m:, None]
+        margins -= margins.max(axis=0)
+        total = (p := np.exp(margins)).sum(axis=0)
+        return float(share @ (np.log(total) - margins[y, np.arange(n)])), p / total
 
-    point = np.r_[np.zeros(m), np.log(np.maximum(share @ truth, 1e-6))]
+    point = np.r_[np.zeros(m), np.log(np.maximum(truth @ share, 1e-6))]
     value, p = evaluate(point)
     for step in range(_STEPS + 1):
-        mass = p * share[:, None]
+        mass, errors = p * share, (p - truth) * share
         if k == 2:  # One product in place of three, for the commonest case.
-            scaled = difference * np.sqrt(mass[:, :1] * p[:, 1:])
-            by_models = scaled.T @ scaled
-            across = np.outer([-1, 1], (mass[:, 0] * p[:, 1]) @ difference)
+            spread = mass[0] * p[1]
+            scaled = F[1] * (2 * np.sqrt(spread))[:, None]
+            across = np.outer([-2, 2], spread @ F[1])
         else:
-            apart = F - np.einsum("nk,nkm->nm", p, F)[:, None]
-            across = np.einsum("nk,nkm->km", mass, apart)
+            apart = F - np.einsum("kn,knm->nm", p, F)
             scaled = (apart * np.sqrt(mass)[:, :, None]).reshape(-1, m)
-            by_models = scaled.T @ scaled
-        by_classes = np.diag(mass.sum(axis=0)) - mass.T @ p + 1e-6 * np.eye(k)
+            across = (mass[:, None] @ apart)[:, 0]
+        by_classes = np.diag(mass.sum(axis=1)) - mass @ p.T + 1e-6 * np.eye(k)
         # The biases are free, so they are solved for, and leave a problem in the weights alone.
         follow = np.linalg.solve(by_classes, across)
-        errors = (p - truth) * share[:, None]
-        gradients = np.einsum("nk,nkm->nm", errors, F) - errors @ follow
-        hessian = _definite(by_models - across.T @ follow)
+        hessian = _definite(scaled.T @ scaled - across.T @ follow)
         if step == _STEPS:
             break
-        change = _least(hessian, hessian @ point[:m] - gradients.sum(axis=0)) - point[:m]
-        change = np.r_[change, -np.linalg.solve(by_classes, errors.sum(axis=0)) - follow @ change]
+        slope = errors.ravel() @ F.reshape(-1, m) - errors.sum(axis=1) @ follow
+        change = _least(hessian, hessian @ point[:m] - slope) - point[:m]
+        change = np.r_[change, -np.linalg.solve(by_classes, errors.sum(axis=1)) - follow @ change]
         trials = ((scale, *evaluate(point + scale * change)) for scale in (1, 0.5, 0.1))
         better = next((trial for trial in trials if trial[1] < value * (1 - 1e-3)), None)
         if better is None:
             break
         scale, value, p = better
         point = point + scale * change
-    return value, gradients, hessian, point[:m]
+    return value, np.einsum("kn,knm->nm", errors, F) - errors.T @ follow, hessian, point[:m]
 
 
 def _error(F: np.ndarray, y: np.ndarray, share: np.ndarray, loss: Loss) -> Quadratic:
-    """Fit F @ weights + biases by least squares. F is rows x targets x models."""
-    n, k, m = F.shape
-    flat: Any = as_least_squares(loss, F.reshape(-1, m), y.ravel() * 1.0, share.repeat(k))
-    F, y, mass = flat[0].reshape(n, k, m), flat[1].reshape(n, k), flat[2].reshape(n, k)
-    within = mass / mass.sum(axis=0)
-    F = F - np.einsum("nk,nkm->km", within, F)
-    y = y - (within * y).sum(axis=0)
+    """Fit F @ weights + biases by least squares. F is targets x rows x models."""
+    k, n, m = F.shape
+    flat: Any = as_least_squares(loss, F.reshape(-1, m), y.T.ravel() * 1.0, np.tile(share, k))
+    F, y, mass = flat[0].reshape(k, n, m), flat[1].reshape(k, n), flat[2].reshape(k, n)
+    within = mass / mass.sum(axis=1, keepdims=True)
+    F = F - within[:, None] @ F
+    y = y - (within * y).sum(axis=1, keepdims=True)
     scaled = (F * np.sqrt(mass)[:, :, None]).reshape(-1, m)
     hessian = scaled.T @ scaled
     # Columns of one size make weights comparable. What rounding leaves of a constant is not scaled.
     sizes = np.sqrt(np.maximum(hessian.diagonal(), 1e-18 * hessian.diagonal().max() + 1e-300))
     F, hessian = F / sizes, _definite(hessian / np.outer(sizes, sizes))
-    best = _least(hessian, np.einsum("nk,nkm->m", mass * y, F))
+    best = _least(hessian, (mass * y).ravel() @ F.reshape(-1, m))
     errors = F @ best - y
     # The quadratic is that of half the squared error, whose rise is also the root's, relatively.
     value = float((mass * errors**2).sum())
-    return value, np.einsum("nk,nkm->nm", mass * errors, F), hessian, best
+    return value, np.einsum("kn,knm->nm", mass * errors, F), hessian, best
 
 
 def _definite(hessian: np.ndarray) -> np.ndarray:
@@ -254,9 +250,13 @@ def _eliminate(
     factor: np.ndarray, targets: np.ndarray, tolerance: float, stays: np.ndarray
 ) -> np.ndarray:
     """Mark the models that are left when as many have gone as the tolerance allows."""
-    solved = [_solve(factor, target) for target in targets]
-    weights, losses = np.array([w for w, _ in solved]), np.array([loss for _, loss in solved])
-    allowed, keep = losses.mean() + tolerance, weights.any(axis=0) | stays
+    weights = np.array([_solve(factor, target)[0] for target in targets])
+    keep = weights.any(axis=0) | stays
+    # The other models are gone for good, so the problem shrinks to the span of these.
+    basis = np.linalg.qr(factor[:, keep])[0]
+    factor, targets = basis.T @ factor, targets @ basis
+    losses = ((weights @ factor.T - targets) ** 2).sum(axis=1) / 2
+    allowed = losses.mean() + tolerance
     # Among equals the last goes first, so that the first of two twins stays.
     importance = np.round(weights.mean(axis=0) / (weights.mean(axis=0).max() or 1), 3)
     for model in np.lexsort((-np.arange(len(keep)), importance)):
@@ -264,9 +264,10 @@ def _eliminate(
             continue
         keep[model] = False
         new_weights, new_losses = weights.copy(), losses.copy()
+        others = factor[:, keep]
         for sample in np.flatnonzero(weights[:, model]):
             new_weights[sample] = 0
-            new_weights[sample, keep], new_losses[sample] = _solve(factor[:, keep], targets[sample])
+            new_weights[sample, keep], new_losses[sample] = _solve(others, targets[sample])
             if new_losses.mean() > allowed:
                 keep[model] = True
                 break

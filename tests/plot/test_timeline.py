@@ -54,4 +54,4 @@ def test_a_retired_models_fits_are_thin_and_named_so():
     stack = test_race.race(test_race.MODELS[:3]).fit(test_race.X, test_race.y)
     ax = plot.timeline(stack)
     assert sorted(round(bar.get_height(), 1) for bar in ax.patches) == [0.3] + [0.8] * 12
-    assert "twin (retired)" in [text.get_text() for text in ax.get_legend().get_texts()]
+    assert "retired" in [text.get_text() for text in ax.get_legend().get_texts()]

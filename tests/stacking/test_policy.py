@@ -115,6 +115,16 @@ def test_a_race_needs_one_round_at_a_time_and_lets_spare_workers_run_ahead():
     assert second[MODELS["a"], FOLDS[1]] == 0
 
 
+def test_near_the_first_rounds_end_spare_workers_turn_to_the_models_that_look_useful():
+    policy, results = policy_of(race=True), Results()
+    wanted(policy, results)
+    finish(results, [(MODELS[name], FOLDS[0]) for name in ("a", "noise")])
+    now = wanted(policy, results)
+    assert now[MODELS["b"], FOLDS[0]] == 0
+    assert 0 > now[MODELS["a"], TRAINING.whole] > now[MODELS["noise"], FOLDS[1]]
+    assert kept(policy) == list(MODELS)
+
+
 def test_the_failure_of_a_fit_that_ran_ahead_is_not_consulted():
     policy, results = policy_of(race=True), Results()
     results.failures[MODELS["noise"], FOLDS[2]] = OSError()

@@ -190,11 +190,12 @@ def test_several_targets_race_and_dask_input_races():
 
 
 def test_rows_count_by_their_weights():
-    rare = np.arange(len(X)) % 5 == 0
-    target = np.where(rare, 3 * X[:, 2], 3 * X[:, 0]) + rng.normal(size=len(X))
-    models = [("common", seeing([0])), ("rare", seeing([2]))]
-    assert kept(race(models).fit(X, target, sample_weight=rare * 1.0)) == ["rare"]
-    assert kept(race(models).fit(X, target, sample_weight=~rare * 1.0)) == ["common"]
+    even = np.arange(len(X)) % 2 == 0
+    target = np.where(even, 3 * X[:, 2], 3 * X[:, 0]) + np.random.default_rng(1).normal(size=len(X))
+    models = [("odd", seeing([0])), ("even", seeing([2]))]
+    assert kept(race(models).fit(X, target)) == ["odd", "even"]
+    assert kept(race(models).fit(X, target, sample_weight=even * 1.0)) == ["even"]
+    assert kept(race(models).fit(X, target, sample_weight=~even * 1.0)) == ["odd"]
 
 
 def test_in_time_order_the_latest_fold_goes_first():
