@@ -5,17 +5,19 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from joblib import cpu_count
 from joblib.parallel import get_active_backend
 
 from dstack.engine.base import Run
-from dstack.engine.job import Done, Failed, Plan, Settings, Started
+from dstack.engine.job import Done, Failed, Notice, Plan, Settings, Started
 from dstack.engine.local.caller import CallerRun
 from dstack.engine.local.pool import PoolRun
 from dstack.engine.threads import worker_threads
+from dstack.engine.warnings import warn
 
 LOCAL_SCHEDULERS = ("threads", "processes")
 ADDRESS_SCHEMES = ("tcp://", "tls://")
@@ -48,6 +50,21 @@ def run(plan: Plan, settings: Settings) -> Generator[Done | Failed, None, None]:
                 kinds = ", ".join(dict.fromkeys(repr(job.cost_class) for job in jobs))
                 raise TimeoutError(f"time_limit came before the jobs of {kinds} had ended.")
             yield from (event for event in live.wait(seconds) if not isinstance(event, Started))
+
+
+def complete(plan: Plan, settings: Settings) -> list[Any]:
+    """Return the gathered jobs' values in the plan's order. Pass on warnings, and any error."""
+    values: dict[str, Any] = {}
+    notices: dict[Notice, None] = {}
+    with closing(run(plan, settings)) as outcomes:
+        for outcome in outcomes:
+            if isinstance(outcome, Failed):
+                raise outcome.error
+            values[outcome.key] = outcome.value
+            notices.update(dict.fromkeys(outcome.notices))
+    for category, message in notices:
+        warn(message, category)
+    return [values[job.key] for job in plan.jobs if job.gather]
 
 
 def runs_on_cluster(settings: Settings) -> bool:

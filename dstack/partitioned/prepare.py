@@ -14,7 +14,7 @@ from dstack.data.labels import check_values, encode_labels
 from dstack.data.partitions import header, is_lazy
 from dstack.data.text_gaps import KEEP, as_pandas_reads, gap_of
 from dstack.engine.job import Settings
-from dstack.engine.run import runs_on_cluster
+from dstack.engine.run import complete, runs_on_cluster
 from dstack.engine.warnings import warn
 from dstack.models.parts import fresh, parts
 from dstack.partitioned.build import plan_partitioned
@@ -23,7 +23,6 @@ from dstack.partitioned.layout import by_rule
 from dstack.partitioned.scan import Scan
 from dstack.partitioned.sources import open_sources
 from dstack.plan.build import placed
-from dstack.plan.complete import complete
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split
 from dstack.plan.probe import AnswersDiffer

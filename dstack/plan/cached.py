@@ -31,8 +31,8 @@ class CachedFits:
         """Return the outcomes of those fits that are stored, and usable in this process."""
         found = {pair: done for pair in pairs if (done := self._get(*pair)) is not None}
         # The process that fitted such a model read its input differently, in the folds too.
-        strangers = {model for (model, _), done in found.items() if not agrees_here(done.value)}
-        return {pair: done for pair, done in found.items() if pair[0] not in strangers}
+        differing = {model for (model, _), done in found.items() if not agrees_here(done.value)}
+        return {pair: done for pair, done in found.items() if pair[0] not in differing}
 
     def store(self, pair: Pair, done: Done) -> None:
         """Keep a finished fit."""

@@ -55,7 +55,7 @@ def model_allows(estimator: Any, method: str) -> bool:
     before = [part for _, part, _ in parts(estimator) if not any(part is each for each in inside)]
     if get_tags(estimator).input_tags.pairwise or not all(map(_is_known, inside)):
         return False
-    return all(_ignores_y(step) for step in before) and not _has_strangers(estimator)
+    return all(_ignores_y(step) for step in before) and not _has_opaque_step(estimator)
 
 
 def _is_known(part: Any) -> bool:
@@ -68,14 +68,14 @@ def _ignores_y(step: Any) -> bool:
     return type(step) is Pipeline or (known and not get_tags(step).target_tags.required)
 
 
-def _has_strangers(value: Any) -> bool:
+def _has_opaque_step(value: Any) -> bool:
     """Whether there is a step that `parts` passes over: a frozen one, or one with no parameters."""
     if isinstance(value, list | tuple):
-        return any(map(_has_strangers, value))
+        return any(map(_has_opaque_step, value))
     if isinstance(value, type) or not hasattr(value, "fit"):
         return False
     own = next(parts(value), None)
-    return own is None or _has_strangers(list(own[2].values()))
+    return own is None or _has_opaque_step(list(own[2].values()))
 
 
 @contextmanager

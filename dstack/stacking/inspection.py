@@ -26,10 +26,10 @@ from dstack.models.metadata import final_route
 from dstack.partitioned.callers_code import respond_checked
 from dstack.plan.folds import held_out
 from dstack.scoring import predictions as precomputed
-from dstack.scoring.contributions import contributions
 from dstack.scoring.leaderboard import (
     by_fold_table,
     checked_target,
+    contributions,
     correlation_table,
     new_rows_table,
 )

@@ -25,6 +25,10 @@ from dstack.stacking.results import Results
 # A cancelled fit that will be over sooner than this is left to end. Stopping it costs its worker a
 # new process, which has to import scikit-learn and the boosters again.
 _RESTART_SECONDS = 3.0
+_PREDICTS_DIFFERENTLY = (
+    "predicts differently in another process than in this one, as code does that depends on the "
+    "order of a set of strings (use sorted()). A saved copy will too"
+)
 
 
 def fit_level1(
@@ -162,7 +166,7 @@ class _Fits:
     def _finish(self, pair: Pair, done: Done) -> None:
         model, split = pair
         if model not in self._in_caller and not agrees_here(done.value):
-            self._bring_home(model, _PREDICTS_DIFFERENTLY, always_warn=True)
+            self._move_to_caller(model, _PREDICTS_DIFFERENTLY, always_warn=True)
             return
         if not split.keep:
             done.value.pop("probe", None)
@@ -178,11 +182,11 @@ class _Fits:
     def _fail(self, pairs: list[Pair], failed: Failed) -> None:
         error = failed.error
         if isinstance(error, AnswersDiffer) and pairs[0][0] not in self._in_caller:
-            self._bring_home(pairs[0][0], _PREDICTS_DIFFERENTLY, always_warn=True)
+            self._move_to_caller(pairs[0][0], _PREDICTS_DIFFERENTLY, always_warn=True)
             return
         if isinstance(error, CodeDiffers):
             for model in {model for model, _ in pairs} - self._in_caller:
-                self._bring_home(
+                self._move_to_caller(
                     model,
                     f"uses {', '.join(map(repr, error.args))}, of which a worker has another "
                     "version or other values than this process. Give the workers the same file and "
@@ -197,7 +201,7 @@ class _Fits:
                 self._results.failures[pair] = _noted(error, pair, f"in the job {failed.key}")
         self._cancel(pairs)
 
-    def _bring_home(self, model: Model, why: str, *, always_warn: bool = False) -> None:
+    def _move_to_caller(self, model: Model, why: str, *, always_warn: bool = False) -> None:
         """Run a model's remaining fits in the calling process, where it means what was intended."""
         settings, code = self._problem.settings, model.own_code
         modules = ", ".join(sorted(code.modules)) if code else ""

@@ -52,7 +52,8 @@ class Standing:
     retired: dict[Model, Retired] = field(default_factory=dict)
 
 
-Referee = Callable[[Training, Sequence[Model], Results], Standing]
+Selector = Callable[[Training, Sequence[Model], Results], Standing]
+"""Says which models stay in a stack, and which fits they need: `keep_all`, or a `Race`."""
 
 
 class Decision(NamedTuple):
@@ -79,7 +80,7 @@ class Policy:
         models: Sequence[Model],
         trainings: Sequence[Training],
         *,
-        referee: Referee = keep_all,
+        selector: Selector = keep_all,
         also: Sequence[Pair] = (),
         deadline: float | None = None,
         drop_failed: bool = False,
@@ -90,7 +91,7 @@ class Policy:
         """Why each model that failed or ran late was dropped."""
         self.standings: dict[Training, Standing] = {}
         self.needed: list[Pair] = []
-        self._referee, self._also, self._drop_failed = referee, also, drop_failed
+        self._selector, self._also, self._drop_failed = selector, also, drop_failed
         self._deadline = math.inf if deadline is None else deadline
         self._began: float | None = None
         self._awaited: list[list[Pair]] = [[]]
@@ -144,7 +145,7 @@ class Policy:
         """Work the standings out. A dropped model leaves them as if it had never been there."""
         while True:
             models = [m for m in self.models if m.name not in self.errors and m not in without]
-            self.standings = {t: self._referee(t, models, results) for t in self.trainings}
+            self.standings = {t: self._selector(t, models, results) for t in self.trainings}
             needed = [pair for pair in self._also if pair[0].name not in self.errors]
             needed += [pair for standing in self.standings.values() for pair in standing.needed]
             self.needed = list(dict.fromkeys(needed))

@@ -28,7 +28,7 @@ Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
 
 
 class Race:
-    """A referee for `Policy`."""
+    """The `Selector` of a `Policy` under shortcuts="race"."""
 
     def __init__(self, target: Target, loss: Loss, weights: Weights | None) -> None:
         """`weights` is None where level 2 is not a named combiner."""

@@ -110,7 +110,7 @@ def train(
     policy = make_policy(
         problem.models,
         trainings,
-        referee=race if "race" in parameters.shortcut_names else keep_all,
+        selector=race if "race" in parameters.shortcut_names else keep_all,
         also=also,
         deadline=problem.settings.deadline,
         drop_failed=parameters.on_error == "drop",

@@ -28,7 +28,7 @@ FOLDS = TRAINING.splits
 
 def policy_of(*names, race=False, **options):
     if race:
-        options["referee"] = Race(Target(y, None), "squared", lambda *_: {})
+        options["selector"] = Race(Target(y, None), "squared", lambda *_: {})
     return Policy([MODELS[name] for name in names or MODELS], [TRAINING], **options)
 
 
