@@ -34,8 +34,8 @@ WORKERS, FOLDS, FILES, FILE_ROWS = 4, 3, 36, 30_000
 SAMPLE_ROWS = 312_500
 """A quarter of a worker's memory, which leaves room for a fold's copy and for the booster's."""
 BOOSTER = {
-    "n_estimators": 300,
-    "learning_rate": 0.2,
+    "n_estimators": 240,
+    "learning_rate": 0.25,
     "num_leaves": 4,
     "max_bin": 31,
     "colsample_bytree": 0.5,
@@ -94,7 +94,10 @@ def by_hand(table: Any) -> list[Any]:
     models, held_out = [], []
     for test in np.array_split(np.arange(table.npartitions), FOLDS):
         train = table.partitions[np.setdiff1d(np.arange(table.npartitions), test).tolist()]
+        # Otherwise Dask merges more of the partitions for y than for X, and LightGBM refuses them.
+        train = train.persist()
         model = DaskLGBMClassifier(**BOOSTER).fit(train[FEATURES], train["y"])
+        del train
         held_out.append(model.predict_proba(table.partitions[test.tolist()][FEATURES]).compute())
         models.append(model.to_local())
     return models
@@ -147,9 +150,8 @@ def on_files(options: Any, *contenders: str) -> list[Run]:
     return runs
 
 
-def more_rows(options: Any) -> list[Target]:
-    """Compare the time with a fold loop's, and the loss with a stack's on what one worker holds."""
-    ours, theirs = on_files(options, "dstack", "by hand")
+def on_sample(options: Any) -> float:
+    """Return the least loss of a stack, or of one of its models, on what one worker could fit."""
     sample = make_rows(SAMPLE_ROWS // 30 if options.quick else SAMPLE_ROWS, 0)
     models = [
         ("booster", LGBMClassifier(**BOOSTER)),
@@ -161,8 +163,14 @@ def more_rows(options: Any) -> list[Target]:
     for name, model in {**stack.named_estimators_, "their stack": stack}.items():
         losses[name] = loss_of(model.predict_proba)
         print_row(f"{name}, on {len(sample):,} rows", *[""] * 4, f"{losses[name]:.5f}")
+    return min(losses.values())
+
+
+def more_rows(options: Any) -> list[Target]:
+    """Compare the time with a fold loop's, and the loss with the best on a sample."""
+    ours, theirs = on_files(options, "dstack", "by hand")
     return [
-        Target("loss, over the best on a sample", ours["loss"] / min(losses.values()), most=0.98),
+        Target("loss, over the best on a sample", ours["loss"] / on_sample(options), most=0.98),
         Target("time, over the loop by hand", ours["seconds"] / theirs["seconds"], most=1.15),
         Target("the client's peak", ours["client"] / 1e9, most=1, unit=" GB"),
     ]

@@ -139,26 +139,34 @@ def idle_rows(i: int) -> pd.DataFrame:
     return pd.DataFrame(np.random.default_rng(i).random((50, 3)), columns=["a", "b", "y"])
 
 
+def fit_idle(address: str, n: int) -> Run:
+    """Make one plain pass over `n` partitions, and then fit on them."""
+    models = [("a", dstack.Incremental(Idle())), ("b", dstack.Blockwise(Idle()))]
+    stack = dstack.StackingRegressor(models, DummyRegressor())
+    with Client(address):
+        for count in (4, n):  # The first fit has the workers do their imports.
+            table = dd.from_map(idle_rows, range(count), meta=idle_rows(0)[:0])
+            one_pass = timed(table.map_partitions(len).compute)
+            cpu = time.process_time()
+            seconds = timed(stack.fit, table[["a", "b"]], table["y"])
+    return {"pass": one_pass, "seconds": seconds, "cpu": time.process_time() - cpu}
+
+
 def partitions(options: Any) -> list[Target]:
     """Measure what a partition costs when it has next to no rows and the models do nothing."""
     print_header(
         *("partitions", "one pass, s", "fit, s", "passes", "ms a partition", "client's CPU, ms")
     )
-    models = [("a", dstack.Incremental(Idle())), ("b", dstack.Blockwise(Idle()))]
-    stack, targets = dstack.StackingRegressor(models, DummyRegressor()), []
-    with Cluster(WORKERS, options=LIMITED) as cluster, Client(cluster.address):
-        for n in (10, 40) if options.quick else (10, 400, 4000):
-            table = dd.from_map(idle_rows, range(n), meta=idle_rows(0)[:0])
-            one_pass = timed(table.map_partitions(len).compute)
-            cpu = time.process_time()
-            seconds = timed(stack.fit, table[["a", "b"]], table["y"])
-            cpu = time.process_time() - cpu
-            if n > 10:  # The first fit has the workers do their imports.
-                print_row(
-                    *(str(n), f"{one_pass:.1f}", f"{seconds:.1f}", f"{seconds / one_pass:.1f}"),
-                    *(f"{1e3 * seconds / n:.1f}", f"{1e3 * cpu / n:.1f}"),
-                )
-                targets.append(Target(f"plain passes, {n} partitions", seconds / one_pass, most=6))
+    targets = []
+    with Cluster(WORKERS, options=LIMITED) as cluster:
+        for n in (40,) if options.quick else (400, 4000):
+            run = in_fresh_process(fit_idle, cluster.address, n)
+            passes = run["seconds"] / run["pass"]
+            print_row(
+                *(str(n), f"{run['pass']:.1f}", f"{run['seconds']:.1f}", f"{passes:.1f}"),
+                *(f"{1e3 * run['seconds'] / n:.1f}", f"{1e3 * run['cpu'] / n:.1f}"),
+            )
+            targets.append(Target(f"plain passes, {n} partitions", passes, most=6))
     return targets
 
 

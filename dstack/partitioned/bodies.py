@@ -13,6 +13,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,10 @@ class Trainer:
     coded: bool = True
     """Whether the model is to know classes by their codes, as in a stack."""
 
+    @cached_property
+    def _classifies(self) -> bool:
+        return self.model.kind != "value"  # Reading the tags takes as long as a tiny fit.
+
     def unfitted(self, fold: FoldId) -> Any:
         """Return a copy of the model for one split."""
         estimator = fresh(self.model.estimator)
@@ -84,7 +89,7 @@ class Trainer:
             (y, keywords), classes = renumber(y, keywords, seen), seen
         if isinstance(classes, np.ndarray):
             y, classes = (y, np.arange(len(classes))) if self.coded else (classes[y], classes)
-        return take(block.X, rows), y, None if self.model.kind == "value" else classes, keywords
+        return take(block.X, rows), y, classes if self._classifies else None, keywords
 
     def fit_partition(self, learner: Timed, fold: FoldId, block: Block) -> Timed:
         """Fit a wrapper, in place, on its training rows of a partition."""

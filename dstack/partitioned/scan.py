@@ -23,7 +23,7 @@ from dstack.data.partitions import LINE_UP, Recipe, n_bytes
 from dstack.data.rows import indexable, is_per_row, n_rows, take
 from dstack.data.text_gaps import as_pandas_reads, has_gaps
 from dstack.engine.capacity import capacity
-from dstack.engine.job import Done, Failed, Settings
+from dstack.engine.job import Done, Settings
 from dstack.engine.run import run
 from dstack.partitioned.cuts import N_BUCKETS, buckets_of
 from dstack.partitioned.sources import Reads, Sources, read_job
@@ -225,8 +225,6 @@ class Scan:
                     if isinstance(outcome, Done):
                         del left[outcome.key]
                         yield from outcome.value.items()
-                    elif not isinstance(outcome, Failed):
-                        raise TimeoutError("time_limit came before the data had been read once.")
                     elif not isinstance(outcome.error, CodeDiffers):
                         raise outcome.error
             in_caller = True  # A process has another copy of the user's code that makes the rows.

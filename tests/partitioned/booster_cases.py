@@ -29,6 +29,7 @@ import dstack
 from dstack import StackingClassifier, StackingRegressor, Subsample
 from dstack.engine.base import Run
 from dstack.stacking.level1 import _Fits
+from tests import cluster_support
 from tests.cluster_support import Cluster, wait_until
 from tests.partitioned.support import NUMBERS, Gate, divided, table
 
@@ -44,6 +45,7 @@ ROOMY = ("--memory-limit", "4GB")
 
 @pytest.fixture(scope="module")
 def own():
+    cluster_support._WORKER_IMPORTS += (__name__, "dstack.partitioned.boosters.fit")
     with Cluster(workers=2, forked=True, options=ROOMY) as running:
         yield running
 

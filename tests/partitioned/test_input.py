@@ -1,8 +1,5 @@
 """Dask input means what the same input means through pandas, or is refused."""
 
-import subprocess
-import sys
-
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -111,14 +108,3 @@ def test_text_with_gaps_fits_and_predicts_as_through_pandas(tmp_path, source, ca
     for fitted in (ours, theirs):
         np.testing.assert_allclose(fitted.predict(frame[["a", "label"]]), expected)
         np.testing.assert_allclose(fitted.predict(lazy[["a", "label"]]).compute(), expected)
-
-
-@pytest.mark.slow
-def test_a_wrapper_fits_and_predicts_in_memory_without_dask():
-    script = """
-import sys, dstack
-from sklearn.linear_model import Ridge
-dstack.Blockwise(Ridge()).fit([[1], [2]], [1, 2]).score([[1], [2]], [1, 2])
-print("dask" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

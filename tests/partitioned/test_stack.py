@@ -339,10 +339,12 @@ def test_a_shuffle_upstream_is_done_once_and_keeps_x_and_y_together(tmp_path, wh
     assert most_reads(tmp_path / "log") == 1
 
 
-def test_a_fit_in_memory_imports_no_dask_collection():
+def test_a_fit_in_memory_imports_no_dask_collection_and_a_wrappers_no_dask():
     script = """
 import sys, dstack
 from sklearn.linear_model import Ridge
+dstack.Blockwise(Ridge()).fit([[1], [2]], [1, 2]).score([[1], [2]], [1, 2])
+assert "dask" not in sys.modules
 model = dstack.StackingRegressor([("a", dstack.Blockwise(Ridge()))], cv=2, n_jobs=1)
 model.fit([[1], [2], [3], [4]], [1, 2, 3, 4]).predict([[1]])
 print({"dask.array", "dask.dataframe", "distributed"} & set(sys.modules))
