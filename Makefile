@@ -63,4 +63,5 @@ $(VENV)/autogluon/installed: | $(BIN)/python
 	touch $@
 
 bench-cli: $(VENV)/has-bench $(VENV)/autogluon/installed
+	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.automl --autogluon $(VENV)/autogluon/bin/python

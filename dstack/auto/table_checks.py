@@ -55,19 +55,22 @@ def warn_of_summaries(cells: pd.DataFrame, columns: Sequence[Column]) -> None:
         labelled = matches(text, rf"(?i)\s*({_SUMMARY})\s*").to_numpy()[codes]
         if not 0 < labelled.sum() <= len(cells) / 3:
             continue
-        gaps = sum(each.isna().astype(int) + each.isin([""]) for _, each in cells.items())
+        gaps: Any = sum(each.isna().astype(int) + each.isin([""]) for _, each in cells.items())
         if labelled.sum() == 1 or gaps[labelled].min() > gaps.median():
             warn(f"{place(column[labelled])}. Delete such rows if they sum up others.")
             return
 
 
-def note_respellings(cells: pd.Series, notation: Notation) -> None:
-    """Name the labels of a column that count as missing, and those that count as one."""
+def note_respellings(cells: pd.Series, notation: Notation, counts: pd.Series | None = None) -> None:
+    """Name the labels of a column that count as missing, and those that count as one.
+
+    If the cells are a sample, `counts` has each value's rows in the table.
+    """
     spellings: dict[Any, dict[str, int]] = {}
-    for text, n in as_text(cells).value_counts().items():
+    for text, n in (as_text(cells).value_counts() if counts is None else counts).items():
         if key(text):
             found = spellings.setdefault(notation.key(text), {})
-            found[label(text)] = found.get(label(text), 0) + n
+            found[label(text)] = found.get(label(text), 0) + int(n)
     name = quoted(cells.name)
     gaps = spellings.pop(None, {})
     if marks := {mark: n for mark, n in gaps.items() if mark not in notation.missing}:
@@ -146,8 +149,7 @@ def warn_of_ids_and_leaks(
                 "Leave it out.",
                 f"Leave it out with --drop {name}.",
             )
-        dated = column.type == "number" and _DATE_NAME.search(column.name)
-        if dated and 20_000 < values.min() < values.max() < 60_000:
+        if column.type == "number" and _may_be_day_numbers(values):
             warn(
                 f"Column {name} may hold a spreadsheet's day numbers, and is read as numbers. "
                 "To have it read as dates, format it as dates before saving."
@@ -159,6 +161,14 @@ def warn_of_ids_and_leaks(
                 "leave it out.",
                 f"leave it out with --drop {name}.",
             )
+
+
+def _may_be_day_numbers(values: pd.Series) -> bool:
+    """Whether numbers could be days since 1900: by the column's name, or as whole recent days."""
+    low, high = values.min(), values.max()
+    if _DATE_NAME.search(str(values.name)):
+        return bool(20_000 < low < high < 60_000)
+    return bool(36_526 <= low < high - 30 and high < 49_310 and not (values % 1).any())  # 2000-2034
 
 
 def _is_row_number(values: pd.Series) -> bool:

@@ -1,7 +1,7 @@
-"""The command line: a thin layer over the library. Nothing here is public to Python code.
+"""The command line: it reads files and prints, and holds no modelling. Nothing here is public.
 
-    file -> table -> columns -> training rows -> stack -> model file -> predictions, report
+    file -> table -> typed rows -> AutoStack -> model file -> predictions, scores, report
 
-A table is read as text, and `columns` turns it into values in one way for `fit` and `predict`
-alike. The stack is made of other libraries' parts, so no model file names this package.
+`tables/` reads cells as text. `dstack.data` turns them into values by the model's schema, in the
+same way for `fit`, `predict`, `score` and Python. No model file names this package.
 """

@@ -18,7 +18,7 @@ from dstack.cli import quality, training
 from dstack.cli.console import Mistake, note, say, warn
 from dstack.cli.options import Dialect, Request
 from dstack.cli.show import describe_columns, describe_results, describe_task
-from dstack.cli.tables.output import check_outputs
+from dstack.cli.tables.output import check_outputs, check_report_format
 from dstack.cli.tables.parquet import ParquetTable
 from dstack.cli.tables.sources import open_table
 from dstack.cli.training import Training
@@ -73,6 +73,7 @@ def _check(request: Request) -> None:
             f"--scheduler {request.scheduler} is not an address. Give one like tcp://HOST:8786."
         )
     quality.check_metric(request.metric)
+    check_report_format(request.report)
     check_outputs([request.out, request.report], [Path(request.table)])
 
 

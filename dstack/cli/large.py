@@ -43,6 +43,8 @@ def read_lazily(
     # Every worker must read numbers alike, whatever its own rows suggest.
     notation.decimal = notation.decimal or "."
     target = choose_target(cells[roles.target], request.task, notation, counts)
+    if target.classes is not None:
+        checks.note_respellings(cells[roles.target], notation, counts.rename(index=str))
     if roles.time is not None:
         cells = in_time_order(cells, roles.time, notation)
     typed, sample = converted(cells, roles, target, notation)
@@ -82,8 +84,8 @@ def _count_targets(table: ParquetTable, name: str, notation: Notation) -> tuple[
     """Count the rows that have a target, and each value while there are few enough for classes."""
     counts, rows = None, 0
     for batch in table.batches([name]):
-        cells = batch[name][has_target(batch[name], notation)]
-        rows += len(cells)
+        cells = batch[name]
+        rows += int(has_target(cells, notation).sum())
         if counts is None:
             counts = cells.value_counts()
         elif len(counts) <= 10 * checks.MAX_CLASSES:

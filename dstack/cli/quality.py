@@ -41,11 +41,11 @@ class Predictions:
 
     def score(self) -> float:
         """Return the metric's value."""
-        classes, output = self.metric.classes, self.predicted
-        if classes is not None:
-            by_labels = self.proba is None or self.metric.of_labels
-            output = np.eye(len(classes))[self.predicted] if by_labels else self.proba
-        return self._score(output)
+        if (classes := self.metric.classes) is None:
+            return self._score(self.predicted)
+        if self.proba is None or self.metric.of_labels:
+            return self._score(np.eye(len(classes))[self.predicted])
+        return self._score(self.proba)
 
     def baseline(self) -> float:
         """Return the score of the best answer that is the same for every row."""
@@ -120,7 +120,7 @@ def held_out_importances(
     return column_importances(model, test.X, y, test.metadata.get("sample_weight"), metric)
 
 
-def class_codes(labels: Any, classes: np.ndarray) -> np.ndarray:
+def class_codes(labels: Any, classes: Any) -> np.ndarray:
     """Return the position of each label among the classes."""
     return pd.Index(classes).get_indexer(np.ravel(labels))
 

@@ -40,7 +40,7 @@ def write_fit_report(
         dropped=stack.errors_,
         missing_of=show.missing_of,
         values_of=show.values_of,
-        scores=_picture(plot.leaderboard, stack, 1.2 + 0.35 * models),
+        scores=_picture(plot.leaderboard, stack, 1.2 + 0.35 * len(rows)),
         correlation=_picture(plot.correlation, stack, 5) if models > 1 else None,
         timeline=_picture(plot.timeline, stack, min(12, 2 + 0.3 * workers)) if ran else None,
     )  # fmt: skip

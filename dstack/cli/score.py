@@ -16,7 +16,7 @@ from dstack.cli.inputs import Inputs
 from dstack.cli.options import Dialect
 from dstack.cli.quality import Predictions, class_codes
 from dstack.cli.show import describe_metric, describe_positive, figure, text_table
-from dstack.cli.tables.output import check_outputs
+from dstack.cli.tables.output import check_outputs, check_report_format
 from dstack.cli.target import amounts
 from dstack.cli.training import weights_of
 from dstack.data.cells import key, label, map_distinct
@@ -34,6 +34,7 @@ def run(
     weight: str | None, report: Path | None,
 ) -> None:  # fmt: skip
     """Print each model's score and the stack's. Only the predictions are held in memory."""
+    check_report_format(report)
     check_outputs([report], [path, Path(source)])
     inputs = Inputs(path, source, dialect)
     model, classes = inputs.model, getattr(inputs.model, "classes_", None)
@@ -72,13 +73,15 @@ def run(
         "metric": scoring,
         "scoring": found.metric.name,
         "positive": None if positive is None else str(positive),
+        "threshold": inputs.manifest.get("threshold") if found.metric.of_labels else None,
+        "classes": inputs.manifest.get("classes"),
     }
     rows = [(name, figure(score, 6)) for name, score in scores.items()]
     say(f"Scores ({describe_metric(facts)} on {count(len(y), 'row')}; greater is better):")
     say(text_table(rows, ["model", "score"], "lr"))
     say(f"\nThe best constant answer scores {figure(found.baseline(), 6)}.")
-    if positive is not None:
-        say(describe_positive(facts))
+    if lines := describe_positive(facts):
+        say(lines)
     drifted = _tell_drift(inputs)
     if report is not None:
         from dstack.cli.report import write_score_report

@@ -102,7 +102,7 @@ def describe_positive(manifest: Manifest) -> str:
     if (threshold := manifest.get("threshold")) is not None:
         lines.append(
             f"The threshold is {threshold:.3g}: {manifest['classes'][1]!r} is predicted where its "
-            "probability is at least that."
+            "probability is at least that. The base models are scored without it."
         )
     return "\n".join(lines)
 
@@ -129,6 +129,10 @@ def leaderboard_table(manifest: Manifest) -> tuple[list[str], list[list[str]]]:
     }
     if rows := manifest.get("model_rows"):
         columns["rows learnt from"] = [f"{rows[name]:,}" if name in rows else "" for name in names]
+    if any(row.get("retired") for row in board):
+        columns["retired after"] = [
+            count(r["folds"], "fold") if r["retired"] else "" for r in board
+        ]
     if shares := shares_of(manifest):
         heading = "weight" if manifest.get("weights") else "contribution"
         columns[heading] = [f"{shares.get(name, 0):.3f}" for name in names]

@@ -115,9 +115,9 @@ def read_training(table: Table, roles: Roles, request: Request, notation: Notati
     target = choose_target(cells[roles.target], request.task, notation)
     if roles.time is not None:
         cells = in_time_order(cells, roles.time, notation)
-    table, rows = converted(cells, roles, target, notation)
+    typed, rows = converted(cells, roles, target, notation)
     _check_metadata(rows.metadata, request)
-    return Training(table, rows.y, rows.metadata, target, unlabelled, rows)
+    return Training(typed, rows.y, rows.metadata, target, unlabelled, rows)
 
 
 def converted(

@@ -54,7 +54,8 @@ class Schema:
     not_missing: tuple[str, ...] = ()
     source: dict[str, Any] = field(default_factory=dict, repr=False)
     """What `dstack fit` knew of its table and task, which every manifest of the model repeats."""
-    library: str = "pandas"
+    library: Any = "pandas"
+    """The name by which narwhals knows the training frame's library."""
     arrow_schema: bytes = b""
     """The exact types of a frame that was not pandas'."""
 

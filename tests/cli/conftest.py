@@ -61,6 +61,12 @@ def regressor(tmp_path_factory):
 
 
 @pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes most of a report's time."""
+    monkeypatch.setattr("dstack.cli.report._picture", lambda *arguments: "data:,")
+
+
+@pytest.fixture
 def fit(tmp_path):
     """Fit a frame, or a file, quickly; the model is `fit.out`."""
 

@@ -26,6 +26,7 @@ def test_help_imports_no_heavy_library():
     assert not [name for name in ("numpy", "pandas", "dask", "pyarrow") if name in done.stderr]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["churn", "price"])
 def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit, tmp_path, target):
     frame, rng = customers(120), np.random.default_rng(1)
@@ -128,7 +129,10 @@ def test_one_job_is_one_thread(fit, monkeypatch):
 
 
 def test_a_spreadsheets_day_numbers_are_warned_of(fit):
-    assert "day numbers" in fit(customers().assign(order_date=np.arange(60) % 9 + 45_000)).stderr
+    days = np.arange(60) % 9 * 10
+    frame = customers().assign(order_date=days + 25_000, joined=days + 45_000, pay=days + 25_001)
+    warned = [line.split()[2] for line in fit(frame).stderr.splitlines() if "day numbers" in line]
+    assert warned == ["'order_date'", "'joined'"]
 
 
 def test_ids_and_leaks_are_warned_of_and_honest_columns_are_not(fit):
@@ -204,6 +208,7 @@ def test_the_task_follows_the_target(fit, values, options, task):
         (lambda f: f, ["--metric", "mae"], "--metric 'mae' is a metric for regression"),
         (lambda f: f.assign(churn=range(-9, 51)), ["--metric", "rmsle"], "not suit the target"),
         (lambda f: f, ["--report", "nowhere/r.html"], "no folder"),
+        (lambda f: f, ["--report", "r.pdf"], "cannot write .pdf"),
         (lambda f: f, ["--out", "."], "is a folder"),
     ],
 )
@@ -227,6 +232,7 @@ def test_a_parquet_column_of_lists_is_refused_unless_it_is_dropped(fit, tmp_path
     assert load(fit.out).classes_.tolist() == [-1, 1]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_cache_spares_the_second_fit_and_the_report_says_so(fit, tmp_path):
     fit(customers(), "--cache", tmp_path / "cache")
     fit(customers(), "--cache", tmp_path / "cache", "--report", tmp_path / "r.html")
@@ -234,6 +240,7 @@ def test_a_cache_spares_the_second_fit_and_the_report_says_so(fit, tmp_path):
     assert "Every fit came from the cache" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_model_and_is_not_remembered(fit, cluster_address):
     fit(customers())
     local = load(fit.out)
@@ -244,21 +251,25 @@ def test_a_cluster_gives_the_same_model_and_is_not_remembered(fit, cluster_addre
     assert remote.scheduler is None
 
 
+@pytest.mark.slow
 def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "MAX_CELLS", 100)
     frame, folder = customers(400).assign(shop=np.arange(400) % 50, w=2.0), tmp_path / "parts"
     folder.mkdir()
-    gaps = frame.assign(churn=frame["churn"].mask(frame.index % 40 == 0))
+    gaps = frame.assign(churn=frame["churn"].mask(frame.index % 40 == 0, "NA"))
     for n in range(4):
         gaps.iloc[n * 100 : n * 100 + 100].to_parquet(folder / f"part.{n}.parquet")
     result = fit(folder, "--group", "shop", "--weight", "w", "--models", "linear,lightgbm")
     assert "stay on disk" in result.stderr
+    assert "'churn' has 'NA' in 10 rows; treated as missing" in result.stderr
     assert "Left out 10 rows" in result.stdout
     assert load(fit.out).oof_.shape == (390, 2)
     assert "rows learnt from" in result.stdout
     assert (predictions(fit.out, folder)["prediction"] == frame["churn"]).mean() > 0.7
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_pictures")
 def test_large_parquet_takes_time_in_any_order_evaluate_and_report(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "MAX_CELLS", 100)
     days = np.random.default_rng(0).permutation(240)

@@ -12,6 +12,7 @@ from sklearn.metrics import confusion_matrix, mean_absolute_error
 from dstack import load
 from dstack.cli import quality
 from dstack.cli.report import write_fit_report
+from dstack.cli.show import leaderboard_table
 from dstack.storage import read_manifest
 from tests.cli.conftest import customers, dstack, write
 
@@ -80,6 +81,7 @@ def test_the_score_and_the_baseline_are_those_of_the_held_out_rows(regressor):
     assert table_of(page, "importance")[0][0] == "churn"
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_column_that_a_model_has_memorised_does_not_matter(fit, tmp_path):
     rng = np.random.default_rng(0)
     frame = customers(400)[["income"]].assign(noise=rng.normal(size=400))
@@ -89,6 +91,7 @@ def test_a_column_that_a_model_has_memorised_does_not_matter(fit, tmp_path):
     assert falls["noise"] < 0.15 * falls["income"]
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_level_2_with_no_weights_is_reported_with_its_contributions(regressor, tmp_path):
     stack, manifest = load(regressor), read_manifest(regressor) | {"weights": None}
     write_fit_report(stack, manifest, quality.of_held_out_rows(stack), None, tmp_path / "r.html")
@@ -96,6 +99,7 @@ def test_a_level_2_with_no_weights_is_reported_with_its_contributions(regressor,
     assert shown == {name: f"{share:.3f}" for name, share in stack.contributions_.items()}
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_report_of_score_has_the_tables_confusion_matrix_columns_and_drift(model, tmp_path):
     frame = customers(400, seed=1)
     frame["visits"] *= 10
@@ -105,3 +109,11 @@ def test_the_report_of_score_has_the_tables_confusion_matrix_columns_and_drift(m
     assert table_of(page, "confusion") == expected.astype(str).tolist()
     assert table_of(page, "importance")[0][0] == "income"
     assert [row[0] for row in table_of(page, "drift")] == ["visits"]
+
+
+def test_a_retired_model_is_marked_in_the_leaderboard(regressor):
+    manifest = read_manifest(regressor)
+    for row, folds in zip(manifest["leaderboard"], (2, 1), strict=True):
+        row.update(folds=folds, retired=folds == 1)
+    header, rows = leaderboard_table(manifest)
+    assert [row[header.index("retired after")] for row in rows] == ["", "1 fold"]

@@ -45,6 +45,13 @@ def check_format(out: Path | None) -> None:
         raise Mistake(f"--out cannot write {suffix} files. Use .csv, .tsv or .parquet.")
 
 
+def check_report_format(report: Path | None) -> None:
+    """Refuse a name for the report that promises another format than HTML."""
+    suffix = "" if report is None else report.suffix.lower()
+    if suffix in (*SPREADSHEETS, *PARQUET, *_OTHER_FORMATS, ".csv") and "htm" not in suffix:
+        raise Mistake(f"--report cannot write {suffix} files. Use .html.")
+
+
 def write_table(batches: Iterator[pd.DataFrame], names: Sequence[str], out: Path | None) -> int:
     """Write the batches to a file, or to standard output; return the number of rows."""
     suffix = "" if out is None else out.suffix.lower()
