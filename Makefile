@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
 
-.PHONY: demo test test-quick lint check-install bench bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli
+.PHONY: demo test test-quick lint check-install
+.PHONY: bench bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli bench-portfolio
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -59,9 +60,13 @@ bench-accuracy: $(VENV)/has-bench
 # AutoGluon pins its own versions of pandas and others, so it lives apart.
 $(VENV)/autogluon/installed: | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/autogluon
-	$(VENV)/autogluon/bin/pip install --quiet "autogluon.tabular[lightgbm]>=1.6.3"
+	$(VENV)/autogluon/bin/pip install --quiet "autogluon.tabular[lightgbm,catboost,xgboost]>=1.6.3" torch
 	touch $@
 
 bench-cli: $(VENV)/has-bench $(VENV)/autogluon/installed
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.automl --autogluon $(VENV)/autogluon/bin/python
+
+bench-portfolio: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.portfolio $(VENV)/portfolio
+	$(BIN)/python -m benchmarks.many_workers $(VENV)/portfolio

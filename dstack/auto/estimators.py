@@ -12,13 +12,16 @@ import numpy as np
 from sklearn import config_context
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.utils import Tags
+from sklearn.utils import Tags, TransformerTags
 from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.validation import validate_data
 
 from dstack.auto.configurations import NAMES
 from dstack.auto.encoders import share_table_encoder
 from dstack.auto.prepare import AutoProblem, Choices, prepared_table
+from dstack.auto.second_layer import SecondLayer
 from dstack.auto.train import rows_learnt, train_portfolio
+from dstack.data.rows import column_names, n_columns
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
@@ -154,6 +157,8 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
         super()._store(replace(problem, models=models, parameters=parameters), trained)
         share_table_encoder(self.estimators_)
+        for name in self._second_layer(self._model_names):
+            del self.shortcuts_[name]
         self.n_samples_ = rows_learnt(problem, trained)
         self._schema, inputs = problem.schema, problem.schema.inputs
         self.n_features_in_ = len(inputs)
@@ -162,6 +167,30 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
             self.feature_names_in_ = np.asarray(inputs, dtype=object)
         if problem.sample is not None:
             self.oof_indices_ = problem.sample
+
+    def _second_layer(self, names: Sequence[str]) -> dict[str, SecondLayer]:
+        models = {name: self.named_estimators_[name] for name in names}
+        return {name: model for name, model in models.items() if isinstance(model, SecondLayer)}
+
+    def _with_inputs(self, names: Sequence[str]) -> list[str]:
+        """Return these models and those whose predictions they need, in the stack's order."""
+        inputs = {name for layer in self._second_layer(names).values() for name in layer.inputs}
+        return [name for name in self._model_names if name in names or name in inputs]
+
+    @property
+    def _used(self) -> list[str]:
+        return self._with_inputs(super()._used)
+
+    def _level1(
+        self, X: Any, names: Sequence[str], **metadata: Any
+    ) -> tuple[dict[str, np.ndarray], Any]:
+        if column_names(X) is None and n_columns(X) not in (None, self.n_features_in_):
+            validate_data(self, X, reset=False, skip_check_array=True)  # for its usual message
+        layers = self._second_layer(names)
+        first = [name for name in self._with_inputs(names) if name not in layers]
+        blocks, X = super()._level1(X, first, **metadata)
+        blocks |= {name: layer.columns(layer.matrix(blocks, X)) for name, layer in layers.items()}
+        return {name: blocks[name] for name in names}, X
 
     def _named(self) -> dict[str, Any]:
         try:
@@ -178,6 +207,7 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         inputs = tags.input_tags
         inputs.allow_nan, inputs.string, inputs.sparse = True, True, False
         tags.target_tags.multi_output = False
+        tags.transformer_tags = TransformerTags(preserves_dtype=[])
         return tags
 
     _sk_visual_block_ = property()  # type: ignore[assignment]  # It is drawn as a single model.

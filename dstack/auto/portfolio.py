@@ -89,6 +89,8 @@ class Recipes:
         steps: Steps = [("table", self.table_encoder())]
         # The steps before a distributed booster are fitted on rows that it then learns from.
         steps += [] if configuration.family == "distributed" else self._generated(settings)
+        if "rate" in settings:
+            settings["rate"] = min(0.25, settings["rate"] * self._haste)
         *more, model = getattr(self, configuration.family)(**settings)
         if self.loss == "squared_log" and configuration.family != "distributed":
             model = LogTarget(model, shift=1.0)
@@ -106,7 +108,7 @@ class Recipes:
         import lightgbm
 
         defaults: dict[str, Any] = {
-            "n_estimators": _MAX_ROUNDS, "learning_rate": rate, "num_leaves": self._leaves(leaves),
+            "n_estimators": self._rounds, "learning_rate": rate, "num_leaves": self._leaves(leaves),
             "min_child_samples": 10, "reg_lambda": 1, "max_bin": 127, "subsample_freq": 1,
             "force_col_wise": True, "verbose": -1,
         }  # fmt: skip
@@ -137,7 +139,7 @@ class Recipes:
         import catboost
 
         defaults: dict[str, Any] = {
-            "iterations": _MAX_ROUNDS // 2, "learning_rate": rate, "border_count": 128,
+            "iterations": self._rounds // 2, "learning_rate": rate, "border_count": 128,
             "allow_writing_files": False, "verbose": False,
         }  # fmt: skip
         if self.loss == "absolute":
@@ -158,7 +160,7 @@ class Recipes:
         elif self._multiplies(ratios):
             settings |= {"objective": "reg:gamma", "eval_metric": "rmse"}
         booster = getattr(xgboost, f"XGB{self._kind}")(
-            n_estimators=_MAX_ROUNDS, learning_rate=rate, max_bin=128, **settings
+            n_estimators=self._rounds, learning_rate=rate, max_bin=128, **settings
         )
         return [self._stopped(booster, 2 / rate)]
 
@@ -166,7 +168,7 @@ class Recipes:
         if self.loss == "absolute":
             settings["loss"] = "absolute_error"
         booster = getattr(ensemble, f"HistGradientBoosting{self._kind}")(
-            max_iter=_MAX_ROUNDS // 3, learning_rate=rate, max_leaf_nodes=self._leaves(leaves),
+            max_iter=self._rounds // 3, learning_rate=rate, max_leaf_nodes=self._leaves(leaves),
             min_samples_leaf=10, l2_regularization=1, **settings,
         )  # fmt: skip
         return [DenseEncoder(self.n_codes), self._stopped(booster, 1.5 / rate)]
@@ -218,6 +220,15 @@ class Recipes:
     @property
     def _kind(self) -> str:
         return "Classifier" if self.classes else "Regressor"
+
+    @property
+    def _haste(self) -> float:
+        """A booster grows a tree for each class in every round, so it takes fewer, longer steps."""
+        return float(np.sqrt(max(self.classes, 3) / 3))
+
+    @property
+    def _rounds(self) -> int:
+        return round(_MAX_ROUNDS / self._haste**3) + 100
 
     def table_encoder(self) -> TableEncoder:
         categories, numbers, dates, texts = (

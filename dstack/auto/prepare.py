@@ -65,7 +65,7 @@ class AutoProblem(Problem):
     budget: float | None
     began: float
     """A reading of `time.monotonic`."""
-    second_layer: bool
+    slots: int
 
 
 @contextmanager
@@ -122,7 +122,7 @@ def prepared_table(
         # The user's models come early, but not before one that is known to be quick.
         estimators=[*portfolio[:1], *own, *portfolio[1:]] if budget else [*portfolio, *own],
         # With many classes, "auto" takes longer to choose than the models take to fit.
-        final_estimator="pool" if recipes.classes > 2 else "auto",
+        final_estimator="pool" if recipes.classes > 5 else "auto",
         cv=_splitter(rows, table, parameters.max_meta_rows),
         max_meta_rows=min(parameters.max_meta_rows, most),
         random_state=seed,
@@ -138,7 +138,7 @@ def prepared_table(
             estimates=estimates,
             budget=budget,
             began=began,
-            second_layer=choices.models is None,
+            slots=room.slots,
         )
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from dstack.auto import sizing
 from dstack.auto.budget import BudgetPolicy
 from dstack.auto.prepare import AutoProblem
+from dstack.auto.second_layer import PARTS, SecondLayer, fit_second_layer, kinds_for
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
@@ -23,6 +26,8 @@ from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results, pairs_of
 from dstack.stacking.train import Stack, Trained, report, train
+
+_SECOND_LAYERS_SHARE = 0.1  # of the budget: the most that is kept back for it
 
 
 def train_portfolio(
@@ -50,11 +55,9 @@ def _train_in_turn(
     results, stacks, pairs, errors = Results(), [], [], {}
     began = problem.began
     for training in trainings:
-        stack, policy = _spend(problem, training, results, began + budget)
+        stack, needed, failed = _spend(problem, training, results, began + budget)
         stacks.append(stack)
-        pairs += policy.needed
-        errors |= report(policy, results)
-        began = time.monotonic()
+        pairs, errors, began = pairs + needed, errors | failed, time.monotonic()
     used = {model for stack in stacks for model in stack.models}
     if also := [pair for pair in also if pair[0] in used]:
         rest = Policy([model for model, _ in also], [], also=also, drop_failed=True)
@@ -65,25 +68,52 @@ def _train_in_turn(
 
 def _spend(
     problem: AutoProblem, training: Training, results: Results, end: float
-) -> tuple[Stack, BudgetPolicy]:
-    """Train one stack by the time `end`."""
+) -> tuple[Stack, list[Pair], dict[str, BaseException]]:
+    """Train one stack by the time `end`. Return it, the fits that it rests on, and the errors."""
     loss = race_loss(problem.parameters.scoring, problem.target.classes)
+    shape, settings = problem.shape._replace(rows=training.n_rows), problem.settings
+    second = _second_layer_seconds(problem, training) if loss in ("log", "squared") else {}
+    planned = _affordable(second, _SECOND_LAYERS_SHARE * (end - time.monotonic()))
     policy = BudgetPolicy(
         problem.models,
         training,
         problem.estimates,
         Race(problem.target, loss, lambda *_: {}).useful,
-        end=end,
-        level2=partial(sizing.level2_seconds, problem.shape._replace(rows=training.n_rows)),
-        deadline=problem.settings.deadline,
+        end=end - sum(planned.values()),
+        level2=partial(sizing.level2_seconds, shape),
+        deadline=settings.deadline,
     )
     fit_level1(problem, policy, results, _Bar(problem, training, results, end))
-    standing = policy.standings[training]
-    if not standing.models:
-        report(policy, results)
-    oof = {model.name: results.oof(model, training) for model in standing.models}
-    level2 = fit_level2(problem, training, oof)
-    return Stack(training, standing.models, oof, level2, standing.retired), policy
+    errors, standing = report(policy, results), policy.standings[training]
+
+    end = min(end - sizing.level2_seconds(shape, len(standing.models)), settings.deadline or end)
+    added = []
+    if kinds := list(_affordable(second, 1.25 * (end - time.monotonic()))):
+        settings = replace(settings, deadline=end + 1) if settings.isolate else settings
+        added = fit_second_layer(problem, training, standing.models, results, kinds, settings)
+    models = [*standing.models, *added]
+    oof = {model.name: results.oof(model, training) for model in models}
+    stack = Stack(training, models, oof, fit_level2(problem, training, oof), standing.retired)
+    return stack, [*policy.needed, *((model, training.whole) for model in added)], errors
+
+
+def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str, float]:
+    """Return how long each kind of second-layer model would take, where there can be one."""
+    held = np.concatenate([test for _, test in training.folds])
+    once_each = len(held) == len(np.unique(held)) == training.n_rows
+    if problem.partitioned or not once_each:
+        return {}
+    kinds = kinds_for(problem.shape._replace(rows=training.n_rows))
+    folds = len(training.folds)
+    return {kind: 0.3 + seconds / min(folds, problem.slots) for kind, seconds in kinds.items()}
+
+
+def _affordable(costs: dict[str, float], seconds: float) -> dict[str, float]:
+    """Return the leading entries whose costs add up to no more than `seconds`."""
+    totals = itertools.accumulate(costs.values())
+    return {
+        name: costs[name] for name, total in zip(costs, totals, strict=True) if total <= seconds
+    }
 
 
 def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:
@@ -93,8 +123,11 @@ def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:
     share = 1 if training.refit else max(len(rows) for rows, _ in training.folds) / training.n_rows
     unsampled = round(share * problem.n_rows)
     kept = [training.whole] if training.refit else training.splits
+    within_fold = max(len(rows) for _, rows in training.folds) * (PARTS - 1) // PARTS
     return {
-        model.name: max(
+        model.name: within_fold
+        if isinstance(model.estimator, SecondLayer)
+        else max(
             getattr(trained.results[model, split]["estimator"], "n_samples_", unsampled)
             for split in kept
         )

@@ -167,10 +167,8 @@ def _pick(
 def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stack) -> float:
     """Score an outer fold's stack on that fold's test rows."""
     training, level2 = stack.training, stack.level2
-    test, blocks = np.asarray(training.whole.test), {}
-    for model in stack.models:
-        splits = [training.whole] if training.refit or model.out_of_bag else training.splits
-        blocks[model.name] = np.mean([results.predictions(model, s, test) for s in splits], axis=0)
+    test = np.asarray(training.whole.test)
+    blocks = {model.name: results.outer_columns(model, training) for model in stack.models}
     fitted = predictions.for_level2(
         level2.final, level2.seen, problem.target.classes, level2.threshold
     )

@@ -70,6 +70,12 @@ class Results:
             return self[model, training.whole]["out_of_bag"][test]
         return self.predictions(model, training.splits[fold], training.among_all(test))
 
+    def outer_columns(self, model: Model, training: Training) -> np.ndarray:
+        """Return what a model, as an outer fold's stack holds it, predicts for that fold."""
+        splits = [training.whole] if training.refit or model.out_of_bag else training.splits
+        test = np.asarray(training.whole.test)
+        return np.mean([self.predictions(model, split, test) for split in splits], axis=0)
+
     def oof(self, model: Model, training: Training) -> np.ndarray:
         """Return the model's columns of a stack's OOF matrix; with no folds, the in-sample ones."""
         if not training.folds:

@@ -23,6 +23,7 @@ import dstack
 from dstack import AutoStackClassifier, AutoStackRegressor
 from dstack.auto import prepare, sizing
 from dstack.auto.configurations import DEFAULT
+from dstack.combine.auto import AutoClassifier, AutoRegressor
 from dstack.data.messages import DataNote
 from dstack.engine.capacity import Capacity
 from tests.auto.support import QUICK, numbers, raw_table
@@ -34,6 +35,13 @@ AMPLE = 1e4
 def regressor(budget=None, **parameters):
     usual = {"models": QUICK, "cv": 3, "n_jobs": 1, "scheduler": "threads" if budget else None}
     return AutoStackRegressor(budget, **usual | parameters)
+
+
+@pytest.fixture(autouse=True)
+def one_combiner(monkeypatch):
+    """Choosing among combiners has its own tests, and would take most of the time of these."""
+    for combiner in (AutoClassifier, AutoRegressor):
+        monkeypatch.setattr(combiner, "_candidates", lambda self, y: ["pool"])
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +58,8 @@ def test_every_type_of_column_is_learnt_from(fitted):
     assert list(fitted.feature_names_in_) == list(X)
 
 
-def test_it_is_pickled_saved_and_cloned(fitted, tmp_path):
+def test_it_is_pickled_saved_and_cloned(fitted, tmp_path, monkeypatch):
+    monkeypatch.undo()
     X, y = raw_table()
     dstack.save(fitted, tmp_path / "model.dstack")
     copies = pickle.loads(pickle.dumps(fitted)), dstack.load(tmp_path / "model.dstack")
@@ -115,6 +124,8 @@ def test_a_target_that_is_never_negative_gets_no_negative_prediction():
     X, y = numbers()
     stack = regressor(models=["linear"]).fit(X, np.maximum(y - 1, 0))
     assert stack.predict(X).min() == 0
+    assert stack.predictions()["stack"].min() == 0
+    assert stack.slim().predict_interval(X).min() == 0
     assert regressor(models=["linear"]).fit(X, y - 1).predict(X).min() < 0
 
 
