@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.stacking.policy import Decision, Retired, Running, Standing
+from dstack.stacking.policy import Decision, Retired, Running, Standing, late_error
 from dstack.stacking.race import rounds_of
 from dstack.stacking.results import Results, pairs_of
 
@@ -61,6 +61,7 @@ class BudgetPolicy:
         others have added.
         """
         self.errors: dict[str, BaseException] = {}
+        self.late = False
         self.standings = {training: Standing([], [])}
         self.needed: list[Pair] = []
         self._models, self._training = list(models), training
@@ -205,7 +206,7 @@ class BudgetPolicy:
         """Retire the complete models that level 2 has no use for."""
         if not self._complete:
             for model in filter(self._is_open, self._models[:1]):
-                self.errors[model.name] = TimeoutError("It was not complete at time_limit.")
+                self.errors[model.name], self.late = late_error(), True
             return
         kept, folds = self._useful_on_all_folds(results), range(len(self._training.folds))
         for model in self._complete:

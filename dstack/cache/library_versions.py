@@ -17,7 +17,7 @@ import xxhash
 _STDLIB = os.path.dirname(os.__file__)
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
-REVISIONS: dict[str, str] = {}
+REVISIONS = {"dstack.wrappers.early_stopping": "0.2.0"}
 """The modules of dstack whose estimators fit differently than they did, each with its revision.
 
 A cached fit of one of dstack's own estimators is keyed by this, and not by dstack's version, so

@@ -30,7 +30,7 @@ class CachedFits:
     def recall(self, pairs: Iterable[Pair]) -> dict[Pair, Done]:
         """Return the outcomes of those fits that are stored, and usable in this process."""
         found = {pair: done for pair in pairs if (done := self._get(*pair)) is not None}
-        # The process that fitted such a model read its input differently, in the folds too.
+        # If a stored model predicts differently here, none of its stored fits can be trusted.
         differing = {model for (model, _), done in found.items() if not agrees_here(done.value)}
         return {pair: done for pair, done in found.items() if pair[0] not in differing}
 

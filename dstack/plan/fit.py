@@ -165,7 +165,8 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
     `source` is X, or the `Transformed` rows if the pipeline's first steps are fitted already.
     """
     shared, whole, code = _steps_of(source), model.estimator, model.own_code
-    # A fit that is wholly the caller's needs a probe only for a later process that finds it cached.
+    # A probe shows whether two processes predict alike. A second process is involved if this one
+    # is a worker, if a worker may have fitted the shared steps, or if the model is kept for later.
     probed = code is not None and (code.process != PROCESS or bool(shared) or split.keep)
     positions = _positions(split, target, probed=probed)
     with config_context(**target.config):

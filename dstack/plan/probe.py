@@ -6,7 +6,9 @@ in each. So a fit of the user's own code brings back its answers for a few rows.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -39,6 +41,10 @@ def probe_rows(train: np.ndarray | slice, n: int) -> np.ndarray:
 
 def answer(estimator: Any, method: str, X: Any, keywords: Mapping[str, Any]) -> np.ndarray:
     """Return a model's output for a probe's rows, as numbers. Its warnings would be repeats."""
+    # Predicting can change a model, as when it draws from its own generator. One that cannot be
+    # copied has to answer itself.
+    with suppress(Exception):
+        estimator = copy.deepcopy(estimator)
     with collecting():
         output = getattr(estimator, method)(take(X), **keywords)
     columns = np.hstack(output) if isinstance(output, list) and np.ndim(output[0]) == 2 else output

@@ -70,13 +70,13 @@ class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-a
     def _prepared(
         self, X: Any, y: Any, metadata: Mapping[str, Any]
     ) -> AbstractContextManager[Problem]:
-        """The first step of `fit` and of `evaluate`. AutoStack chooses its models here."""
+        """Check the input and draw the folds, for `fit` and `evaluate`. AutoStack overrides it."""
         return prepared(self._parameters(), X, y, metadata)
 
     def _train(
         self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
     ) -> Trained:
-        """Their second step. AutoStack spends its budget here."""
+        """Train a stack for each of `trainings`. AutoStack overrides it to spend its budget."""
         return train(problem, trainings, also)
 
     def _store(self, problem: Problem, trained: Trained) -> None:

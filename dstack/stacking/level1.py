@@ -71,7 +71,7 @@ class _Fits:
         progress: Progress,
     ) -> None:
         self.keys: dict[Pair, str] = {}
-        """The last job of each unfinished pair."""
+        """For each unfinished pair, the job that gives its result. Shared steps come before it."""
         self.running: dict[str, Running] = {}
         self._problem, self._run, self._results = problem, run, results
         self._cache, self._progress = cache, progress
@@ -150,7 +150,7 @@ class _Fits:
             job = self.running.get(self.keys[pair])
             return self._seconds.get(pair[0], math.inf) - (now - job.since if job else 0)
 
-        # A fit that is long overdue may never end.
+        # A fit that is well past its expected end has negative seconds left, and may never end.
         soon_over = {pair for pair in pairs if abs(seconds_left(pair)) < _RESTART_SECONDS}
         for stop in (False, True):
             keys = [self.keys.pop(pair) for pair in pairs if (pair not in soon_over) == stop]
@@ -193,7 +193,7 @@ class _Fits:
                     "restart them, and pass settings as parameters of the model",
                 )
             return
-        # Each model gets one exception with one note, though several of its fits may fail with it.
+        # A shared step's error fails several fits. Sorting makes its note name the same one always.
         for pair in sorted(pairs, key=lambda pair: job_key(*pair)):
             if self.keys[pair] == failed.key:
                 self._results.failures[pair] = _noted(error, pair)
@@ -202,7 +202,7 @@ class _Fits:
         self._cancel(pairs)
 
     def _move_to_caller(self, model: Model, why: str, *, always_warn: bool = False) -> None:
-        """Run a model's remaining fits in the calling process, where it means what was intended."""
+        """Run a model's remaining fits in the calling process, which has the caller's own code."""
         settings, code = self._problem.settings, model.own_code
         modules = ", ".join(sorted(code.modules)) if code else ""
         message = f"The base model {model.name!r} (from {modules}) {why}."

@@ -67,6 +67,11 @@ class Decision(NamedTuple):
     """When to ask again, if no job has started or ended by then."""
 
 
+def late_error() -> TimeoutError:
+    """Return what `errors_` holds for a model that the deadline has cut off."""
+    return TimeoutError("It was not complete at time_limit.")
+
+
 def keep_all(training: Training, models: Sequence[Model], results: Results) -> Standing:
     """Return the standing of a stack with no race: every fit of every model is needed."""
     return Standing(list(models), [pair for model in models for pair in pairs_of(model, training)])
@@ -89,6 +94,8 @@ class Policy:
         self.models, self.trainings = list(models), trainings
         self.errors: dict[str, BaseException] = {}
         """Why each model that failed or ran late was dropped."""
+        self.late = False
+        """Whether the deadline has cost a model."""
         self.standings: dict[Training, Standing] = {}
         self.needed: list[Pair] = []
         self._selector, self._also, self._drop_failed = selector, also, drop_failed
@@ -129,7 +136,8 @@ class Policy:
         for pair in wanted:
             self._unfinished.setdefault(pair[0].name, []).append(pair)
         self._n_failures = len(results.failures)
-        # When a round has a fit left for each worker, the race can best say what to run ahead.
+        # Decide again once the round's last fits have begun. Workers are then about to fall idle,
+        # and most of the round's results are there to say which models are worth running ahead.
         queued = sum(map(len, self._awaited)) - slots
         racing = slots > 1 and any(standing.ahead for standing in self.standings.values())
         self._look_again_at = len(results.done) + queued if racing and queued > 0 else math.inf
@@ -164,10 +172,11 @@ class Policy:
         stay_retired: list[Model] = []
         while late := self._incomplete(results):
             for model in late:
-                if len(before) == 1 and model in before[self.trainings[0]].retired:
+                retired = len(before) == 1 and model in before[self.trainings[0]].retired
+                if retired and not any(m is model for m, _ in _missing(self._also, results)):
                     stay_retired.append(model)
                 else:
-                    self.errors[model.name] = TimeoutError("It was not complete at time_limit.")
+                    self.errors[model.name], self.late = late_error(), True
             self._update(results, without=stay_retired)
         for model in stay_retired:
             training = self.trainings[0]
@@ -186,7 +195,8 @@ class Policy:
         wanted |= dict.fromkeys(self.needed, 0)
         if self._deadline < math.inf:
             # Only complete models count at a deadline, so the engine must be free to finish the
-            # cheap ones first. A retired model is the fallback until one of the others is complete.
+            # cheap ones first. Until some model of the stack is complete, the retired ones run on
+            # too: otherwise the deadline could leave no model at all.
             wanted = dict.fromkeys(wanted, 0)
             in_stack = {model for standing in self.standings.values() for model in standing.models}
             if in_stack <= set(self._incomplete(results)):
@@ -202,9 +212,9 @@ class Policy:
     ) -> tuple[list[str], float]:
         """Return the jobs that keep other models from their share of the time, and when to look.
 
-        A fit that takes an equal share of the workers' time, or half of one if the model has more
-        fits, shows that the model needs more than its share. It waits until the others have had
-        theirs. Shares shrink with the time that is lost in restarting workers.
+        Each model has an equal share of the workers' time. It will exceed that share if its only
+        fit has used it all, or if one of several like fits has used half. It then waits until the
+        others have had theirs. Shares shrink with the time that is lost in restarting workers.
         """
         if self._deadline == math.inf or (began := self._began) is None:
             return [], self._deadline

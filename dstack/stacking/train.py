@@ -54,7 +54,8 @@ class Stack:
     ) -> dict[str, tuple[Kind, dict[int, np.ndarray]]]:
         """Return, by model and fold, the held-out predictions that the OOF matrix does not show.
 
-        Those are the retired models', and all where it has the mean of folds that overlap.
+        It has no columns for retired models. Where folds overlap it has only the mean of a row's
+        predictions, so then every model's are returned.
         """
         training = self.training
         tests = [test for _, test in training.folds]
@@ -132,7 +133,7 @@ def report(policy: Policy, results: Results) -> dict[str, BaseException]:
     errors = {name: _storable(error) for name, error in policy.errors.items()}
     if not all(standing.models for standing in policy.standings.values()):
         causes = "".join(f"\n  {name}: {error!r}" for name, error in errors.items())
-        if any(isinstance(error, TimeoutError) for error in errors.values()):
+        if policy.late:
             raise TimeoutError(f"No base model was complete within time_limit:{causes}")
         message = f"Every base model failed, so there is nothing to stack:{causes}"
         raise ValueError(message) from next(iter(errors.values()))

@@ -131,6 +131,20 @@ def test_a_model_that_predicts_at_random_is_not_taken_for_a_mismatch():
         assert all(fit.worker.startswith("process") for fit in stack.fit(X, y).fits_)
 
 
+class Drawing(Faulty):
+    def fit(self, X, y):
+        self.rng_ = np.random.default_rng(0)
+        return self
+
+    def predict(self, X):
+        return self.rng_.normal(size=len(X))
+
+
+def test_the_check_does_not_use_up_a_models_own_random_numbers():
+    stack = StackingRegressor([("m", Drawing())], cv=2, scheduler="processes", n_jobs=2).fit(X, y)
+    assert_allclose(stack.transform(X)[:, 0], Drawing().fit(X, y).predict(X))
+
+
 SET_ORDER = """
 import os, sys, warnings
 import numpy as np, pandas as pd

@@ -15,6 +15,7 @@ from dstack.plan.folds import Training
 from dstack.stacking.policy import Policy, Running
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results
+from dstack.stacking.train import report
 
 N = 900
 rng = np.random.default_rng(0)
@@ -157,6 +158,23 @@ def test_a_model_that_was_retired_in_time_is_not_called_late():
     wanted(policy, results, now=10)
     assert (kept(policy), list(policy.errors)) == (["b"], ["a"])
     assert {model.name for model in policy.standings[TRAINING].retired} == {"noisy a", "noise"}
+
+
+def test_a_retired_model_is_late_if_a_fit_that_is_needed_regardless_is_unfinished():
+    also = [(MODELS["noisy a"], TRAINING.whole)]
+    policy, results = policy_of("a", "noisy a", race=True, deadline=10, also=also), Results()
+    finish(results, [pair for pair in policy.pairs if pair[0].name == "a" or pair[1] is FOLDS[0]])
+    assert list(wanted(policy, results)) == also
+    assert wanted(policy, results, now=10) == {}
+    assert (kept(policy), list(policy.errors)) == (["a"], ["noisy a"])
+
+
+def test_a_models_own_timeout_is_not_taken_for_the_time_limit():
+    policy, results = policy_of("a", drop_failed=True), Results()
+    results.failures[MODELS["a"], FOLDS[0]] = TimeoutError("The database did not answer.")
+    wanted(policy, results)
+    with pytest.raises(ValueError, match="Every base model failed"):
+        report(policy, results)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
