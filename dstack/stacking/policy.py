@@ -224,7 +224,8 @@ class Policy:
             share = min(
                 (self._deadline - began) / len(self.models), (self._deadline - job.since) / unserved
             )
-            return job.since + share * slots / (1 if job.models <= self._with_one_fit else 2)
+            seconds = share if job.exclusive else share * slots
+            return job.since + seconds / (1 if job.models <= self._with_one_fit else 2)
 
         ends = {key: end_of(job) for key, job in running.items() if job.models - self._postponed}
         served = self._postponed.union(*(job.models for job in running.values()))

@@ -52,6 +52,7 @@ class Blockwise(PiecewiseWrapper):
 
     estimators_: list[Any]
     max_estimators: int | None = None  # Pickles of the first release lack it.
+    _parameters_added = ("max_estimators",)
 
     def __init__(self, estimator: Any, max_estimators: int | None = None) -> None:
         self.estimator = estimator

@@ -2,6 +2,7 @@
 network namespace of its own. The tests share one cluster, and those that kill workers come last.
 """
 
+import gc
 import os
 import pickle
 import socket
@@ -169,6 +170,25 @@ def test_a_booster_that_raises_is_named_or_dropped(own):
         stack.fit(LAZY[NUMBERS], LAZY["value"])
     assert "num_leaves" in str(stack.errors_["bad"])
     assert_left_free(own)
+
+
+def test_what_a_failed_fit_leaves_on_the_workers_does_not_break_the_next(own):
+    def collecting(y, predicted):
+        gc.collect()
+        return predicted - y, np.ones(len(y))
+
+    bad, good = DaskLGBMRegressor(num_leaves=-3), DaskLGBMRegressor(objective=collecting)
+    good.set_params(n_estimators=2, learning_rate=0.7, verbose=-1)
+    own.client.run(gc.disable)
+    try:
+        with pytest.raises(Exception, match="num_leaves"):
+            stack_of(StackingRegressor, own, [("bad", bad)]).fit(LAZY[NUMBERS], LAZY["value"])
+        wait_until(lambda: not own.tasks())
+        stack = stack_of(StackingRegressor, own, [("good", good)], refit=False)
+        stack.fit(LAZY[NUMBERS], LAZY["value"])
+    finally:
+        own.client.run(gc.enable)
+    assert stack.score(FRAME[NUMBERS], FRAME["value"]) > 0.5
 
 
 def endless(library, gate):

@@ -20,7 +20,8 @@ LAZY, BOOSTER = divided(FRAME), DaskLGBMRegressor()
 def test_fits_on_a_cluster():
     with isolated_host() as host:
         cases = "tests/partitioned/booster_cases.py"
-        _, output = host.run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases)
+        options = "-q", "-x", "--timeout=90", "-p", "no:cacheprovider"
+        _, output = host.run(sys.executable, "-m", "pytest", *options, cases)
     assert " passed" in output and " skipped" not in output
 
 

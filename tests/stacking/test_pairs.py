@@ -150,7 +150,7 @@ def draw_case(where, data):
     case.classify = case.task in ("binary", "multiclass")
     if case.auto:  # AutoStack has none of these parameters, and gives pipelines the table itself.
         vars(case).update(shared=True, shortcuts=False, resources=False, passthrough=False)
-        case.level2 = "pool" if case.task == "multiclass" else "auto"
+        case.level2 = "auto"
     note(case)
     return case
 

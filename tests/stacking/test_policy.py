@@ -107,6 +107,13 @@ def test_a_model_with_one_fit_has_its_whole_share_and_shares_shrink_with_lost_ti
     assert [next_time("bagged", 0), next_time("a", 0), next_time("a", 50)] == [20, 10, 55]
 
 
+def test_a_job_that_holds_every_worker_uses_its_share_that_much_sooner():
+    policy = policy_of("a", "b", deadline=100)
+    policy.decide(Results(), 0, {}, 4)
+    jobs = [{"job": Running(frozenset("a"), 0, exclusive)} for exclusive in (False, True)]
+    assert [policy.decide(Results(), 0, job, 4).next_time for job in jobs] == [100, 25]
+
+
 def test_a_race_needs_one_round_at_a_time_and_lets_spare_workers_run_ahead():
     policy, results = policy_of(race=True), Results()
     first = wanted(policy, results)

@@ -191,11 +191,12 @@ def test_several_targets_race_and_dask_input_races():
 
 def test_rows_count_by_their_weights():
     even = np.arange(len(X)) % 2 == 0
-    target = np.where(even, 3 * X[:, 2], 3 * X[:, 0]) + np.random.default_rng(1).normal(size=len(X))
+    target = np.where(even, 3 * X[:, 2], 3 * X[:, 0]) + X[:, 3]
     models = [("odd", seeing([0])), ("even", seeing([2]))]
-    assert kept(race(models).fit(X, target)) == ["odd", "even"]
-    assert kept(race(models).fit(X, target, sample_weight=even * 1.0)) == ["even"]
-    assert kept(race(models).fit(X, target, sample_weight=~even * 1.0)) == ["odd"]
+    stack = race(models, "pool")
+    assert kept(stack.fit(X, target)) == ["odd", "even"]
+    assert kept(stack.fit(X, target, sample_weight=even * 1.0)) == ["even"]
+    assert kept(stack.fit(X, target, sample_weight=~even * 1.0)) == ["odd"]
 
 
 def test_in_time_order_the_latest_fold_goes_first():

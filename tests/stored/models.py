@@ -44,3 +44,7 @@ class Line(RegressorMixin, BaseEstimator):
 class Broken(Line):
     def fit(self, X, y):
         raise ArithmeticError("It never fits.")
+
+
+def share_high(y, predicted):
+    return np.mean(predicted[y == "high"] == "high")

@@ -35,6 +35,10 @@ NAMES_IN_PICKLES = {
     "dstack.combine.auto.AutoClassifier",
     "dstack.combine.auto.AutoRegressor",
     "dstack.combine.corrected.CorrectedRegressor",
+    "dstack.combine.for_metrics.CorrectedMedianRegressor",
+    "dstack.combine.for_metrics.LogRegressor",
+    "dstack.combine.for_metrics.MedianRegressor",
+    "dstack.combine.for_metrics.TunedRegressor",
     "dstack.combine.greedy.GreedyClassifier",
     "dstack.combine.greedy.GreedyRegressor",
     "dstack.combine.pool.PoolClassifier",
@@ -42,8 +46,10 @@ NAMES_IN_PICKLES = {
     "dstack.data.columns.Column",
     "dstack.data.schema.Schema",
     "dstack.models.average.FoldAverage",
+    "dstack.models.callables.WithLabels",
     "dstack.plan.fit.OnlyClass",
     "dstack.scoring.intervals.Intervals",
+    "dstack.scoring.metric.Metric",
     "dstack.stacking.average.FoldAverage",
     "dstack.stacking.classifier.StackingClassifier",
     "dstack.stacking.record.Fit",
@@ -59,7 +65,9 @@ MOVED = {"dstack.stacking.average.FoldAverage", "dstack.stacking.record.Fit"}
 ERRORS_IN_PICKLES = {"dstack.engine.parcel.Unportable", "dstack.engine.process.ProcessLost"}
 
 FILES = sorted(HERE.glob("*/*.dstack"))
-HOLD_SCIKIT_LEARNS_MODELS = {"classifier-auto", "regressor-auto", "command"}
+HOLD_SCIKIT_LEARNS_MODELS = {"classifier-auto", "classifier-search", "command"} | {
+    f"regressor-{kind}" for kind in ("auto", "layers", "metrics", "portfolio")
+}
 
 
 def names_in(path):
@@ -84,7 +92,7 @@ def test_pickles_name_only_the_pinned_classes(tmp_path):
 @pytest.mark.parametrize("name", sorted(NAMES_IN_PICKLES | ERRORS_IN_PICKLES))
 def test_every_pinned_name_can_be_imported(name):
     module, _, kind = name.rpartition(".")
-    assert isinstance(getattr(importlib.import_module(module), kind), type)
+    assert callable(getattr(importlib.import_module(module), kind))
 
 
 def test_this_release_has_stored_its_files():
@@ -112,8 +120,8 @@ def test_a_stored_file_opens_and_predicts_as_it_did(path):
     stored = json.loads(path.with_name("answers.json").read_text())[path.stem]
     for what, expected in stored.items():
         assert np.ravel(found[what]).tolist() == pytest.approx(np.ravel(expected).tolist()), what
-    assert repr(model).startswith("Stacking")
-    assert model.fits_[0].model in clone(model).get_params()
+    assert repr(model).startswith(type(model).__name__)
+    assert set(model.named_estimators_) >= {name for name, _ in clone(model).estimators}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

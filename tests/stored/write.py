@@ -3,16 +3,34 @@
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from click.testing import CliRunner
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.metrics import make_scorer
+from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import dstack
+from dstack.auto.features import Arithmetic, TargetMeans
+from dstack.auto.forest import Forest
+from dstack.auto.kernel import Kernel
+from dstack.auto.learner import LogTarget
+from dstack.auto.network import Network
+from dstack.auto.portfolio import whole_codes
 from dstack.cli.commands import main
-from tests.stored.models import Broken, Centroids, Line
+from dstack.combine.for_metrics import (
+    CorrectedMedianRegressor,
+    LogRegressor,
+    MedianRegressor,
+    TunedRegressor,
+)
+from dstack.combine.pool import PoolRegressor
+from dstack.scoring.metric import Metric
+from tests.stored.models import Broken, Centroids, Line, share_high
 
 HERE = Path(__file__).parent
 ROWS = np.arange(48)
@@ -31,10 +49,11 @@ def models():
         ("blockwise", dstack.Blockwise(Line(0))),
         ("sampled", dstack.Subsample(Line(1), 10)),
     ]
+    search = GridSearchCV(Centroids(), {"sharpness": [1, 2]}, scoring=make_scorer(share_high), cv=2)
     quick = {"cv": 2, "n_jobs": 1, "random_state": 0}
 
-    def classifier(final, y=LABELS, **more):
-        return dstack.StackingClassifier(centroids, final, **quick | more).fit(X, y)
+    def classifier(final, y=LABELS, base=centroids, **more):
+        return dstack.StackingClassifier(base, final, **quick | more).fit(X, y)
 
     def regressor(final, base=lines, X=X, y=AMOUNTS, **more):
         return dstack.StackingRegressor(base, final, **quick | more).fit(X, y)
@@ -52,7 +71,43 @@ def models():
             "regressor-auto": regressor("auto"),
             "regressor-slim": regressor("pool").slim(),
             "regressor-dask": regressor("pool", wrapped, lazy[["a", "b"]], lazy["y"]),
+            "regressor-portfolio": regressor("pool", portfolio_parts(), y=AMOUNTS + 5),
+            "regressor-metrics": regressor("pool", combiners_for_metrics(), y=AMOUNTS + 5),
+            "classifier-search": classifier("pool", base=[("search", search)]),
+            "regressor-layers": with_second_layer(),
         }
+
+
+def portfolio_parts():
+    """Return small copies of the portfolio's own transformers and models."""
+    matrix = FunctionTransformer(np.asarray)
+    codes = FunctionTransformer(whole_codes, kw_args={"n_codes": 0})
+    return [
+        ("forest", make_pipeline(matrix, Arithmetic(0, 2), Forest(False, 2))),
+        ("kernel", make_pipeline(matrix, TargetMeans(0, (), False, 1), Kernel(False, 8))),
+        ("network", make_pipeline(matrix, LogTarget(Network(False, (4,), 3)))),
+        ("codes", make_pipeline(matrix, codes, Line())),
+    ]
+
+
+def combiners_for_metrics():
+    """Return the candidates that "auto" may choose by a metric. As base models, all are kept."""
+    combiners = {
+        "median": MedianRegressor(2),
+        "corrected": CorrectedMedianRegressor(2),
+        "log": LogRegressor(2, PoolRegressor(2)),
+        "tuned": TunedRegressor(2, Metric.of("neg_max_error", None)),
+    }
+    matrix = FunctionTransformer(np.asarray)
+    return [(name, make_pipeline(matrix, each)) for name, each in combiners.items()]
+
+
+def with_second_layer():
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=X.columns)
+    options = {"cv": 2, "scheduler": "threads", "n_jobs": 1}
+    with mock.patch("dstack.auto.second_layer.LEAST_ROWS", 100):
+        stack = dstack.AutoStackRegressor(1e4, models=["linear"], **options)
+        return stack.fit(rows, rows["a"] * (1 + rows["b"]))
 
 
 def answers(model):
@@ -85,9 +140,9 @@ def write(folder):
     (folder / "answers.json").write_text(json.dumps(expected) + "\n")
 
     table, model = folder / "command.csv", folder / "command.dstack"
-    X.round(2).assign(side=np.resize(["Left", "right", "left "], 48), y=LABELS).to_csv(
-        table, index=False
-    )
+    rows = X.round(2).assign(side=np.resize(["Left", "right", "left "], 48), y=LABELS)
+    rows = pd.concat([rows, rows], ignore_index=True)
+    rows.assign(remark=[f"a a a a a aaaa {i:b}" for i in rows.index]).to_csv(table, index=False)
     options = ["--models", "linear", "--folds", "2", "--jobs", "1"]
     command("fit", table, "--target", "y", "--out", model, *options)
     command("predict", model, table, "--proba", "--out", folder / "command-answers.csv")

@@ -12,6 +12,7 @@ import math
 import os
 import socket
 import stat
+import sys
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor, Future
@@ -69,10 +70,23 @@ def begin(token: str, code: OwnCode | None, probe: Probe | None) -> tuple[int, i
     if code is not None:
         code.check()
         verify(probe)
+    _disarm_old_boosters()
     worker = get_worker()
     worker.executors[token] = ThreadPerTask()
     _fits[token] = _Fit(_connections())
     return worker.state.nthreads, worker.memory_manager.memory_limit
+
+
+def _disarm_old_boosters() -> None:
+    """Make the LightGBM boosters that failed fits have left behind forget their connections.
+
+    When such a booster is collected, it closes the connections of whichever thread collects it.
+    That would be the next fit's. This thread has none to lose.
+    """
+    if (booster := getattr(sys.modules.get("lightgbm"), "Booster", None)) is not None:
+        for each in gc.get_objects():
+            if type(each) is booster:
+                each.free_network()
 
 
 def end(token: str, dask_worker: Any) -> None:
