@@ -31,6 +31,7 @@ from dstack.models.prepare import prepare_model
 from dstack.models.threads import capped
 
 MAX_TRAIN = 10_000
+_LEAST_GAIN_PER_SECOND = 0.0004
 
 
 class Record(NamedTuple):
@@ -118,31 +119,42 @@ def usual_seconds(recordings: list[Recording], model: str) -> float:
 
 
 def order(recordings: list[Recording], first: list[str]) -> None:
-    """Print the models, each time the one that lowers the losses most for its seconds."""
+    """Print the models, each time the one that lowers the losses most for its seconds.
+
+    Once no model gains on these tables, the choice starts afresh among the rest. They are then in
+    the order in which they would serve a table on which the earlier ones do badly.
+    """
     names = [name for name in BY_NAME if any(name in each.fits for each in recordings)]
     seconds = {name: usual_seconds(recordings, name) for name in names}
-    chosen: list[str] = []
 
     def level(models: list[str]) -> float:
         own = [[model for model in models if model in each.fits] for each in recordings]
         return float(np.log(list(map(pooled_loss, recordings, own))).mean())
 
-    print_header("model", "seconds", "seconds so far", "loss, of the first model's")
-    start = now = level(first[:1])
-    rates = dict.fromkeys(names, np.inf)
-    while rates:
+    def best_addition(models: list[str], rates: dict[str, float]) -> str:
         # A model's gain seldom grows as others are added, so most need not be tried again.
-        levels: dict[str, float] = {}
-        while (
-            best := first[len(chosen)] if len(chosen) < len(first) else max(rates, key=rates.get)
-        ) not in levels:
-            levels[best] = level([*chosen, best])
-            rates[best] = (now - levels[best]) / (seconds[best] + 0.1)
+        now, tried = level(models), set()
+        while (best := max(rates, key=rates.get)) not in tried:
+            rates[best] = (now - level([*models, best])) / (seconds[best] + 0.1)
+            tried.add(best)
+        return best
+
+    chosen, together = list(first), list(first)
+    rates = {name: np.inf for name in names if name not in first}
+    while rates:
+        best = best_addition(together, rates)
+        if rates[best] < _LEAST_GAIN_PER_SECOND and len(together) > len(first):
+            together, rates = list(first), dict.fromkeys(rates, np.inf)
+            continue
         chosen.append(best)
-        now = levels[best]
+        together.append(best)
         del rates[best]
-        spent = sum(seconds[name] for name in chosen)
-        print_row(best, f"{seconds[best]:.2f}", f"{spent:.1f}", f"{np.exp(now - start):.2%}")
+
+    print_header("model", "seconds", "seconds so far", "loss, of the first model's")
+    for count, name in enumerate(chosen, 1):
+        spent = sum(seconds[each] for each in chosen[:count])
+        share = np.exp(level(chosen[:count]) - level(chosen[:1]))
+        print_row(name, f"{seconds[name]:.2f}", f"{spent:.1f}", f"{share:.2%}")
 
 
 def main() -> None:
