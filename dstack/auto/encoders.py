@@ -107,7 +107,7 @@ class DenseEncoder(TransformerMixin, BaseEstimator):
         gaps = np.isnan(numbers)
         self.gap_columns_ = np.flatnonzero(gaps.any(axis=0))
         self.centre_, self.spread_ = np.zeros(gaps.shape[1]), np.ones(gaps.shape[1])
-        ramps = []
+        ramps: list[Any] = []
         for j, column in enumerate(numbers.T):
             if len(known := np.sort(column[~gaps[:, j]])):
                 self.centre_[j], self.spread_[j] = known[len(known) // 2], _spread(known)

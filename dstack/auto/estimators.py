@@ -210,10 +210,10 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         tags.transformer_tags = TransformerTags(preserves_dtype=[])
         return tags
 
-    _sk_visual_block_ = property()  # type: ignore[assignment]  # It is drawn as a single model.
+    _sk_visual_block_ = property()  # It is drawn as a single model.
 
 
-class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=None):  # type: ignore[call-arg,misc]
+class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A classifier that builds its own stack for a raw table, in a given time if need be.
 
     A fitted one has the methods and attributes of a `StackingClassifier`.
@@ -261,7 +261,7 @@ class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=N
     """
 
 
-class AutoStackRegressor(AutoStack, StackingRegressor, auto_wrap_output_keys=None):  # type: ignore[call-arg,misc]
+class AutoStackRegressor(AutoStack, StackingRegressor, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A regressor that builds its own stack for a raw table, in a given time if need be.
 
     The parameters are those of `AutoStackClassifier`, and a fitted one has the methods and

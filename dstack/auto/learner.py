@@ -16,7 +16,7 @@ from dstack.wrappers.wrapper import Wrapper
 _CHUNK_ROWS = 4096
 
 
-def validation_fraction(rows: int) -> float:
+def validation_fraction(rows: float) -> float:
     """Return the share of `rows` to validate on: enough to judge by, and no more."""
     return float(np.clip(800 / rows, 0.05, 0.12))
 

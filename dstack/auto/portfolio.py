@@ -57,7 +57,8 @@ class Recipes:
         """Describe a table and its target, which may be a Dask collection."""
         if classify:
             if is_lazy(y):
-                y = (y.drop_duplicates() if hasattr(y, "index") else np.unique(y)).compute()
+                distinct: Any = y.drop_duplicates() if hasattr(y, "index") else np.unique(y)
+                y = distinct.compute()
             return cls(table.columns, table.rows, max(2, len(pd.unique(np.asarray(y).ravel()))))
         loss = race_loss(scoring, None)
         # The least value of a lazy target is not known, and logarithms need it.

@@ -129,7 +129,7 @@ def prepared_table(
     )
     with prepared(parameters, table.X, rows.given.pop("y"), rows.metadata()) as problem:
         yield AutoProblem(
-            **vars(problem) | {"settings": _where(settings, budget, own=bool(own))},
+            **vars(replace(problem, settings=_where(settings, budget, own=bool(own)))),
             schema=table.schema,
             recipes=recipes,
             shape=shape,
@@ -189,6 +189,7 @@ class _Rows:
         if is_lazy(weight):
             return self.given | {"sample_weight": weight / float(weight.mean().compute())}
         weight = input_checks.check_weights(weight, self.X.rows)
+        assert weight is not None
         return self.given | {"sample_weight": weight / (weight.mean() or 1.0)}
 
 

@@ -64,7 +64,7 @@ def _learn(texts: np.ndarray) -> tuple[Any, np.ndarray]:
     from sklearn.decomposition import TruncatedSVD
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    texts = [text for text in pd.unique(texts) if text.strip()]
+    texts = np.array([text for text in pd.unique(texts) if text.strip()], dtype=object)
     if len(texts) < 2:
         return None, np.empty(0)
     vocabulary = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4), max_features=10_000)

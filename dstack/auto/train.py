@@ -52,8 +52,9 @@ def train_portfolio(
 def _train_in_turn(
     problem: AutoProblem, budget: float, trainings: Sequence[Training], also: Sequence[Pair]
 ) -> Trained:
-    results, stacks, pairs, errors = Results(), [], [], {}
-    began = problem.began
+    results, stacks, began = Results(), [], problem.began
+    pairs: list[Pair] = []
+    errors: dict[str, BaseException] = {}
     for training in trainings:
         stack, needed, failed = _spend(problem, training, results, began + budget)
         stacks.append(stack)

@@ -111,10 +111,9 @@ def _names(item: Any) -> Iterator[Name]:
     if isinstance(item, ModuleType):
         yield item.__name__, ""
         return
-    if "." not in item.__qualname__ and item is getattr(
-        sys.modules.get(item.__module__), item.__qualname__, None
-    ):
-        yield item.__module__, item.__qualname__
+    module, name = item.__module__, item.__qualname__
+    if "." not in name and item is getattr(sys.modules.get(module), name, None):
+        yield module, name
     if isinstance(item, FunctionType):
         yield from definitions.module_reads(item)
 

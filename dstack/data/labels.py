@@ -53,7 +53,7 @@ def declared_order(y: Any) -> list[Any] | None:
     # Only pandas says `ordered`. The categories of a polars Enum always are.
     if not getattr(dtype, "ordered", True):
         return None
-    categories = getattr(dtype, "categories", None)
+    categories: Any = getattr(dtype, "categories", None)
     return categories.to_list() if hasattr(categories, "to_list") else None
 
 

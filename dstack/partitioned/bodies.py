@@ -101,9 +101,11 @@ class Trainer:
     def probe(self, timed: Timed, X: Any, steps: Steps | None = None) -> None:
         """Probe the model, or only its first `steps`, if it has the user's code and no probe."""
         if self.model.own_code is not None and timed.probe is None:
-            asked = (timed.value, self.model.method) if steps is None else (steps, "predict")
+            model, method = (
+                (timed.value, self.model.method) if steps is None else (steps, "predict")
+            )
             with config_context(**self.config):
-                timed.probe = take_probe(*asked, X)
+                timed.probe = take_probe(model, method, X)
 
     def verify(self, timed: Timed) -> Timed:
         """Return a model from an earlier job, if it answers here as it did there."""

@@ -185,8 +185,9 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
             return X, target.routed(model.predict_route, positions[side])
 
         bagged = model.out_of_bag and not _is_one_class(seen)
+        recording: Any = out_of_bag.recording(rest) if bagged else nullcontext([])
         with capped(rest):
-            with out_of_bag.recording(rest) if bagged else nullcontext([]) as bags:
+            with recording as bags:
                 rest.fit(_rows(model, source, positions, "train"), y, **keywords)
             if split.test is not None:
                 X, keywords = arguments("test")

@@ -17,7 +17,7 @@ from dstack.plan.build import Pair, build_plan, job_key, placed
 from dstack.plan.cached import CachedFits
 from dstack.plan.fit import Model, Result, checked
 from dstack.plan.probe import AnswersDiffer, agrees_here
-from dstack.stacking.policy import Policy, Running
+from dstack.stacking.policy import Decider, Running
 from dstack.stacking.prepare import Problem
 from dstack.stacking.progress import Progress
 from dstack.stacking.results import Results
@@ -32,7 +32,7 @@ _PREDICTS_DIFFERENTLY = (
 
 
 def fit_level1(
-    problem: Problem, policy: Policy, results: Results, progress: Progress | None = None
+    problem: Problem, policy: Decider, results: Results, progress: Progress | None = None
 ) -> None:
     """Add to `results` until the policy wants nothing more."""
     if problem.parameters.prefit and not problem.partitioned:

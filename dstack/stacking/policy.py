@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
@@ -65,6 +65,22 @@ class Decision(NamedTuple):
     """The keys of running jobs that should give their workers up for now."""
     next_time: float
     """When to ask again, if no job has started or ended by then."""
+
+
+class Decider(Protocol):
+    """What running a level 1 needs of a policy: `Policy`, or AutoStack's for a budget."""
+
+    errors: dict[str, BaseException]
+    late: bool
+    standings: dict[Training, Standing]
+    needed: list[Pair]
+
+    @property
+    def pairs(self) -> list[Pair]: ...
+
+    def decide(
+        self, results: Results, now: float, running: Mapping[str, Running], slots: int
+    ) -> Decision: ...
 
 
 def late_error() -> TimeoutError:

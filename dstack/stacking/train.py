@@ -21,7 +21,7 @@ from dstack.scoring.predictions import in_codes
 from dstack.scoring.scorer import race_loss
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.level2 import Level2, fit_level2
-from dstack.stacking.policy import Policy, Retired, keep_all
+from dstack.stacking.policy import Decider, Policy, Retired, keep_all
 from dstack.stacking.prepare import Problem
 from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
@@ -41,7 +41,7 @@ class Stack:
 
     def shortcuts(self, models: Sequence[Model]) -> dict[str, str]:
         """Return, by name and in the order of `models`, what the shortcuts did to each."""
-        found = {}
+        found: dict[str, str] = {}
         for model in models:
             bagged = model.out_of_bag and (model in self.models or model in self.retired)
             words = ["out of bag"] if bagged else []
@@ -125,7 +125,7 @@ def train(
     return Trained(stacks, results, policy.needed, errors)
 
 
-def report(policy: Policy, results: Results) -> dict[str, BaseException]:
+def report(policy: Decider, results: Results) -> dict[str, BaseException]:
     """Pass on the models' warnings, and warn of dropped models; raise if none is left."""
     notices = [(m.name, n) for m, split in policy.needed for n in results.done[m, split].notices]
     for name, (category, message) in dict.fromkeys(notices):

@@ -101,7 +101,7 @@ def test_this_release_has_stored_its_files():
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_stored_file_opens_and_predicts_as_it_did(path):
-    assert "Leaderboard" in command("show", path)
+    assert ("Leaderboard" in command("show", path)) == ("slim" not in path.stem)
     libraries = read_manifest(path)["libraries"]
     if int(np.__version__.split(".")[0]) < int(libraries["numpy"].split(".")[0]):
         pytest.skip("NumPy does not read the pickles of a later major version")
@@ -126,9 +126,11 @@ def test_a_stored_file_opens_and_predicts_as_it_did(path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    "path", [p for p in FILES if p.stem not in HOLD_SCIKIT_LEARNS_MODELS], ids=lambda p: p.stem
+    "path",
+    [p for p in FILES if p.parent.name == "0.1.0" and p.stem not in HOLD_SCIKIT_LEARNS_MODELS],
+    ids=lambda p: p.stem,
 )
-def test_a_stored_stack_has_the_later_methods_or_says_why_not(path):
+def test_a_stack_of_the_first_release_has_the_later_methods_or_says_why_not(path):
     stack = dstack.load(path)
     y = LABELS if hasattr(stack, "classes_") else AMOUNTS
     np.testing.assert_array_equal(stack.slim().predict(X), stack.predict(X))

@@ -162,9 +162,14 @@ class ClusterRun(Run):
             if inputs.borrowed:
                 self._workers.locate(inputs.borrowed)
 
+    def _cluster_is_held(self) -> bool:
+        """Whether a job that needs every worker is running."""
+        sides = self._in_caller, self._on_workers
+        return any(running.job.exclusive for side in sides for running in side)
+
     def _start_jobs(self) -> None:
         """Start jobs until no worker, or no job, is left."""
-        while not any(running.job.exclusive for running in (*self._in_caller, *self._on_workers)):
+        while not self._cluster_is_held():
             free = [] if self._unsent else self._workers.free()
             waiting = self._queue.unstarted
             job = self._queue.take(

@@ -71,6 +71,7 @@ def fit_on_cluster(
     """
     timed = replace(begun[0][fold]) if begun else Timed(None)
     with connected(X.scan.settings) as connection:
+        assert connection.client is not None
         address, security = connection.client.scheduler.address, connection.client.security
     expected = 1
     for _ in range(ATTEMPTS):
@@ -156,7 +157,7 @@ class _Fit:
         size = self._X.scan.n_bytes * self._counts.sum() / self._X.scan.n_rows
         while True:
             self._check_wanted()
-            present, waited = sorted(self._client.nthreads()), time.monotonic() - began  # type: ignore[arg-type]
+            present, waited = sorted(self._client.nthreads()), time.monotonic() - began
             for address in set(present) - begun.keys():
                 there: Any = {"workers": [address], "pure": False}
                 begun[address] = self._client.submit(
@@ -187,7 +188,7 @@ class _Fit:
         route = trainer.model.route
         keywords = libraries.booster_keywords(model, route)
         per_row = {k: v for k, v in keywords.items() if route[v] not in constants}
-        used = X.training(self._fold).any(axis=1)
+        used = np.any(X.training(self._fold), axis=1).tolist()
         steps = leading_steps(model)
         if steps or not rows.has_categories(X.header):
             # Otherwise a partition with only test rows is read too, for the categories it names.
@@ -242,7 +243,7 @@ class _Fit:
         return sum(counts.values())
 
     def _present(self) -> list[str]:
-        return list(self.threads.keys() & self._client.nthreads())  # type: ignore[operator]
+        return list(self.threads.keys() & self._client.nthreads())
 
     def _stop(self, fit: ThreadFuture[Any], *, lightgbm: bool) -> None:
         """End a sound fit at its next round, which leaves every worker as it was."""

@@ -77,7 +77,7 @@ def load(
     for run in sources.runs(reads, length):
         own = {i: (reads[i][0], partial(dealer, i, reads[i][1])) for i in run}
         worker = holder if (holder := sources.holders.get(run[0])) in threads else next(turns)
-        persisted = [Future(key, client) for key in persisted_keys(own)]
+        persisted: list[Future] = [Future(key, client) for key in persisted_keys(own)]
         there: Any = {"workers": [worker], "pure": False}
         shares = client.submit(partial(_read_run, own), *persisted, **there)
         getters = [operator.itemgetter(i) for i in range(len(workers))]
