@@ -22,6 +22,7 @@ from dstack.auto.prepare import AutoProblem, Choices, prepared_table
 from dstack.auto.second_layer import SecondLayer
 from dstack.auto.train import rows_learnt, train_portfolio
 from dstack.data.rows import column_names, n_columns
+from dstack.data.schema import from_records
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
@@ -184,6 +185,7 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
     def _level1(
         self, X: Any, names: Sequence[str], **metadata: Any
     ) -> tuple[dict[str, np.ndarray], Any]:
+        X = from_records(X)
         if column_names(X) is None and n_columns(X) not in (None, self.n_features_in_):
             validate_data(self, X, reset=False, skip_check_array=True)  # for its usual message
         layers = self._second_layer(names)

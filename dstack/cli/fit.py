@@ -14,6 +14,7 @@ from sklearn.base import clone
 
 import dstack
 from dstack import storage
+from dstack.auto.configurations import PORTFOLIO
 from dstack.cli import quality, training
 from dstack.cli.console import Mistake, note, say, warn
 from dstack.cli.options import Dialect, Request
@@ -55,6 +56,11 @@ def run(request: Request, dialect: Dialect) -> None:
         storage.write(saved, request.out, manifest)
         note(f"Saved {request.out}.")
         say(describe_results(manifest))
+        if request.budget and not request.models:
+            tried = {fit.model for fit in stack.fits_} & {each.name for each in PORTFOLIO}
+            note(
+                f"The budget was spent on {len(tried)} of the portfolio's {len(PORTFOLIO)} models."
+            )
         if request.evaluate and (verdict := _verdict(request, data, unfitted)):
             manifest["verdict"] = verdict
             storage.write(saved, request.out, manifest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ def describe_metric(manifest: Manifest) -> str:
     name = manifest.get("scoring") or _DEFAULT_SCORING.get(manifest.get("task", ""), "score")
     if given is None:
         return _IN_WORDS.get(name, name)
-    return name if given == name else f"{given}: {name}"
+    return name if given == name else f"{'minus ' * name.startswith('neg_')}{given} [{name}]"
 
 
 def describe_positive(manifest: Manifest) -> str:
@@ -100,9 +101,11 @@ def describe_positive(manifest: Manifest) -> str:
         why = "" if positive in ("1", "1.0", "True") else ": it is the rarer one, and no label is 1"
         lines.append(f"The positive class is {positive!r}{why}.")
     if (threshold := manifest.get("threshold")) is not None:
+        first, second = manifest["classes"]
+        other = f", so {first!r} where its own is above {1 - threshold:.3g}" * (positive == first)
         lines.append(
-            f"The threshold is {threshold:.3g}: {manifest['classes'][1]!r} is predicted where its "
-            "probability is at least that. The base models are scored without it."
+            f"The threshold is {threshold:.3g}: {second!r} is predicted where its probability is "
+            f"at least that{other}. The base models are scored without it."
         )
     return "\n".join(lines)
 
@@ -110,7 +113,10 @@ def describe_positive(manifest: Manifest) -> str:
 def describe_results(manifest: Manifest) -> str:
     """Return the leaderboard, and the verdict if there is one."""
     if not manifest.get("leaderboard"):
-        return ""
+        shares = ", ".join(f"{name!r} {share:.3f}" for name, share in shares_of(manifest).items())
+        heading = "Weights" if manifest.get("weights") else "Contributions"
+        lines = [f"{heading}: {shares}" if shares else "", describe_positive(manifest)]
+        return "\n".join(filter(None, lines))
     header, rows = leaderboard_table(manifest)
     board = f"Leaderboard ({describe_metric(manifest)} on held-out rows; greater is better):\n"
     board += text_table(rows, header, "l" + "r" * (len(header) - 1))
@@ -145,10 +151,13 @@ def shares_of(manifest: Manifest) -> dict[str, float]:
 
 
 def figure(value: float | None, digits: int = 5) -> str:
-    """Format a score."""
+    """Format a score to so many significant digits, or to a whole number, with no exponent."""
     if value is None:
         return ""
-    return f"{value + 0.0:.{digits}g}" if math.isfinite(value) else "undefined"
+    if not math.isfinite(value):
+        return "undefined"
+    rounded = Decimal(f"{value + 0.0:.{max(digits, len(f'{abs(value):.0f}'))}g}")
+    return f"{rounded:f}" if -9 < rounded.adjusted() < 15 else f"{value:.{digits}g}"
 
 
 def text_table(rows: Sequence[Sequence[str]], header: list[str], sides: str) -> str:

@@ -5,7 +5,8 @@ Each has a remedy for Python, which is part of its text, and may have another fo
 
 from __future__ import annotations
 
-import inspect
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -33,20 +34,20 @@ class DataNote(DataWarning):
 
 def warn(text: str, python: str = "", command: str | None = None) -> None:
     """Issue a `DataWarning`."""
-    _issue(DataWarning(text, python, command))
+    warn_user(DataWarning(text, python, command))
 
 
 def note(text: str, python: str = "", command: str | None = None) -> None:
     """Issue a `DataNote`."""
-    _issue(DataNote(text, python, command))
+    warn_user(DataNote(text, python, command))
 
 
-def _issue(warning: DataWarning) -> None:
-    """Warn at the nearest line that is not dstack's own."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("dstack."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(warning, stacklevel=level)
+def warn_user(warning: Warning) -> None:
+    """Warn at the line that called dstack, however deep inside it the cause was found."""
+    frames = traceback.walk_stack(sys._getframe())
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+    outside = (i for i, package in enumerate(packages) if package not in ("dstack", "contextlib"))
+    warnings.warn(warning, stacklevel=1 + next(outside, 0))
 
 
 def place(cells: Any) -> str:

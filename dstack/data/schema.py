@@ -66,6 +66,7 @@ class Schema:
 
     def conform(self, X: Any) -> Any:
         """Return in-memory rows with the types of the training table. X itself is not changed."""
+        X = from_records(X) if self.named else X
         if self.inferred:
             converter = Converter(self.columns, self.notation())
             converted = converter(self._select(X))
@@ -205,6 +206,13 @@ def inferred_schema(
         missing=notation.missing,
         not_missing=notation.not_missing,
     )
+
+
+def from_records(X: Any) -> Any:
+    """Return a dict that is one row, or a list of such dicts, as a frame; others as they are."""
+    rows = [X] if type(X) is dict and not any(map(types.is_list_like, X.values())) else X
+    are_records = type(rows) is list and rows and all(type(row) is dict for row in rows)
+    return pd.DataFrame(rows) if are_records else X
 
 
 def as_pandas(X: Any) -> pd.DataFrame:

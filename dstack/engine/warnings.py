@@ -7,18 +7,16 @@ are collecting.
 
 from __future__ import annotations
 
-import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dstack.data.messages import warn_user
 from dstack.engine.job import Notice
 
 _thread = threading.local()
-_NOT_THE_USER = ("dstack", "contextlib")
 
 
 class _MatchesWhileCollecting(type):
@@ -68,15 +66,9 @@ def carried(function: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the line that called dstack, however deep inside it the cause was found."""
+    """Issue a warning of any category at the line that called dstack."""
     try:
         warning = category(message)
     except TypeError:  # Some categories' constructors want more than a message.
         warning = UserWarning(message)
-    callers = [
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
-    ]
-    outside = (
-        i for i, module in enumerate(callers) if module.partition(".")[0] not in _NOT_THE_USER
-    )
-    warnings.warn(warning, stacklevel=1 + next(outside, 0))
+    warn_user(warning)

@@ -36,8 +36,12 @@ def leaderboard(stack: Any, *, scoring: Any = None, ax: Axes | None = None) -> A
         _, ax = plt.subplots(figsize=(7, 1.3 + 0.3 * len(table)), layout="constrained")
     places = np.arange(len(table))
     # Points, because a bar from zero would hide the differences and mislead for a negated loss.
-    ax.errorbar(table["score"], places, xerr=table["std"], fmt="o", capsize=3)
-    ax.set_yticks(places, table.index, parse_math=False)
+    retired = np.asarray(table.get("retired", np.zeros(len(table))), dtype=bool)
+    for rows, colour in [(~retired, "C0"), (retired, "darkgray")][: 1 + int(retired.any())]:
+        scores, spreads = table["score"][rows], table["std"][rows]
+        ax.errorbar(scores, places[rows], xerr=spreads, fmt="o", capsize=3, color=colour)
+    names = [name + " (retired)" * int(out) for name, out in zip(table.index, retired, strict=True)]
+    ax.set_yticks(places, names, parse_math=False)
     ax.set_ylim(len(table) - 0.5, -0.5)
     ax.set_xlabel(f"{table.attrs['scoring']}, mean ± std over folds (right is better)")
     ax.grid(axis="x", alpha=0.3)

@@ -29,9 +29,10 @@ _SLACK_SECONDS = 1e-3
 def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a bar for each fit of a base model, in a row for each worker.
 
-    A worker that ran several fits at once gets several rows. Refits are hatched, and the fits of
-    models that a race retired are thin. Fits that came from the cache are left out. So are shared
-    preprocessing steps, and fits that spare workers began for a model that was then retired.
+    A worker that ran several fits at once gets several rows. Fits on all the rows, which are
+    refits or out of bag, are hatched, and the fits of models that a race retired are thin. Fits
+    that came from the cache are left out. So are shared preprocessing steps, and fits that spare
+    workers began for a model that was then retired.
 
     Parameters
     ----------
@@ -78,7 +79,7 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
         for name, color in keys.items()
     ]
     if any(fit.fold is None for fit in fits):
-        entries.append(("refit", Patch(facecolor="gray", edgecolor="white", hatch="//")))
+        entries.append(("on all rows", Patch(facecolor="gray", edgecolor="white", hatch="//")))
     if retired:
         entries.append(("retired", Line2D([], [], color="gray", linewidth=3)))
     handles = [patch for _, patch in entries]

@@ -31,7 +31,9 @@ def by_fold_table(
             for i, columns in folds.items()
             if len(columns)
         ]
-        rows.append((*mean_and_std(scores), seconds[name], len(folds), name in retired))
+        mean, std = mean_and_std(scores)
+        std = np.nan if len(folds) == 1 < len(tests) else std
+        rows.append((mean, std, seconds[name], len(folds), name in retired))
     names = ["score", "std", "fit_seconds", "folds", "retired"]
     table = pd.DataFrame(rows, pd.Index(by_fold, name="model"), names)
     # A retired model's score is of other folds, so it is not ranked among the rest.

@@ -47,3 +47,12 @@ def test_a_model_that_never_errs_is_drawn_blank(stack):
     y = np.arange(40) % 2
     perfect = StackingClassifier([("tree", DecisionTreeClassifier())], n_jobs=1).fit(y[:, None], y)
     assert plot.correlation(perfect).images[0].get_array().mask.all()
+
+
+def test_a_retired_model_is_marked_and_one_fold_has_no_spread():
+    X, y = make_regression(400, 3, noise=1, random_state=0)
+    models = [("mean", DummyRegressor()), ("ridge", Ridge())]
+    raced = StackingRegressor(models, shortcuts=True, n_jobs=1).fit(X, y)
+    assert raced.leaderboard()["std"].isna().tolist() == [False, True]
+    names = [label.get_text() for label in plot.leaderboard(raced).get_yticklabels()]
+    assert names == ["ridge", "mean (retired)"]

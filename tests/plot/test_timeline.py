@@ -26,7 +26,11 @@ def test_each_fit_is_a_bar_and_names_stay_text():
     ax.figure.canvas.draw()
     widths = sorted(bar.get_width() for bar in ax.patches)
     assert widths == pytest.approx(sorted(fit.seconds for fit in stack.fits_))
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_a", r"$\b$", "refit"]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == [
+        "_a",
+        r"$\b$",
+        "on all rows",
+    ]
 
 
 def test_fits_that_overlap_on_a_worker_get_rows_of_their_own():
