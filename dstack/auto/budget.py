@@ -152,7 +152,11 @@ class BudgetPolicy:
         ahead: dict[Pair, int] = {}
         work: dict[Model, float] = {}
         planned, room = 0.0, self._most - len(self._accepted)
-        for place, model in enumerate(self._models):
+        # A model that has proved useful is planned for before one that may not. And a fit that was
+        # asked for may have begun unseen, so it is not lightly taken back: that costs its process.
+        asked = {model for model, _ in self._wanted or ()}
+        in_turn = sorted(enumerate(self._models), key=lambda each: each[1] not in self._accepted)
+        for place, model in in_turn:
             if not self._is_open(model):
                 continue
             missing = [pair for pair in self._pairs[model] if pair not in results.done]
@@ -160,9 +164,8 @@ class BudgetPolicy:
             work[model] = each * len(missing) - sum(min(each, e) for e in elapsed[model])
             begun = accepted or bool(elapsed[model]) or len(missing) < len(self._pairs[model])
             spent = room <= 0 or self._fruitless >= PATIENCE
-            if not begun and (
-                len(wanted) >= 2 * slots or (spent and model.name in self._estimates)
-            ):
+            queue_is_full = len(wanted) >= 2 * slots and model not in asked
+            if not begun and (queue_is_full or (spent and model.name in self._estimates)):
                 continue
             alone = each * math.ceil(len(missing) / slots) - min(elapsed[model], default=0)
             needs = max(alone, (planned + work[model]) / slots)

@@ -29,13 +29,14 @@ class Simulation:
 
         policy = BudgetPolicy(self.models, self.training, estimates, useful, end=budget, **more)
         self.policy, self.results, self.now = policy, Results(), 0.0
-        wanted, began = {}, {}
+        wanted, began, self.taken_back = {}, {}, set()
         while True:
             running = {job_key(*p): Running(frozenset([p[0].name]), t) for p, t in began.items()}
             decision = policy.decide(self.results, self.now, running, slots)
             wanted = wanted if decision.wanted is None else decision.wanted
             if not wanted:
                 return
+            self.taken_back |= {int(pair[0].name) for pair in began if pair not in wanted}
             began = {pair: since for pair, since in began.items() if pair in wanted}
             waiting = sorted((p for p in wanted if p not in began), key=lambda p: -wanted[p])
             began |= dict.fromkeys(waiting[: slots - len(began)], self.now)
@@ -111,3 +112,9 @@ def test_a_failing_model_is_dropped():
     run = Simulation([1, 1], budget=20, failing=[0])
     assert run.stacked == [1]
     assert list(run.policy.errors) == ["0"]
+
+
+@pytest.mark.parametrize("budget", range(14, 26))
+def test_a_model_on_trial_takes_no_worker_from_one_that_has_proved_useful(budget):
+    run = Simulation([0.2, 100, 3], budget, guesses=[0.2, 1, 3])
+    assert run.stacked == [0, 2] and run.taken_back <= {1}
