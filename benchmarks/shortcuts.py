@@ -33,6 +33,11 @@ def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> 
     warnings.simplefilter("ignore")
     seconds, losses = [], []
     with harness.stack_maker(contender):
+        if contender == "sklearn-dask":
+            from distributed import default_client
+
+            # A fit fails if its worker meanwhile imports polars, as the boosters do.
+            default_client().run(LISTS[models_name][0], True)
         for name, most in [(names[0], 100), *((name, rows) for name in names)]:
             data = recorded.load(name, SEED)
             kind = "StackingClassifier" if data.classify else "StackingRegressor"
