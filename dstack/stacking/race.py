@@ -69,7 +69,8 @@ class Race:
         """Return the models that go on after the folds in `run`."""
         if not (share_left := 1 - len(run) / (len(training.folds) + training.refit)):
             return models
-        tolerance = round_tolerance(share_left, sum(len(training.folds[i][1]) for i in run))
+        held_out = sum(len(training.folds[i][1]) for i in run)
+        tolerance = round_tolerance(share_left, held_out, training.n_rows)
         # An out-of-bag forest has done all its work in the first round.
         free = [model.out_of_bag for model in models]
         return self.useful(training, models, run, results, tolerance, free)

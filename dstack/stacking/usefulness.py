@@ -35,13 +35,14 @@ _MOST_NEGATIVE, _STANDARD_ERRORS = 3, 3.0
 _FLOOR = 1e-4
 
 
-def round_tolerance(share_left: float, n_rows: int) -> float:
+def round_tolerance(share_left: float, held_out: int, rows: int) -> float:
     """Return the share of the loss that a round may give up, to save `share_left` of some fits.
 
-    Chance gives a useless model an apparent worth of about 1 / `n_rows`, which is allowed for, but
-    only so far: on very few rows, chance and real worth cannot be told apart.
+    Chance gives a useless model an apparent worth of about 1 / `held_out`, which is allowed for.
+    But on a table of few `rows`, chance and real worth cannot be told apart, so less is allowed.
     """
-    return share_left**2 * float(np.clip(6 / n_rows, 0.004, 0.015))
+    most = 0.015 * min(1, rows / 2_000)
+    return share_left**2 * max(0.004, min(6 / held_out, most))
 
 
 def choose_rows(
