@@ -21,8 +21,9 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py
 
+# One process more than two cores, since many tests wait for a timeout or for a worker to start.
 test: $(VENV)/has-dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses 3 --dist worksteal
 
 test-quick: $(VENV)/has-dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"

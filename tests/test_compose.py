@@ -109,6 +109,7 @@ class Services:
         return output
 
 
+@pytest.mark.slow
 def test_the_services_commands_run_the_example(tmp_path):
     with isolated_host() as host:
         assert re.search("tcp://.*: 24 fits", Services(host, PLAIN, tmp_path).run_example())
@@ -134,6 +135,7 @@ assert refused("tcp://scheduler:8786")
 """
 
 
+@pytest.mark.slow
 def test_with_tls_the_example_runs_and_strangers_are_turned_away(tmp_path):
     make_certificates(tmp_path / "certs")
     make_certificates(tmp_path / "other")

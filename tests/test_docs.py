@@ -20,6 +20,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     command = [sys.executable, "-"]
     ran = subprocess.run(command, input=code_of(page), cwd=tmp_path, capture_output=True, text=True)
@@ -37,6 +38,7 @@ def test_a_pages_links_lead_to_files_and_headings(page):
 
 
 @pytest.mark.parametrize("name", dstack.__all__)
+@pytest.mark.slow
 def test_the_examples_in_docstrings_give_what_they_show(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     thing = getattr(dstack, name)

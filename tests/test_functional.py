@@ -66,6 +66,7 @@ def test_a_failure_changes_no_model():
 
 @pytest.mark.parametrize("proba", [False, True])
 @pytest.mark.parametrize("labels", LABELS)
+@pytest.mark.slow
 def test_simple_stacking_learns_from_in_sample_predictions(labels, proba):
     X, y = data(labels)
     stack = fit_stacking(models(), LogisticRegression(), X, y, proba, n_jobs=1)
@@ -80,6 +81,7 @@ def test_simple_stacking_learns_from_in_sample_predictions(labels, proba):
 
 @pytest.mark.parametrize("proba", [False, True])
 @pytest.mark.parametrize("labels", [[0, 1], ["a", "b", "c"]])
+@pytest.mark.slow
 def test_cross_validated_stacking_equals_scikit_learns(labels, proba):
     X, y = data(labels)
     X, y = pd.DataFrame(X, columns=["u", "v"], index=range(90, 0, -1)), pd.Series(y)

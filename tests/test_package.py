@@ -28,6 +28,7 @@ FIT = (
     [("import dstack", {*EXTRAS, "numpy", "sklearn", "dask"}), (FIT, EXTRAS)],
     ids=["import", "local fit"],
 )
+@pytest.mark.slow
 def test_dstack_imports_no_more_than_it_needs(program, unwanted):
     command = [sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"]
     imported = set(

@@ -69,6 +69,7 @@ print(dstack.load(sys.argv[1]).predict([[0]])[0], model.predict([[0]])[0])
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_classes_and_lambdas_load_elsewhere_and_leave_the_live_class_alone(tmp_path):
     path = tmp_path / "m.dstack"
     done = subprocess.run([sys.executable, "-c", SCRIPT, path], capture_output=True, text=True)

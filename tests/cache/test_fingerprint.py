@@ -91,6 +91,7 @@ def test_values_that_differ_have_different_fingerprints():
         seen[digest] = value
 
 
+@pytest.mark.slow
 def test_another_process_with_another_hash_seed_agrees():
     code = (
         f"from {__name__} import *;print(*map(fingerprint, [*distinct_values(), set('abcdefg')]))"

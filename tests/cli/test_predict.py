@@ -238,6 +238,7 @@ def test_a_released_file_keeps_its_types_when_it_is_saved_again(tmp_path):
     assert "drift is not checked" in dstack("score", again, tmp_path / "t.csv").stderr
 
 
+@pytest.mark.slow
 def test_intervals_are_those_of_the_loaded_model(regressor, tmp_path):
     frame = customers(seed=1)
     found = predictions(regressor, write(frame, tmp_path / "t.csv"), "--interval", "0.8")

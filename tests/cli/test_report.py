@@ -82,6 +82,7 @@ def test_the_score_and_the_baseline_are_those_of_the_held_out_rows(regressor):
 
 
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_a_column_that_a_model_has_memorised_does_not_matter(fit, tmp_path):
     rng = np.random.default_rng(0)
     frame = customers(400)[["income"]].assign(noise=rng.normal(size=400))

@@ -144,6 +144,7 @@ ENDS = st.sampled_from(["\n"] * 9 + ["\r\n", "\r", "\n\n", "\n \n", ",\n", ""])
     st.lists(st.tuples(LINES, ENDS).map("".join), max_size=6),
     st.sampled_from([3, 20, 1000]),
 )
+@pytest.mark.slow
 def test_blocks_give_the_cells_lines_and_errors_of_the_csv_module(
     tmp_path_factory, header, lines, size
 ):

@@ -14,6 +14,7 @@ from tests.combine.support import KINDS, fitted, loss, output, predictions
 @pytest.mark.parametrize("n_classes", KINDS)
 @pytest.mark.parametrize("cv", [GroupKFold(3), TimeSeriesSplit(3)], ids=["groups", "time"])
 @pytest.mark.filterwarnings("ignore:The groups parameter")
+@pytest.mark.slow
 def test_the_choice_is_cross_validation_on_the_given_splits(n_classes, cv):
     blocks, y = predictions(n_classes)
     Z, weight = np.hstack(blocks), np.random.default_rng(0).exponential(size=len(y))
@@ -33,6 +34,7 @@ def test_the_choice_is_cross_validation_on_the_given_splits(n_classes, cv):
     assert auto.losses_[auto.choice_] == min(auto.losses_.values())
 
 
+@pytest.mark.slow
 def test_grouped_splits_stop_the_correction_from_memorising_groups():
     rng = np.random.default_rng(0)
     groups = np.arange(600) % 30
@@ -45,6 +47,7 @@ def test_grouped_splits_stop_the_correction_from_memorising_groups():
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+@pytest.mark.slow
 def test_the_correction_wins_where_each_model_is_right_in_its_own_range(unit):
     rng = np.random.default_rng(0)
     y = rng.normal(size=1200)

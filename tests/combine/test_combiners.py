@@ -66,6 +66,7 @@ def test_a_class_that_was_never_held_out_keeps_its_column(name):
 
 @every_kind
 @weighing
+@pytest.mark.slow
 def test_memory_stays_far_below_the_size_of_the_input(name, n_classes):
     blocks, y = predictions(n_classes, n=40_000, n_models=20 // max(n_classes - 1, 1))
     Z = np.hstack(blocks)

@@ -18,6 +18,7 @@ X, y = make_regression(150, 3, noise=20, random_state=0)
 @pytest.mark.parametrize(
     "cv", [3, TimeSeriesSplit(3), ShuffleSplit(1, test_size=0.4, random_state=0)]
 )
+@pytest.mark.slow
 def test_a_stack_learns_its_combiner_from_the_held_out_rows_and_their_weights(name, cv):
     X, y = make_classification(150, 5, n_informative=3, n_classes=3, random_state=0)
     weight = np.random.default_rng(0).exponential(size=len(y))

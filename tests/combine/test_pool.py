@@ -12,6 +12,7 @@ problems = {"seed": st.integers(0, 10**6), "n_models": st.integers(1, 5), "weigh
 
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(n_classes=st.sampled_from([2, 3, 5]), **problems)
+@pytest.mark.slow
 def test_log_loss_is_as_low_as_a_general_solver_gets_it(n_classes, seed, n_models, weighted):
     blocks, y = predictions(n_classes, 150, n_models, seed)
     blocks.append(blocks[0][::-1].round())  # useless, with exact zeros: its bound may bind

@@ -49,6 +49,7 @@ def read(*texts, **notation):
         ("007", 7), ("34.4%", 0.344), ("\u20132", -2), ("\u200e12", 12), ("$   3.00", 3),
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_a_number_is_read_however_it_is_spelled(text, value):
     assert read(text, "1") == ("number", [value, 1])
 
@@ -67,6 +68,7 @@ def test_a_gap_among_numbers_is_missing(gap):
     st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5),
     st.sampled_from([",.", ".,", " ,", "'."]),
 )
+@pytest.mark.slow
 def test_amounts_survive_any_locale(cents, marks):
     texts = [f"{n / 100:,.2f}".translate(str.maketrans(",.", marks)) for n in cents]
     assert read(*texts, sep=";") == ("number", [n / 100 for n in cents])
@@ -108,6 +110,7 @@ def test_a_stray_word_among_numbers_is_refused_with_its_line():
         "Wednesday, January 31st, 2024", "31/Jan/2024", "Wed Jan 31 00:00:00 2024",
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_a_date_is_read_however_it_is_spelled(text):
     assert read(text, "") == ("date", [pd.Timestamp("2024-01-31"), pd.NaT])
 

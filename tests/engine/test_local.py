@@ -118,6 +118,7 @@ def test_closing_the_stream_after_a_failure_starts_nothing_more(tmp_path, schedu
 
 @LOCAL
 @pytest.mark.parametrize("own", [None, -1, 8])
+@pytest.mark.slow
 def test_with_many_jobs_a_model_gets_one_thread_and_keeps_its_parameter(scheduler, own):
     before = threadpool_info()
     models = [(name, Reports(own)) for name in "ab"]

@@ -98,6 +98,7 @@ def test_a_sampler_cuts_the_class_that_it_names(y, sampler):
         (TWO, {"a": "precision", "b": "roc_auc"}),
     ],
 )
+@pytest.mark.slow
 def test_a_scorer_inside_a_model_sees_the_users_labels(y, scoring):
     model = search(scoring, refit=False)
     fitted = pickle.loads(pickle.dumps(inside(model, y)))

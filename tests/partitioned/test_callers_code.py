@@ -45,6 +45,7 @@ def stack_of(name, **options):
 
 @pytest.mark.filterwarnings("ignore:The base model 'other'.*test_callers_code")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_model_that_acts_otherwise_in_a_process_is_fitted_in_the_caller(name):
     with pytest.warns(UserWarning, match="'m'.*predicts differently"):
         ours = stack_of(name, scheduler="processes", n_jobs=2).fit(LAZY, y)

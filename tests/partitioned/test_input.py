@@ -95,6 +95,7 @@ def with_gaps(source, path):
 
 @pytest.mark.parametrize("source", ["csv", "parquet", "None", "NaN"])
 @pytest.mark.parametrize("category", [False, True])
+@pytest.mark.slow
 def test_text_with_gaps_fits_and_predicts_as_through_pandas(tmp_path, source, category):
     frame, lazy = with_gaps(source, tmp_path / "file")
     if category:

@@ -41,6 +41,7 @@ def test_persisted_data_is_used_where_it_is_and_left_there(cluster, repartition)
     wait_until(lambda: not cluster.tasks())
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_in_the_middle_of_a_pass_changes_nothing(tmp_path):
     lazy = divided(FRAME)
     dying = ("dying", Incremental(Recall(fault="die once", folder=tmp_path)))

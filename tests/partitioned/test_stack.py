@@ -89,6 +89,7 @@ def test_every_scheduler_gives_the_answer_of_the_fit_in_memory(where):
     ids=lambda cv: type(cv).__name__,
 )
 @pytest.mark.parametrize("most", [100, 1000])
+@pytest.mark.slow
 def test_with_any_splitter_a_plain_model_gets_the_same_rows_in_the_same_order(cv, most):
     models = [("sgd", SGDRegressor(max_iter=3, tol=None)), ("all", Subsample(Ridge(), 1.0))]
     stack, grouped = regressor(models, cv=cv, max_meta_rows=most), isinstance(cv, GroupKFold)
@@ -99,6 +100,7 @@ def test_with_any_splitter_a_plain_model_gets_the_same_rows_in_the_same_order(cv
 
 @pytest.mark.parametrize("in_memory", [False, True])
 @pytest.mark.parametrize("refit", [False, True])
+@pytest.mark.slow
 def test_above_max_meta_rows_level_2_gets_a_seeded_sample_with_every_class(in_memory, refit):
     frame = FRAME.sort_values("label")
     frame.loc[frame["row"] < 6, "label"] = "rare"
@@ -114,6 +116,7 @@ def test_above_max_meta_rows_level_2_gets_a_seeded_sample_with_every_class(in_me
 
 @pytest.mark.parametrize("most", [100, 1000])
 @pytest.mark.parametrize("grouped", ["no", "lazily", "in memory"])
+@pytest.mark.slow
 def test_no_model_predicts_a_row_or_a_group_that_it_learnt_from(grouped, most):
     spy = Recall("row" if grouped == "no" else "group")
     models = [("a", Incremental(spy)), ("b", Blockwise(spy)), ("c", Subsample(spy, 150))]
@@ -137,6 +140,7 @@ def test_a_class_that_a_fold_never_sees_is_ruled_out_as_in_memory(most):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
+@pytest.mark.slow
 def test_files_with_text_and_categories_go_in_and_parquet_comes_out(tmp_path, kind):
     frame = FRAME.assign(town=[f"t{i // 100}" for i in range(360)], note=FRAME["label"] + " said")
     if kind == "csv":
@@ -225,6 +229,7 @@ def test_one_pass_feeds_every_fold_and_model_that_can_share_it(tmp_path):
     assert most_reads(tmp_path / "log") == 3  # To look, to fit and to predict.
 
 
+@pytest.mark.slow
 def test_reads_stay_a_few_partitions_ahead_of_a_slow_model():
     counter = AliveCounter()
     lazy = dd.from_map(
@@ -254,6 +259,7 @@ def test_plain_pipelines_share_their_first_steps():
 
 
 @pytest.mark.parametrize("most", [100, 1000])
+@pytest.mark.slow
 def test_the_cache_goes_by_content_and_not_by_the_name_of_the_files(tmp_path, most):
     stack = classifier(memory=tmp_path / "cache", max_meta_rows=most)
 
@@ -339,6 +345,7 @@ def test_a_shuffle_upstream_is_done_once_and_keeps_x_and_y_together(tmp_path, wh
     assert most_reads(tmp_path / "log") == 1
 
 
+@pytest.mark.slow
 def test_a_fit_in_memory_imports_no_dask_collection_and_a_wrappers_no_dask():
     script = """
 import sys, dstack
@@ -352,6 +359,7 @@ print({"dask.array", "dask.dataframe", "distributed"} & set(sys.modules))
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
+@pytest.mark.slow
 def test_the_example_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", "--rows", "8000"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "larger_than_memory.py"))

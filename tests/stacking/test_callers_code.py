@@ -64,6 +64,7 @@ def test_code_that_is_the_same_everywhere_is_fitted_on_the_workers(mine):
 
 @pytest.mark.filterwarnings("ignore:The base model 'm'")
 @pytest.mark.parametrize("options", ELSEWHERE, ids=str)
+@pytest.mark.slow
 def test_a_value_set_from_the_script_holds_in_every_fold_and_in_the_cache(mine, options, tmp_path):
     scales(Ridge(), scheduler="processes")  # so that workers are there to take part
     mine.SCALE = 5
@@ -182,6 +183,7 @@ def test_the_order_of_a_set_is_the_callers_on_workers_and_from_the_cache(tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:registration of accessor")
+@pytest.mark.slow
 def test_code_behind_an_accessor_is_in_the_key_and_is_the_callers():
     def register(factor):
         source = f"""

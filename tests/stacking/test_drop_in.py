@@ -111,6 +111,7 @@ COMMON = {
     method=st.sampled_from(["auto", "predict"]),
     **COMMON,
 )
+@pytest.mark.slow
 def test_the_classifier_equals_scikit_learns(models, labels, method, container, seed, **options):
     X, y = make_classification(80, 6, n_informative=4, n_classes=len(labels), random_state=seed)
     X, y = CONTAINERS[container](X), np.array(labels)[y]
@@ -121,6 +122,7 @@ def test_the_classifier_equals_scikit_learns(models, labels, method, container, 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(models=some_of(REGRESSORS), **COMMON)
+@pytest.mark.slow
 def test_the_regressor_equals_scikit_learns(models, container, seed, **options):
     X, y = make_regression(60, 5, noise=5, random_state=seed)
     X, y = CONTAINERS[container](X), y / 100
@@ -305,6 +307,7 @@ def test_the_notebook_diagram_shows_both_levels(final):
         ]
     ]
 )
+@pytest.mark.slow
 def test_scikit_learns_estimator_checks_pass(estimator, check):
     check(estimator)
 

@@ -89,6 +89,7 @@ def assert_written_out(stack, X, y, scoring=None, *, paired=True, **metadata):
 
 @pytest.mark.parametrize("final", [None, "pool", "greedy", "auto"])
 @pytest.mark.parametrize("refit", [True, False])
+@pytest.mark.slow
 def test_class_scores_equal_nested_cross_validation(final, refit):
     X, y = make_classification(120, 5, n_informative=3, n_classes=3, random_state=0)
     stack = StackingClassifier(CLASSIFIERS, final, cv=StratifiedKFold(4), refit=refit)
@@ -109,6 +110,7 @@ def test_class_scores_equal_nested_cross_validation(final, refit):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_weighted_scores_equal_nested_cross_validation_for_any_splitter(cv, paired, refit):
     metadata = {"sample_weight": np.random.default_rng(0).exponential(size=len(y))}
     if type(cv).__name__.startswith("Group"):
@@ -125,6 +127,7 @@ def test_a_second_layer_with_passthrough_is_nested_too():
 
 
 @pytest.mark.parametrize("scoring", ["f1_macro", "roc_auc"])
+@pytest.mark.slow
 def test_multilabel_scores_equal_nested_cross_validation(scoring):
     X, y = make_multilabel_classification(120, n_classes=3, random_state=0)
     knn = KNeighborsClassifier()
@@ -171,6 +174,7 @@ def test_five_folds_take_15_fits_and_10_after_a_cached_fit(tmp_path):
     assert [fits(stack.fit), fits(evaluation), fits(evaluation)] == [6, 10, 0]
 
 
+@pytest.mark.slow
 def test_every_scheduler_gives_the_same_scores(where):
     here = evaluate(StackingRegressor(REGRESSORS, n_jobs=1), X, y)
     there = evaluate(StackingRegressor(REGRESSORS, **where), X, y)
@@ -229,6 +233,7 @@ def test_mistakes_are_refused_before_any_fit(params, keywords, error, message, t
     assert not marks.exists()
 
 
+@pytest.mark.slow
 def test_the_example_shows_a_second_layer_that_pays_and_one_that_does_not(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "two_layers.py"))
     gains = [float(gain) for gain in re.findall(r"gain +(\S+)", capsys.readouterr().out)]

@@ -87,6 +87,7 @@ def in_onnx(model, X):
         ("greedy", {}),
     ],
 )
+@pytest.mark.slow
 def test_it_predicts_the_same_in_scikit_learn_and_in_onnx(target, final, params):
     stack = fit(target, final, **params)
     *labels, numbers = in_onnx(exported(stack), X)

@@ -50,6 +50,7 @@ class MustNotRun(RegressorMixin, BaseEstimator):
     ],
     ids=["time", "repeated", "shuffle", "hold-out"],
 )
+@pytest.mark.slow
 def test_any_splitter_gives_what_a_plain_loop_gives(cv, where):
     folds = cv if isinstance(cv, list) else list(cv.split(X))
     weights = np.linspace(0.1, 3, 90)
@@ -74,6 +75,7 @@ def test_a_label_held_out_several_times_is_the_most_frequent():
 
 @pytest.mark.parametrize("routing", [False, True])
 @pytest.mark.parametrize(("cv", "same"), [(3, GroupKFold(3)), (LeaveOneGroupOut(),) * 2])
+@pytest.mark.slow
 def test_groups_stay_on_one_side(cv, same, routing, where):
     expected, _ = by_hand.out_of_fold(MODELS, X, y, list(same.split(X, y, GROUPS)))
     with sklearn.config_context(enable_metadata_routing=routing):
@@ -163,6 +165,7 @@ def test_bad_folds_are_refused_before_any_fit(cv, message):
 
 
 @pytest.mark.parametrize("routing", [False, True])
+@pytest.mark.slow
 def test_groups_reach_stacks_nested_at_either_level(routing, where):
     def inner(**options):
         return StackingRegressor(MODELS, Ridge(), cv=GroupKFold(3), **options)

@@ -35,6 +35,7 @@ def answer(model, X):
 
 
 @pytest.mark.parametrize(("variant", "kind"), CASES)
+@pytest.mark.slow
 def test_every_kind_of_stack_shows_and_scores_what_it_predicts(variant, kind):
     (X, y), (new, truth) = task(kind), task(kind, 100, seed=1)
     stack = VARIANTS[variant](kind).fit(X, y)
@@ -135,6 +136,7 @@ def test_margins_labels_and_several_targets_have_their_columns():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_dask_rows_get_the_answers_of_rows_in_memory(kind):
     X, y = task(kind)
     lazy = dd.from_pandas(X.assign(y=y), npartitions=3)

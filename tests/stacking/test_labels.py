@@ -43,6 +43,7 @@ LABELS = {
 
 @pytest.mark.parametrize("method", ["predict_proba", "decision_function", "predict"])
 @pytest.mark.parametrize("kind", LABELS)
+@pytest.mark.slow
 def test_the_type_of_the_labels_changes_nothing(kind, method):
     classes, codes = np.unique(list(LABELS[kind]), return_inverse=True)
     stack = StackingClassifier(LINEAR, stack_method=method, cv=2, n_jobs=1)
@@ -160,6 +161,7 @@ def test_a_fold_with_a_single_class_predicts_that_class(method, value):
     "final", [KNeighborsClassifier(), OneVsRestClassifier(LogisticRegression())]
 )
 @pytest.mark.parametrize("container", [np.asarray, pd.DataFrame, sparse.csr_array])
+@pytest.mark.slow
 def test_multilabel_probabilities_are_those_of_the_label_being_present(final, container):
     X, y = make_multilabel_classification(90, n_classes=2, n_labels=1, random_state=0)
     models = [("knn", KNeighborsClassifier()), ("each", OneVsRestClassifier(LogisticRegression()))]

@@ -48,6 +48,7 @@ def assert_equals_cross_validation(stack, X, y, scoring, meaning=None):
         (3, "balanced_accuracy"),
     ],
 )
+@pytest.mark.slow
 def test_class_scores_equal_cross_val_score(n_classes, scoring):
     stack = StackingClassifier(CLASSIFIERS)
     assert_equals_cross_validation(stack, *labelled(n_classes), scoring, scoring or "neg_log_loss")
@@ -64,6 +65,7 @@ def test_regression_scores_equal_cross_val_score(n_targets, scoring, cv):
 
 @pytest.mark.parametrize("n_classes", [2, 3])
 @pytest.mark.parametrize("method", ["auto", "predict"])
+@pytest.mark.slow
 def test_all_are_scored_by_accuracy_if_one_lacks_probabilities(n_classes, method):
     stack = StackingClassifier([*CLASSIFIERS, ("ridge", RidgeClassifier())], stack_method=method)
     assert_equals_cross_validation(stack, *labelled(n_classes), None, "accuracy")

@@ -45,6 +45,7 @@ def test_losing_every_model_is_an_error():
         stack.fit(X, y)
 
 
+@pytest.mark.slow
 def test_a_model_that_crashes_its_local_process_is_dropped():
     models = [("crashes", Faulty(fault="crash")), ("good", Faulty())]
     stack = StackingRegressor(models, cv=2, n_jobs=2, on_error="drop")
@@ -53,6 +54,7 @@ def test_a_model_that_crashes_its_local_process_is_dropped():
     assert_undisturbed(stack, dropped=["crashes"])
 
 
+@pytest.mark.slow
 def test_killing_a_local_worker_process_changes_nothing(tmp_path):
     gate = hold(tmp_path)
     models = [("m", Faulty(folder=tmp_path))]

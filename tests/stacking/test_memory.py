@@ -69,6 +69,7 @@ def test_fits_made_anywhere_are_not_repeated(make, where):
         ({"cv": "in-sample"}, {"bayes": 1, "linear": 1}),
     ],
 )
+@pytest.mark.slow
 def test_a_change_to_the_stack_costs_only_the_fits_that_it_touches(make, params, cost):
     make().fit(X, y)
     changed = make(**params).fit(X, y)
@@ -88,6 +89,7 @@ def test_a_change_to_the_stack_costs_only_the_fits_that_it_touches(make, params,
     ],
     ids=["cell", "dtype", "column name", "label", "weight", "no weights"],
 )
+@pytest.mark.slow
 def test_changed_data_is_never_answered_from_the_cache(make, change):
     data = {"X": TABLE, "y": y, "sample_weight": np.ones(60)}
     make().fit(**data)
@@ -145,6 +147,7 @@ models = [
         ("X * 3", "X * 4", {"lambda": 4}),
     ],
 )
+@pytest.mark.slow
 def test_code_edited_in_main_is_fitted_again(make, old, new, cost):
     before, after = {"__name__": "__main__"}, {"__name__": "__main__"}
     exec(NOTEBOOK, before)
@@ -243,6 +246,7 @@ def cached_fits_of(process):
     return cached
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_and_loses_only_what_was_running(tmp_path):
     (tmp_path / "hang").touch()
     (started := tmp_path / "started").touch()
@@ -256,6 +260,7 @@ def test_a_killed_fit_resumes_and_loses_only_what_was_running(tmp_path):
     assert started.stat().st_size == 12 + 1
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder(tmp_path):
     for process in [start(tmp_path), start(tmp_path)]:
         cached_fits_of(process)

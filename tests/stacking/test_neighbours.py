@@ -41,6 +41,7 @@ def boosters(light, extreme, cat):
     ]
 
 
+@pytest.mark.slow
 def test_the_boosters_classify_a_frame_with_categories_and_gaps(where):
     models = boosters(LGBMClassifier, XGBClassifier, CatBoostClassifier)
     matrix, features, _ = by_hand.stack(
@@ -102,6 +103,7 @@ def test_the_labels_of_an_eval_set_are_coded_like_y():
     ],
     ids=["last step", "first step", "calibrated", "searched"],
 )
+@pytest.mark.slow
 def test_inside_a_meta_estimator_the_stack_equals_scikit_learns(around):
     ours, theirs = (
         around(kind(SIMPLE, SIMPLE[1][1], cv=2))

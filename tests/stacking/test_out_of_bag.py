@@ -35,6 +35,7 @@ def stack_of(model, kind=StackingClassifier, **options):
     ],
     ids=lambda forest: type(forest).__name__,
 )
+@pytest.mark.slow
 def test_one_fit_gives_the_forests_own_out_of_bag_predictions(forest, weights):
     stack = stack_of(forest).fit(X, y, sample_weight=weights)
     theirs = clone(forest).set_params(oob_score=True).fit(X, y, sample_weight=weights)
@@ -48,6 +49,7 @@ def test_one_fit_gives_the_forests_own_out_of_bag_predictions(forest, weights):
 
 
 @pytest.mark.parametrize("refit", [True, False])
+@pytest.mark.slow
 def test_it_works_after_shared_steps_on_every_scheduler(where, refit):
     models = [
         (n, make_pipeline(StandardScaler(), m))
@@ -104,6 +106,7 @@ class Resampling(ensemble.RandomForestClassifier):
         (make_pipeline(FrozenEstimator(SelectKBest(k=3).fit(X, y)), FEW), {}, {}),
     ],
 )
+@pytest.mark.slow
 def test_where_it_could_leak_the_folds_run_as_ever(model, options, keywords):
     options = {"cv": 2, "random_state": 0} | options
     stack = stack_of(model, **options).fit(X, y, **keywords)

@@ -71,6 +71,7 @@ def test_folds_that_overlap_are_scored_one_by_one(cv):
         assert_allclose(board.loc[name, ["score", "std"]], [scores.mean(), scores.std()])
 
 
+@pytest.mark.slow
 def test_evaluate_picks_by_the_inner_folds_own_scores():
     cv = ShuffleSplit(6, test_size=0.4, random_state=0)
     models = [("tree", DecisionTreeRegressor(random_state=0)), ("ridge", Ridge(22))]

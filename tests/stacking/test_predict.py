@@ -28,6 +28,7 @@ CONTAINERS = {
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
+@pytest.mark.slow
 def test_many_rows_get_scikit_learns_answers_in_order(container, n_jobs):
     models = [
         ("linear", make_pipeline(MaxAbsScaler(), LogisticRegression())),

@@ -20,6 +20,7 @@ from tests.stacking.after_fit import VARIANTS, stack_for, task
 
 
 @pytest.mark.parametrize("variant", ["auto", "bagged", "passthrough", "two layers"])
+@pytest.mark.slow
 def test_a_scorer_of_labels_sets_the_threshold_that_predict_applies(variant):
     (X, y), (new, truth) = task("two", 600), task("two", 2000, seed=1)
     stack = VARIANTS[variant]("two").set_params(scoring="balanced_accuracy").fit(X, y)
@@ -80,11 +81,13 @@ def test_an_inner_stacks_metric_has_the_positive_class_that_it_would_have_outsid
 
 
 @pytest.mark.parametrize("cv", [TimeSeriesSplit(3), "in-sample", [(np.r_[:150], np.r_[150:300])]])
+@pytest.mark.slow
 def test_any_folds_give_a_threshold(cv):
     stack = stack_for("two", cv=cv, scoring="balanced_accuracy").fit(*task("two"))
     assert 0.6 < stack.threshold_ < 1
 
 
+@pytest.mark.slow
 def test_evaluate_applies_each_outer_stacks_own_threshold():
     X, y = task("two")
     folds = list(StratifiedKFold(2).split(X, y))
@@ -94,6 +97,7 @@ def test_evaluate_applies_each_outer_stacks_own_threshold():
 
 
 @pytest.mark.parametrize("final", ["greedy", "auto"])
+@pytest.mark.slow
 def test_absolute_error_calls_for_the_median(final):
     X, y = task("values", 600)
     models = [("mean", DummyRegressor()), ("median", DummyRegressor(strategy="median"))]
@@ -105,6 +109,7 @@ def test_absolute_error_calls_for_the_median(final):
     assert stack.leaderboard().index[0] == "median"
 
 
+@pytest.mark.slow
 def test_auto_aims_at_the_quantile_of_a_custom_scorer():
     X, y = task("values")
     scorer = make_scorer(mean_pinball_loss, alpha=0.9, greater_is_better=False)
@@ -124,6 +129,7 @@ def test_a_logarithmic_error_gets_no_negative_prediction(final):
     ("scoring", "choice"),
     [("mae", "median"), ("mae", "corrected median"), ("rmsle", "log"), ("rmsle", "corrected log")],
 )
+@pytest.mark.slow
 def test_each_candidate_for_a_metric_is_pickled_and_exported(scoring, choice):
     X, y = task("values")
     stack = stack_for("values", "auto", scoring=scoring).fit(X, y)

@@ -24,6 +24,7 @@ def covered(ends):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_intervals_cover_small_and_large_predictions_alike(variant):
     stack = VARIANTS[variant]("values").fit(*task("values", 1500))
     ends, order = stack.predict_interval(NEW), np.argsort(stack.predict(NEW))
@@ -76,6 +77,7 @@ def test_intervals_that_cannot_be_had_are_refused_by_a_slim_stack_too():
 
 
 @pytest.mark.parametrize(("variant", "kind"), CASES)
+@pytest.mark.slow
 def test_a_slim_stack_and_an_exported_one_answer_the_same(variant, kind, tmp_path):
     scoring = "balanced_accuracy" if kind == "two" else None
     stack = VARIANTS[variant](kind).set_params(scoring=scoring).fit(*task(kind))
@@ -94,6 +96,7 @@ def test_a_slim_stack_and_an_exported_one_answer_the_same(variant, kind, tmp_pat
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_a_slim_stacks_size_does_not_grow_with_the_rows(variant):
     def size(n):
         X, y = task("values", n)

@@ -83,6 +83,7 @@ def names_in(path):
     return {name for name in names if name.startswith("dstack.")}
 
 
+@pytest.mark.slow
 def test_pickles_name_only_the_pinned_classes(tmp_path):
     write(tmp_path)
     names = set().union(*map(names_in, tmp_path.glob("*.dstack")))

@@ -292,6 +292,7 @@ def test_bad_input_is_refused(params, keywords, error, message):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("classify", [True, False])
+@pytest.mark.slow
 def test_it_passes_scikit_learns_checks(classify):
     reason = "repeating a row changes which rows are set aside"
     check_estimator(
