@@ -29,6 +29,8 @@ from benchmarks.tasks import TUNING
 from tests.cluster_support import Cluster
 
 LIMITED = ("--memory-limit", "1GB", "--nanny")
+ROOMY = ("--memory-limit", "3GB", "--nanny")
+"""For the loop by hand, whose workers are killed for lack of memory under `LIMITED`."""
 FEATURES = [f"x{i}" for i in range(100)]
 WORKERS, FOLDS, FILES, FILE_ROWS = 4, 3, 36, 30_000
 SAMPLE_ROWS = 312_500
@@ -137,12 +139,13 @@ def on_files(options: Any, *contenders: str) -> list[Run]:
         *(f"{FILES * rows:,} rows", "seconds", "worker's peak, MB", "client's peak, MB"),
         *("restarts", "log loss"),
     )
-    with tempfile.TemporaryDirectory() as folder, Cluster(WORKERS, options=LIMITED) as cluster:
+    with tempfile.TemporaryDirectory() as folder:
         paths = [str(Path(folder, f"{i}.parquet")) for i in range(FILES)]
         for i, path in enumerate(paths):
             make_rows(rows, i).to_parquet(path, compression=None, use_dictionary=False)
         for contender in contenders:
-            runs.append(run := in_fresh_process(fit_files, cluster.address, paths, contender))
+            with Cluster(WORKERS, options=LIMITED if contender == "dstack" else ROOMY) as cluster:
+                runs.append(run := in_fresh_process(fit_files, cluster.address, paths, contender))
             print_row(
                 *(contender, f"{run['seconds']:.1f}", f"{run['worker'] / MB:.0f}"),
                 *(f"{run['client'] / MB:.0f}", str(run["restarts"]), f"{run['loss']:.5f}"),
