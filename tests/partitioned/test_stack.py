@@ -289,10 +289,11 @@ def test_a_failing_model_raises_with_its_name_or_is_dropped(wrap):
     assert sum(map(len, stack.estimators_[0].estimator_.batches_)) == 360
 
 
-def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(tmp_path, monkeypatch):
+@pytest.mark.parametrize("wrap", [Blockwise, lambda model: Subsample(model, 50)])
+def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(wrap, tmp_path, monkeypatch):
     gate = hold(tmp_path)
     skip_waits(monkeypatch, lambda key: "slow" in key)
-    models = [("slow", Blockwise(Faulty(folder=tmp_path))), ("fast", Incremental(Recall()))]
+    models = [("slow", wrap(Faulty(folder=tmp_path))), ("fast", Incremental(Recall()))]
     stack = regressor(models, scheduler="threads", n_jobs=2, time_limit=LIMIT)
     try:
         with pytest.warns(UserWarning, match="'slow' is left out"):
