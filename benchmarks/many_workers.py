@@ -25,6 +25,7 @@ from benchmarks.portfolio import Recording, loss, recorded
 from dstack.auto import sizing
 from dstack.auto.budget import BudgetPolicy, Estimate
 from dstack.auto.configurations import PORTFOLIO
+from dstack.auto.prepare import combiner_for
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
 from dstack.stacking.level1 import fit_level1
@@ -79,7 +80,8 @@ def replay(recording: Recording, workers: int, budget: float) -> tuple[float, in
         )
         fit_level1(problem, policy, results)
         oof = {m.name: results.oof(m, training) for m in policy.standings[training].models}
-        final = fit_level2(problem, training, oof).final
+        parameters = replace(problem.parameters, final_estimator=combiner_for(shape.classes))
+        final = fit_level2(replace(problem, parameters=parameters), training, oof).final
     Z = np.hstack([fits[name].columns[test] for name in oof])
     output = final.predict_proba(Z) if classify else final.predict(Z)
     return loss(y[test], output), len({m for m, _ in policy.needed}), time.monotonic() - began

@@ -26,6 +26,7 @@ from dstack.auto.table import typed_table
 from dstack.auto.text import with_topics
 from dstack.combine.pool import PoolClassifier, PoolRegressor
 from dstack.engine import threads
+from dstack.models.columns import to_columns
 from dstack.models.metadata import plain_route
 from dstack.models.prepare import prepare_model
 from dstack.models.threads import capped
@@ -73,6 +74,8 @@ def _record(name: str, folder: Path, models: list[str]) -> None:
     table = with_topics(typed_table(train.drop(columns="target"), y, classify=task.classify))
     recipes, X_test = Recipes.of(table, y, task.classify), table.schema.conform(test)
     (folder / "target.pkl").write_bytes(pickle.dumps((y_test, tuple(recipes.shape))))
+    method = "predict_proba" if task.classify else "predict"
+    classes = np.arange(recipes.classes) if task.classify else None
     for each in models:
         model = prepare_model(recipes.build(BY_NAME[each]), each, None, 0)
         keywords = {key: given[what] for key, what in plain_route(each, model, given).items()}
@@ -80,9 +83,8 @@ def _record(name: str, folder: Path, models: list[str]) -> None:
         with capped(model):
             model.fit(table.X, y, **keywords)
             seconds = time.process_time() - began
-            output = model.predict_proba(X_test) if task.classify else model.predict(X_test)
-        columns = output.reshape(len(output), -1).astype(np.float32)
-        columns = columns[:, 1:] if columns.shape[1] == 2 else columns
+            output = getattr(model, method)(X_test)
+        columns = to_columns(output, method, classes).astype(np.float32)
         (folder / f"{each}.pkl").write_bytes(pickle.dumps((columns, seconds)))
         print(f"{name} {each}: {seconds:.1f} s, loss {loss(y_test, output):.5g}", flush=True)
 

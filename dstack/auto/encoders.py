@@ -46,10 +46,10 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         matrix = np.column_stack(
             [
                 *codes,
-                *(X[name].to_numpy(float) for name in self.numbers),
+                X[list(self.numbers)].to_numpy(float),
                 *(_date_parts(X[name].to_numpy("datetime64[s]")) for name in self.dates),
             ]
-        ).astype(float, copy=False)
+        ).astype(float, order="C", copy=False)
         coded = matrix[:, : len(codes)]
         coded[coded < 0] = np.nan
         return matrix

@@ -14,15 +14,12 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.utils import Tags, TransformerTags
 from sklearn.utils.metadata_routing import get_routing_for_object
-from sklearn.utils.validation import validate_data
 
 from dstack.auto.configurations import NAMES
 from dstack.auto.encoders import share_table_encoder
 from dstack.auto.prepare import AutoProblem, Choices, prepared_table
 from dstack.auto.second_layer import SecondLayer
 from dstack.auto.train import rows_learnt, train_portfolio
-from dstack.data.rows import column_names, n_columns
-from dstack.data.schema import from_records
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
@@ -158,8 +155,6 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
         super()._store(replace(problem, models=models, parameters=parameters), trained)
         share_table_encoder(self.estimators_)
-        for name in self._second_layer(self._model_names):
-            del self.shortcuts_[name]
         self.n_samples_ = rows_learnt(problem, trained)
         self._schema, inputs = problem.schema, problem.schema.inputs
         self.n_features_in_ = len(inputs)
@@ -185,9 +180,6 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
     def _level1(
         self, X: Any, names: Sequence[str], **metadata: Any
     ) -> tuple[dict[str, np.ndarray], Any]:
-        X = from_records(X)
-        if column_names(X) is None and n_columns(X) not in (None, self.n_features_in_):
-            validate_data(self, X, reset=False, skip_check_array=True)  # for its usual message
         layers = self._second_layer(names)
         first = [name for name in self._with_inputs(names) if name not in layers]
         blocks, X = super()._level1(X, first, **metadata)

@@ -118,7 +118,7 @@ class Recipes:
             defaults |= {"min_data_per_group": 20, "cat_smooth": 20}
         if self.loss == "absolute":
             defaults["objective"] = "l1"
-            settings["linear_tree"] = False  # LightGBM refuses linear leaves under this loss
+            settings.pop("linear_tree", None)  # LightGBM refuses linear leaves under this loss
         elif self._multiplies(ratios):
             defaults |= {"objective": "gamma", "metric": "l2"}
         booster = getattr(lightgbm, f"LGBM{self._kind}")(**defaults | settings)

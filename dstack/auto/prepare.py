@@ -20,6 +20,7 @@ from dstack.auto.configurations import BY_NAME, DEFAULT, LIBRARIES, PORTFOLIO, C
 from dstack.auto.portfolio import Recipes
 from dstack.auto.table import TypedTable, typed_table
 from dstack.auto.text import with_topics
+from dstack.combine import POOL_WITH_PRIOR
 from dstack.data.lazy import gather_labels
 from dstack.data.messages import count, note
 from dstack.data.partitions import is_lazy
@@ -121,8 +122,7 @@ def prepared_table(
         parameters,
         # The user's models come early, but not before one that is known to be quick.
         estimators=[*portfolio[:1], *own, *portfolio[1:]] if budget else [*portfolio, *own],
-        # With many classes, "auto" takes longer to choose than the models take to fit.
-        final_estimator="pool" if recipes.classes > 5 else "auto",
+        final_estimator=combiner_for(recipes.classes),
         cv=_splitter(rows, table, parameters.max_meta_rows),
         max_meta_rows=min(parameters.max_meta_rows, most),
         random_state=seed,
@@ -140,6 +140,11 @@ def prepared_table(
             began=began,
             slots=room.slots,
         )
+
+
+def combiner_for(classes: int) -> str:
+    """Return the name of level 2. With many classes, "auto" would take longer than the models."""
+    return POOL_WITH_PRIOR if classes > 5 else "auto"
 
 
 class _Rows:

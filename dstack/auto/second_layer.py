@@ -32,8 +32,10 @@ from dstack.engine.job import Done, Failed, Job, Plan, Settings
 from dstack.engine.run import run
 from dstack.engine.threads import current
 from dstack.engine.warnings import warn
+from dstack.models.columns import to_columns
 from dstack.plan.fit import Model, Result
 from dstack.plan.folds import Training
+from dstack.scoring.losses import default_losses
 from dstack.stacking.results import Results
 
 PREFIX = "layer2-"
@@ -101,7 +103,13 @@ class SecondLayer(Learner):
 
     def columns(self, X: np.ndarray) -> np.ndarray:
         """Return the model's columns for level 2."""
-        return _for_level2(self._outputs(X))
+        return self.as_columns(self._outputs(X))
+
+    def as_columns(self, output: np.ndarray) -> np.ndarray:
+        """Return probabilities or values as the columns that level 2 takes."""
+        if not self.classify:
+            return output
+        return to_columns(output, "predict_proba", self.classes_)
 
     def in_units(self, output: np.ndarray) -> np.ndarray:
         """Return members' output as probabilities, or as values in the target's unit."""
@@ -123,7 +131,7 @@ def fit_second_layer(
 ) -> list[Model]:
     """Return the second-layer models that beat the pool of `models`, and add their results.
 
-    Each counts as one fit with out-of-bag predictions. Those that are late are left out.
+    Each counts as one fit, which holds every fold's predictions. Those that are late are left out.
     """
     target, rows = problem.target, training.among_all(np.arange(training.n_rows))
     y, tests = target.y[rows], [test for _, test in training.folds]
@@ -167,12 +175,12 @@ def fit_second_layer(
         if not _is_better(output, pooled, scaled, weight, units):
             continue
         result = Result(columns=None, estimator=layer, seen=None, tokens=[])
-        result["out_of_bag"] = _for_level2(layer.in_units(output))
+        result["out_of_bag"] = layer.as_columns(layer.in_units(output))
         if training.whole.test is not None:
             test = np.asarray(training.whole.test)
             blocks = {model.name: results.outer_columns(model, training) for model in models}
             result["columns"] = layer.columns(layer.matrix(blocks, problem.X.iloc[test]))
-        found.append(Model(name, layer, problem.parameters.stack_method, out_of_bag=True))
+        found.append(Model(name, layer, problem.parameters.stack_method, cross_fitted=True))
         seconds = sum(fit.seconds for fit in fits)
         results.done[found[-1], training.whole] = replace(fits[0], value=result, seconds=seconds)
     return found
@@ -184,19 +192,13 @@ def _units(keys: np.ndarray) -> np.ndarray:
     return pd.factorize(hashes, sort=True)[0]
 
 
-def _for_level2(output: np.ndarray) -> np.ndarray:
-    return output[:, 1:] if output.shape[1] == 2 else output
-
-
 def _is_better(
     output: np.ndarray, pooled: np.ndarray, y: np.ndarray, weight: np.ndarray, units: np.ndarray
 ) -> bool:
     """Whether going half way from the pooled output to this one clearly lowers the loss."""
 
     def losses(each: np.ndarray) -> np.ndarray:
-        if each.shape[1] == 1:
-            return (each[:, 0] - y) ** 2
-        return -np.log(np.maximum(each[np.arange(len(y)), y], 1e-15))
+        return default_losses(each[:, 0] if each.shape[1] == 1 else each, y)
 
     gains = np.bincount(units, weight * (losses(pooled) - losses((pooled + output) / 2)))
     return bool(gains.mean() > STANDARD_ERRORS * gains.std() / np.sqrt(len(gains)))

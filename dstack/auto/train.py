@@ -13,7 +13,7 @@ import numpy as np
 from dstack.auto import sizing
 from dstack.auto.budget import BudgetPolicy
 from dstack.auto.prepare import AutoProblem
-from dstack.auto.second_layer import PARTS, SecondLayer, fit_second_layer, kinds_for
+from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
@@ -127,7 +127,7 @@ def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:
     within_fold = max(len(rows) for _, rows in training.folds) * (PARTS - 1) // PARTS
     return {
         model.name: within_fold
-        if isinstance(model.estimator, SecondLayer)
+        if model.cross_fitted
         else max(
             getattr(trained.results[model, split]["estimator"], "n_samples_", unsampled)
             for split in kept

@@ -114,8 +114,10 @@ def describe_results(manifest: Manifest) -> str:
     """Return the leaderboard, and the verdict if there is one."""
     if not manifest.get("leaderboard"):
         shares = ", ".join(f"{name!r} {share:.3f}" for name, share in shares_of(manifest).items())
-        heading = "Weights" if manifest.get("weights") else "Contributions"
-        lines = [f"{heading}: {shares}" if shares else "", describe_positive(manifest)]
+        lines = [
+            f"{_share_name(manifest).title()}s: {shares}" if shares else "",
+            describe_positive(manifest),
+        ]
         return "\n".join(filter(None, lines))
     header, rows = leaderboard_table(manifest)
     board = f"Leaderboard ({describe_metric(manifest)} on held-out rows; greater is better):\n"
@@ -140,8 +142,7 @@ def leaderboard_table(manifest: Manifest) -> tuple[list[str], list[list[str]]]:
             count(r["folds"], "fold") if r["retired"] else "" for r in board
         ]
     if shares := shares_of(manifest):
-        heading = "weight" if manifest.get("weights") else "contribution"
-        columns[heading] = [f"{shares.get(name, 0):.3f}" for name in names]
+        columns[_share_name(manifest)] = [f"{shares.get(name, 0):.3f}" for name in names]
     return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
 
 
@@ -150,13 +151,18 @@ def shares_of(manifest: Manifest) -> dict[str, float]:
     return manifest.get("weights") or manifest.get("contributions") or {}
 
 
+def _share_name(manifest: Manifest) -> str:
+    return "weight" if manifest.get("weights") else "contribution"
+
+
 def figure(value: float | None, digits: int = 5) -> str:
     """Format a score to so many significant digits, or to a whole number, with no exponent."""
     if value is None:
         return ""
     if not math.isfinite(value):
         return "undefined"
-    rounded = Decimal(f"{value + 0.0:.{max(digits, len(f'{abs(value):.0f}'))}g}")
+    precision = max(digits, len(str(round(abs(value)))))
+    rounded = Decimal(f"{value + 0.0:.{precision}g}")  # Adding zero turns -0 into 0.
     return f"{rounded:f}" if -9 < rounded.adjusted() < 15 else f"{value:.{digits}g}"
 
 

@@ -16,9 +16,11 @@ from dstack.combine.pool import PoolClassifier, PoolRegressor
 from dstack.scoring.metric import Metric
 from dstack.scoring.splits import Splits
 
-__all__ = ["COMBINERS", "make_combiner", "unfitted"]
+__all__ = ["COMBINERS", "POOL_WITH_PRIOR", "make_combiner", "unfitted"]
 
 COMBINERS = ("pool", "greedy", "auto")
+POOL_WITH_PRIOR = "pool with a prior"
+"""What AutoStack takes for many classes. Users cannot name it."""
 
 
 def make_combiner(
@@ -34,6 +36,8 @@ def make_combiner(
     """Return the unfitted combiner. Only "auto" uses `default`, `splits` and `random_state`."""
     if name == "pool":
         return (PoolClassifier if classifier else PoolRegressor)(n_models)
+    if name == POOL_WITH_PRIOR:
+        return PoolClassifier(n_models, prior=True)
     if name == "greedy":
         return (GreedyClassifier if classifier else GreedyRegressor)(n_models, metric)
     if name == "auto":

@@ -21,6 +21,7 @@ from dstack.combine.for_metrics import (
     TunedRegressor,
 )
 from dstack.combine.pool import PoolClassifier, PoolRegressor
+from dstack.scoring.losses import default_losses
 from dstack.scoring.metric import Metric
 from dstack.scoring.splits import Splits, fewer_splits
 
@@ -144,7 +145,7 @@ class _Auto(Combiner):
     def _loss(self, output: np.ndarray, y: np.ndarray, weight: Any) -> float:
         if (metric := self._own_metric()) is not None:
             return metric.loss_of(output, y, weight)
-        return float(np.average(self._row_losses(output, y), weights=weight))
+        return float(np.average(default_losses(output, y), weights=weight))
 
     def _mean_output(self, Z: Any) -> np.ndarray:
         Z = self._check_predict(Z)
@@ -165,9 +166,6 @@ class _Auto(Combiner):
         raise NotImplementedError
 
     def _output(self, part: Any, Z: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def _row_losses(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
     def _errors(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -203,9 +201,6 @@ class AutoClassifier(_Auto, ClassCombiner):
         proba = np.zeros((len(Z), len(self.classes_)))
         proba[:, part.classes_] = part.predict_proba(Z)
         return proba
-
-    def _row_losses(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return -np.log(np.maximum(output[np.arange(len(y)), y], 1e-15))
 
     def _errors(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
         return output @ self.classes_ - y
@@ -250,9 +245,6 @@ class AutoRegressor(_Auto, ValueCombiner):
 
     def _output(self, part: Any, Z: np.ndarray) -> np.ndarray:
         return part.predict(Z)
-
-    def _row_losses(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return (output - y) ** 2
 
     def _errors(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
         return output - y

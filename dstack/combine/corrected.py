@@ -63,7 +63,10 @@ class CorrectedRegressor(ValueCombiner):
     def _predict(self, Z: np.ndarray) -> np.ndarray:
         first = self.linear_.predict(Z)
         views = (_views(Z, first) - self.centre_) / self.spread_
-        correction = (self.smooth_.predict(_curves(views)) + self.rough_.predict(views)) / 2
+        # For a few rows, the forest's own `predict` takes ten times as long to hand out its trees.
+        cells, trees = np.ascontiguousarray(views, np.float32), self.rough_.estimators_
+        rough = sum(tree.tree_.predict(cells).ravel() for tree in trees) / len(trees)
+        correction = (self.smooth_.predict(_curves(views)) + rough) / 2
         return first + self.unit_ * correction
 
 

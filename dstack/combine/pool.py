@@ -34,25 +34,33 @@ Quadratic = tuple[float, np.ndarray, np.ndarray]
 class PoolClassifier(ClassCombiner):
     """Predict softmax(sum of weight * log(probability) + a bias per class).
 
+    With `prior`, each weight and bias is taken to be standard normal before any row is seen. Where
+    classes are almost never confused, the few errors would otherwise drive the biases far apart.
+
     Attributes
     ----------
     weights_ : ndarray of shape (n_models,)
     intercept_ : ndarray of shape (n_classes,)
     """
 
-    def __init__(self, n_models: int) -> None:
+    prior = False  # Combiners that were pickled before it existed find it here.
+
+    def __init__(self, n_models: int, prior: bool = False) -> None:
         self.n_models = n_models
+        self.prior = prior
 
     def fit(self, Z: Any, y: Any, sample_weight: Any = None) -> Self:
         """Minimise the log loss."""
         Z, y, sample_weight = self._check_fit(Z, y, sample_weight)
         share, m = shares(sample_weight, len(y)), self.n_models
         start = np.r_[np.full(m, 1 / m), np.zeros(len(self.classes_))]
+        ridge = max(RIDGE, 1 / np.count_nonzero(share)) if self.prior else RIDGE
+        loss = partial(self._loss, ridge=ridge)
         if Z.size > 4 * _WARM_CELLS:  # Most steps can be taken on a sample.
             some = sample_rows(len(y), sample_weight, max(64, _WARM_CELLS // Z.shape[1]), seed=0)
             sample = {"Z": Z[some], "y": y[some], "share": share[some] / share[some].sum()}
-            start = _newton(partial(self._loss, **sample), start, n_bounded=m)
-        best = _newton(partial(self._loss, Z=Z, y=y, share=share), start, n_bounded=m)
+            start = _newton(partial(loss, **sample), start, n_bounded=m)
+        best = _newton(partial(loss, Z=Z, y=y, share=share), start, n_bounded=m)
         self.weights_, self.intercept_ = best[:m], best[m:]
         return self
 
@@ -66,10 +74,12 @@ class PoolClassifier(ClassCombiner):
         logs = np.maximum(self._by_model(Z), FLOOR, order="C")
         return np.log(logs, out=logs)
 
-    def _loss(self, point: np.ndarray, Z: np.ndarray, y: np.ndarray, share: Any) -> Quadratic:
+    def _loss(
+        self, point: np.ndarray, Z: np.ndarray, y: np.ndarray, share: Any, ridge: float
+    ) -> Quadratic:
         m = self.n_models
-        value, gradient = RIDGE / 2 * point @ point, RIDGE * point
-        hessian = RIDGE * np.eye(len(point))
+        value, gradient = ridge / 2 * point @ point, ridge * point
+        hessian = ridge * np.eye(len(point))
         for rows in chunks(Z):
             logs, s = self._logs(Z[rows]), share[rows]
             truth = y[rows], np.arange(len(s))

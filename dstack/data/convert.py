@@ -46,10 +46,24 @@ class Converter:
 
     def __call__(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Convert a batch that has the columns under the model's names for them."""
-        given = [(column, cells[column.name]) for column in self.columns]
+        ready = self._plain_numbers(cells)
+        given = [(c, cells[c.name]) for c in self.columns if c.name not in ready]
         if spelled := [c.name for c, values in given if c.type == "number" and is_text(values)]:
             self.notation.settle_decimal(cells[spelled])
-        return pd.DataFrame({c.name: self.convert(c, values) for c, values in given}, cells.index)
+        ready |= {column.name: self.convert(column, values) for column, values in given}
+        return pd.DataFrame({c.name: ready[c.name] for c in self.columns}, cells.index)
+
+    def _plain_numbers(self, cells: pd.DataFrame) -> dict[str, Any]:
+        """Return the columns that need only be cast. For one row, pandas is slow to take each."""
+        dtypes = dict(zip(cells.columns.tolist(), cells.dtypes.tolist(), strict=True))
+        numbers = (c.name for c in self.columns if c.type == "number" and c.dtype is None)
+        names = [name for name in numbers if self._is_plain(dtypes[name])]
+        values = cells[names].to_numpy(float).T
+        finite = ~(np.abs(values) > _LARGEST).any(axis=1)
+        return {name: values[i] for i, name in enumerate(names) if finite[i]}
+
+    def _is_plain(self, dtype: Any) -> bool:
+        return isinstance(dtype, np.dtype) and dtype.kind in "fiu" and not self.notation.missing
 
     def convert(self, column: Column, cells: pd.Series) -> Any:
         """Return one column's values, as an array or a Series."""
@@ -86,8 +100,7 @@ class Converter:
         return values
 
     def _numbers(self, cells: pd.Series) -> np.ndarray:
-        plain = isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiu"
-        if plain and not self.notation.missing:  # a few microseconds, for one row
+        if self._is_plain(cells.dtype):
             return cells.to_numpy().astype(float, copy=False)
         values, others = self.notation.numbers(cells)
         self._refuse(others, f"numbers, with the decimal mark {self.notation.decimal or '.'!r}")

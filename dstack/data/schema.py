@@ -64,12 +64,15 @@ class Schema:
         """Whether dstack chose the types, rather than record a frame's dtypes."""
         return self.columns[0].dtype is None
 
-    def conform(self, X: Any) -> Any:
-        """Return in-memory rows with the types of the training table. X itself is not changed."""
+    def conform(self, X: Any, owner: str = "the model") -> Any:
+        """Return in-memory rows with the types of the training table. X itself is not changed.
+
+        Errors call the estimator `owner`.
+        """
         X = from_records(X) if self.named else X
         if self.inferred:
             converter = Converter(self.columns, self.notation())
-            converted = converter(self._select(X))
+            converted = converter(self._select(X, owner))
             converter.warn()
             return converted
         if isinstance(X, pd.DataFrame):
@@ -121,14 +124,14 @@ class Schema:
             columns, tuple(c.name for c in columns), dates=manifest.get("dates"), source=source
         )
 
-    def _select(self, X: Any) -> pd.DataFrame:
+    def _select(self, X: Any, owner: str) -> pd.DataFrame:
         """Return a pandas frame that has the model's columns under the model's names."""
         by_name = self.named and column_names(X) is not None
         frame = as_pandas(X)
         if not by_name:
             if frame.shape[1] != len(self.inputs):
                 raise DataError(
-                    f"X has {frame.shape[1]} features, but the model is expecting "
+                    f"X has {frame.shape[1]} features, but {owner} is expecting "
                     f"{len(self.inputs)} features as input: {some(self.inputs)}."
                 )
             return frame.set_axis(self.inputs, axis=1)

@@ -188,7 +188,8 @@ class _Builder:
         self, trainer: Trainer, folds: list[FoldId], reading: Reading, begun: dict[FoldId, str]
     ) -> str:
         model, before = trainer.model, list(begun.values())
-        work = self._by_partition({fold: self._X.training(fold).sum(axis=1) > 0 for fold in folds})
+        has_rows: dict[FoldId, Any] = {fold: self._X.training(fold).any(axis=1) for fold in folds}
+        work = self._by_partition(has_rows)
         for epoch in range(reading.passes):
             source = self._shuffled(model.name, reading, epoch)
             source.after += before

@@ -48,6 +48,8 @@ class Model:
     """The number of columns that level 2 needs from the model, if it needs a certain number."""
     out_of_bag: bool = False
     """Whether one fit on all the rows also predicts them, in place of the folds."""
+    cross_fitted: bool = False
+    """Whether its one result was put together, outside the plan, from fits within the folds."""
     own_code: OwnCode | None = None
     """The user's own code in the model, if its fits have to be checked against the caller."""
     resources: Mapping[str, float] = field(default_factory=dict)
@@ -56,6 +58,11 @@ class Model:
     def kind(self) -> Kind:
         """What the model's columns hold."""
         return kind_of(self.estimator, self.method)
+
+    @property
+    def one_result(self) -> bool:
+        """Whether the result for all the rows holds every fold's predictions too."""
+        return self.out_of_bag or self.cross_fitted
 
     @property
     def learns_classes(self) -> bool:

@@ -37,7 +37,8 @@ def leaderboard(stack: Any, *, scoring: Any = None, ax: Axes | None = None) -> A
     places = np.arange(len(table))
     # Points, because a bar from zero would hide the differences and mislead for a negated loss.
     retired = np.asarray(table.get("retired", np.zeros(len(table))), dtype=bool)
-    for rows, colour in [(~retired, "C0"), (retired, "darkgray")][: 1 + int(retired.any())]:
+    for out in np.unique(retired):
+        rows, colour = retired == out, "darkgray" if out else "C0"
         scores, spreads = table["score"][rows], table["std"][rows]
         ax.errorbar(scores, places[rows], xerr=spreads, fmt="o", capsize=3, color=colour)
     names = [name + " (retired)" * int(out) for name, out in zip(table.index, retired, strict=True)]

@@ -46,3 +46,10 @@ def inverse_sizes(values: np.ndarray, least: float = 0.01) -> np.ndarray:
     """Return weights of one over each value's size, taken as at least `least` of the mean size."""
     sizes = np.abs(values)
     return 1 / np.maximum(sizes / (sizes.mean() or 1.0), least)
+
+
+def default_losses(output: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return each row's squared error, or its log loss if `output` has a column per class."""
+    if output.ndim == 1:
+        return (output - y) ** 2
+    return -np.log(np.maximum(output[np.arange(len(y)), y], 1e-15))

@@ -90,7 +90,7 @@ class Responses(TransformerMixin, Composition):
             [self._keywords(name, metadata) for name in names],
         )
         if self._schema is not None:
-            X = self._schema.conform(X)
+            X = self._schema.conform(X, type(self).__name__)
         if (ordered := in_fitted_order(self, X)) is not X:
             # Most models refuse reordered columns, and should; LightGBM would misread them.
             replace(predictor, keywords=()).columns(take(X, slice(1)), n_jobs=1)

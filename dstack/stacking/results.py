@@ -66,13 +66,13 @@ class Results:
     def fold_columns(self, model: Model, training: Training, fold: int) -> np.ndarray:
         """Return the model's predictions for the test rows of one of a stack's folds."""
         test = training.folds[fold][1]
-        if model.out_of_bag:
+        if model.one_result:
             return self[model, training.whole]["out_of_bag"][test]
         return self.predictions(model, training.splits[fold], training.among_all(test))
 
     def outer_columns(self, model: Model, training: Training) -> np.ndarray:
         """Return what a model, as an outer fold's stack holds it, predicts for that fold."""
-        splits = [training.whole] if training.refit or model.out_of_bag else training.splits
+        splits = [training.whole] if training.refit or model.one_result else training.splits
         test = np.asarray(training.whole.test)
         return np.mean([self.predictions(model, split, test) for split in splits], axis=0)
 
@@ -105,7 +105,7 @@ class Results:
             return estimator
 
         def of(model: Model) -> Any:
-            if training.refit or model.out_of_bag:
+            if training.refit or model.one_result:
                 return rejoined(self[model, training.whole])
             results = [self[model, split] for split in training.splits]
             members, seen = [rejoined(r) for r in results], [r["seen"] for r in results]
@@ -116,8 +116,8 @@ class Results:
 
 def pairs_of(model: Model, training: Training) -> list[Pair]:
     """Return all the fits that a stack needs of a model: the folds in order, then the refit."""
-    folds = [] if model.out_of_bag else training.splits
-    whole = [training.whole] if training.refit or model.out_of_bag else []
+    folds = [] if model.one_result else training.splits
+    whole = [training.whole] if training.refit or model.one_result else []
     return [(model, split) for split in (*folds, *whole)]
 
 

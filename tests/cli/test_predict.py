@@ -162,6 +162,7 @@ def test_a_last_row_of_totals_gets_no_prediction(model, tmp_path, monkeypatch, l
     monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", cells)
     frame = customers()
     frame.insert(0, "id", range(60))
+    frame = frame.astype(object)
     frame.loc[60] = [label, "", 5 if label else frame["income"].sum(), "", ""]
     result = dstack("predict", model, write(frame, tmp_path / "t.csv"))
     assert "Left out line 62, which looks like a row of totals" in result.stderr
@@ -209,8 +210,8 @@ def test_a_stack_from_python_gets_its_own_dtypes_from_a_file_and_from_json(tmp_p
         "floor": pd.Categorical([3] * 12 + [1] * 12),
     })  # fmt: skip
     y = X["on"] * 100 + (X["code"] == "1.0") + (X["floor"] == 3) * 10
-    kinds = ("bool", "object", "category")
-    by_dtype = [(OneHotEncoder(), make_column_selector(dtype_exclude=[k])) for k in kinds]
+    kinds = (["bool"], ["object", "string"], ["category"])
+    by_dtype = [(OneHotEncoder(), make_column_selector(dtype_exclude=k)) for k in kinds]
     model = make_pipeline(make_column_transformer(*by_dtype), LinearRegression())
     stack = StackingRegressor([("m", model)], "pool", cv=KFold(2, shuffle=True, random_state=0))
     save(stack.set_params(n_jobs=1).fit(X, y), tmp_path / "m.dstack")

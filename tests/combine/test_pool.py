@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy.optimize import lsq_linear, minimize
 from scipy.special import softmax
 
+from dstack.combine.pool import PoolClassifier
 from tests.combine.support import KINDS, columns, fitted, loss, output, predictions
 
 problems = {"seed": st.integers(0, 10**6), "n_models": st.integers(1, 5), "weighted": st.booleans()}
@@ -67,3 +68,22 @@ def test_a_constant_model_gets_no_weight(n_classes):
     blocks, y = predictions(n_classes)
     constant = columns(np.full((len(y), n_classes or 1), 1 / (n_classes or 3)))
     assert fitted("pool", [*blocks, constant], y, n_classes).weights_[-1] == 0
+
+
+def test_a_prior_keeps_a_few_errors_from_making_the_pool_too_sure():
+    def losses(seed):
+        rng = np.random.default_rng(seed)
+        y = rng.integers(10, size=4_400)
+        signal = 7 * np.eye(10)[y] + 1.6 * rng.normal(size=(len(y), 10))
+        Z = np.hstack([softmax(signal + rng.normal(size=signal.shape), axis=1) for _ in range(6)])
+        pools = (PoolClassifier(6, prior).fit(Z[:400], y[:400]) for prior in (True, False))
+        return [loss(pool.predict_proba(Z[400:]), y[400:]) for pool in pools]
+
+    with_prior, without = np.mean([losses(seed) for seed in range(8)], axis=0)
+    assert with_prior < 0.8 * without
+
+
+def test_a_prior_counts_for_little_where_errors_are_common():
+    blocks, y = predictions(4, 3_000)
+    plain, careful = (PoolClassifier(4, prior).fit(np.hstack(blocks), y) for prior in (False, True))
+    assert careful.weights_ == pytest.approx(plain.weights_, abs=1e-3)
