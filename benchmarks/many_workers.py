@@ -74,7 +74,7 @@ def replay(recording: Recording, workers: int, budget: float) -> tuple[float, in
             models,
             training,
             {c.name: Estimate(sizing.fit_seconds(c, shape), c.family) for c in chosen},
-            Race(problem.target, race_loss(None, problem.target.classes), lambda *_: {}).useful,
+            Race(problem.target, race_loss(None, problem.target.classes), pooled=True).useful,
             end=began + budget,
             level2=lambda n: sizing.level2_seconds(shape, n),
         )

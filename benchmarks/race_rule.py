@@ -61,7 +61,7 @@ def replay(
             result = {"columns": record.oof[split.test]}
             results.done[model, split] = Done("", result, 0, record.fold_seconds[i], "")
     target = Target(data.y, np.unique(data.y) if data.classify else None)
-    race = Race(target, "squared", None if final == "default" else lambda *_: {})
+    race = Race(target, "squared", pooled=final != "default")
     standing = race(training, models, results)
     oof = {model.name: results.oof(model, training) for model in standing.models}
     return oof, sum(results.done[pair].seconds for pair in standing.needed)

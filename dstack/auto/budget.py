@@ -123,7 +123,10 @@ class BudgetPolicy:
         pairs = self._pairs[model]
         if failed := [pair for pair in pairs if pair in results.failures]:
             self.errors[model.name] = results.failures[failed[0]]
-            self._accepted = [other for other in self._accepted if other is not model]
+            if model in self._accepted:
+                self._accepted.remove(model)
+                # Others were retired because they added nothing to it, so they are judged again.
+                self._retired, self._fruitless = {}, 0
         elif all(pair in results.done for pair in pairs):
             self._accepted += [] if model in self._accepted else [model]
             self._complete.append(model)
@@ -134,8 +137,7 @@ class BudgetPolicy:
             if model in self._useful(self._training, field, self._first, results, _TRIAL_TOLERANCE):
                 self._accepted.append(model)
             else:
-                reason = f"retired after 1 of {len(self._training.folds)} folds"
-                self._retired[model] = Retired(self._first, reason)
+                self._retired[model] = Retired.after(self._first, self._training)
                 self._fruitless += 1
 
     def _useful_on_all_folds(self, results: Results) -> list[Model]:
@@ -208,13 +210,13 @@ class BudgetPolicy:
     def _conclude(self, results: Results) -> None:
         """Retire the complete models that level 2 has no use for."""
         if not self._complete:
-            for model in filter(self._is_open, self._models[:1]):
+            if model := next(filter(self._is_open, self._models), None):
                 self.errors[model.name], self.late = late_error(), True
             return
-        kept, folds = self._useful_on_all_folds(results), range(len(self._training.folds))
+        kept = self._useful_on_all_folds(results)
         for model in self._complete:
             if model not in kept:
-                self._retired[model] = Retired(tuple(folds), "retired with no weight")
+                self._retired[model] = Retired.without_weight(self._training)
         self._complete = kept
 
     def _publish(self) -> None:

@@ -91,7 +91,7 @@ class Recipes:
         # The steps before a distributed booster are fitted on rows that it then learns from.
         steps += [] if configuration.family == "distributed" else self._generated(settings)
         if "rate" in settings:
-            settings["rate"] = min(0.25, settings["rate"] * self._haste)
+            settings["rate"] = min(0.25, settings["rate"] * self._rate_factor)
         *more, model = getattr(self, configuration.family)(**settings)
         if self.loss == "squared_log" and configuration.family != "distributed":
             model = LogTarget(model, shift=1.0)
@@ -224,13 +224,13 @@ class Recipes:
         return "Classifier" if self.classes else "Regressor"
 
     @property
-    def _haste(self) -> float:
+    def _rate_factor(self) -> float:
         """A booster grows a tree for each class in every round, so it takes fewer, longer steps."""
         return float(np.sqrt(max(self.classes, 3) / 3))
 
     @property
     def _rounds(self) -> int:
-        return round(_MAX_ROUNDS / self._haste**3) + 100
+        return round(_MAX_ROUNDS / self._rate_factor**3) + 100
 
     def table_encoder(self) -> TableEncoder:
         categories, numbers, dates, texts = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +29,7 @@ from dstack.engine.capacity import Capacity, capacity
 from dstack.engine.job import Settings
 from dstack.engine.run import count_cores, runs_on_cluster, worker_threads
 from dstack.models.seeds import as_seed
-from dstack.plan.folds import within
+from dstack.plan.folds import DEFAULT_FOLDS, is_count, within
 from dstack.stacking import input_checks
 from dstack.stacking.base import prepared
 from dstack.stacking.parameters import Parameters, is_dropped
@@ -38,9 +37,8 @@ from dstack.stacking.prepare import Problem, settings_of
 from dstack.stacking.usefulness import LEAST_OF_A_CLASS
 from dstack.wrappers.subsample import Subsample
 
-_SMALL_CELLS = (
-    5_000_000  # Any machine holds these, so it is not asked for its memory, which is slow.
-)
+# Any machine holds these, so it is not asked for its memory, which is slow.
+_SMALL_CELLS = 5_000_000
 _SECONDS_FOR_PROCESSES = 10  # A smaller budget cannot wait for workers that could be stopped.
 
 
@@ -102,19 +100,7 @@ def prepared_table(
             "A larger budget, or more workers, would use more.",
         )
 
-    def sized(model: Any, limit: int) -> Any:
-        whole = table.in_memory and table.rows <= limit
-        return model if whole else Subsample(model, min(limit, most))
-
-    portfolio, estimates = [], {}
-    for each in configurations:
-        limit = sizing.rows_in_memory(each, shape, room.thread_memory)
-        model = replace(recipes, rows=min(limit, recipes.rows)).build(each)
-        portfolio.append(
-            (each.name, model if each.family == "distributed" else sized(model, limit))
-        )
-        seconds = sizing.fit_seconds(each, shape._replace(rows=min(limit, shape.rows)))
-        estimates[each.name] = Estimate(seconds, each.family)
+    portfolio, estimates = _portfolio(configurations, recipes, table, room, most)
     own = [(n, m if is_dropped(m) else recipes.encoded(m)) for n, m in parameters.estimators]
 
     table = with_topics(table)
@@ -140,6 +126,25 @@ def prepared_table(
             began=began,
             slots=room.slots,
         )
+
+
+def _portfolio(
+    configurations: Sequence[Configuration],
+    recipes: Recipes,
+    table: TypedTable,
+    room: Capacity,
+    most_rows: int,
+) -> tuple[list[tuple[str, Any]], dict[str, Estimate]]:
+    """Return the named models, each on a sample if it must be, and what a fit of each will take."""
+    models, estimates, shape = [], {}, recipes.shape
+    for each in configurations:
+        limit = sizing.rows_in_memory(each, shape, room.thread_memory)
+        model = replace(recipes, rows=min(limit, recipes.rows)).build(each)
+        whole = each.family == "distributed" or (table.in_memory and table.rows <= limit)
+        models.append((each.name, model if whole else Subsample(model, min(limit, most_rows))))
+        seconds = sizing.fit_seconds(each, shape._replace(rows=min(limit, shape.rows)))
+        estimates[each.name] = Estimate(seconds, each.family)
+    return models, estimates
 
 
 def combiner_for(classes: int) -> str:
@@ -178,7 +183,7 @@ class _Rows:
         kept = np.flatnonzero(np.random.default_rng(self.seed).random(n) < chance)
         if isinstance(self.cv, model_selection.PredefinedSplit):
             self.cv = self.cv.split()
-        if not (_is_count(self.cv) or hasattr(self.cv, "split")):
+        if not (is_count(self.cv) or hasattr(self.cv, "split")):
             self.cv = within([(np.arange(n)[a], np.arange(n)[b]) for a, b in self.cv], kept, n)
         frame = take(frame, kept)
         typed = isinstance(self.X, TypedTable)
@@ -212,7 +217,7 @@ def _configurations(choices: Choices, replaced: set[str]) -> list[Configuration]
         if choices.models is not None:
             raise ImportError(f"Some of the models that were named need this first: {remedy}")
         note(f"Skipped {count(len(wanted) - len(found), 'model')}. To have them: {remedy}")
-    if "lightgbm" in missing and choices.budget is None:
+    if "lightgbm" in missing and choices.budget is None and "histogram" not in replaced:
         found.insert(0, BY_NAME["histogram"])
     return found
 
@@ -224,23 +229,19 @@ def _room(settings: Settings, table: TypedTable) -> Capacity:
     return capacity(settings)
 
 
-def _is_count(cv: Any) -> bool:
-    return cv is None or isinstance(cv, numbers.Integral)
-
-
 def _n_folds(cv: Any) -> int:
     """Return the number of folds, as far as that is known before they are drawn."""
-    if _is_count(cv):
-        return cv or 5
-    return len(cv) if isinstance(cv, Sequence) else getattr(cv, "n_splits", 5)
+    if is_count(cv):
+        return cv or DEFAULT_FOLDS
+    return len(cv) if isinstance(cv, Sequence) else getattr(cv, "n_splits", DEFAULT_FOLDS)
 
 
 def _splitter(rows: _Rows, table: TypedTable, most_on_client: int) -> Any:
     """Turn a number of folds into shuffled folds, unless the rows are too many to draw them."""
-    if not _is_count(rows.cv) or not (table.in_memory or table.rows <= most_on_client):
+    if not is_count(rows.cv) or not (table.in_memory or table.rows <= most_on_client):
         return rows.cv
     kind = "Stratified" * rows.classify + "Group" * ("groups" in rows.given) + "KFold"
-    n_splits = 5 if rows.cv is None else rows.cv
+    n_splits = DEFAULT_FOLDS if rows.cv is None else rows.cv
     return getattr(model_selection, kind)(n_splits, shuffle=True, random_state=rows.seed)
 
 

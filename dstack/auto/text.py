@@ -46,9 +46,9 @@ class TextSchema(Schema):
     topics: dict[str, tuple[Any, np.ndarray]] = field(default_factory=dict, compare=False)
     """Each text column's vocabulary and its main directions."""
 
-    def conform(self, X: Any) -> Any:
+    def conform(self, X: Any, owner: str = "the model") -> Any:
         """Return the converted rows, with their topics."""
-        return self.add_topics(super().conform(X))
+        return self.add_topics(super().conform(X, owner))
 
     def add_topics(self, X: pd.DataFrame) -> pd.DataFrame:
         """Return a converted table with the topics after its own columns."""

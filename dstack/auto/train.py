@@ -14,18 +14,17 @@ from dstack.auto import sizing
 from dstack.auto.budget import BudgetPolicy
 from dstack.auto.prepare import AutoProblem
 from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
+from dstack.evaluation.nested import mean_score
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.scoring import predictions
-from dstack.scoring.scorer import Scorer, mean_and_std, race_loss
+from dstack.scoring.scorer import Scorer, race_loss
 from dstack.stacking.level1 import fit_level1
-from dstack.stacking.level2 import fit_level2
 from dstack.stacking.policy import Policy
 from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.train import Stack, Trained, report, train
+from dstack.stacking.train import Stack, Trained, report, stack_of, train
 
 _SECOND_LAYERS_SHARE = 0.1  # of the budget: the most that is kept back for it
 
@@ -56,18 +55,19 @@ def _train_in_turn(
     pairs: list[Pair] = []
     errors: dict[str, BaseException] = {}
     for training in trainings:
-        stack, needed, failed = _spend(problem, training, results, began + budget)
+        stack, needed, failed = _train_within_budget(problem, training, results, began + budget)
         stacks.append(stack)
         pairs, errors, began = pairs + needed, errors | failed, time.monotonic()
     used = {model for stack in stacks for model in stack.models}
     if also := [pair for pair in also if pair[0] in used]:
-        rest = Policy([model for model, _ in also], [], also=also, drop_failed=True)
+        models = list(dict.fromkeys(model for model, _ in also))
+        rest = Policy(models, [], also=also, deadline=problem.settings.deadline, drop_failed=True)
         fit_level1(problem, rest, results)
         pairs, errors = pairs + rest.needed, errors | report(rest, results)
     return Trained(stacks, results, list(dict.fromkeys(pairs)), errors)
 
 
-def _spend(
+def _train_within_budget(
     problem: AutoProblem, training: Training, results: Results, end: float
 ) -> tuple[Stack, list[Pair], dict[str, BaseException]]:
     """Train one stack by the time `end`. Return it, the fits that it rests on, and the errors."""
@@ -79,7 +79,7 @@ def _spend(
         problem.models,
         training,
         problem.estimates,
-        Race(problem.target, loss, lambda *_: {}).useful,
+        Race(problem.target, loss, pooled=True).useful,
         end=end - sum(planned.values()),
         level2=partial(sizing.level2_seconds, shape),
         deadline=settings.deadline,
@@ -92,9 +92,8 @@ def _spend(
     if kinds := list(_affordable(second, 1.25 * (end - time.monotonic()))):
         settings = replace(settings, deadline=end + 1) if settings.isolate else settings
         added = fit_second_layer(problem, training, standing.models, results, kinds, settings)
-    models = [*standing.models, *added]
-    oof = {model.name: results.oof(model, training) for model in models}
-    stack = Stack(training, models, oof, fit_level2(problem, training, oof), standing.retired)
+    stack = stack_of(problem, training, [*standing.models, *added], results)
+    stack = replace(stack, retired=standing.retired)
     return stack, [*policy.needed, *((model, training.whole) for model in added)], errors
 
 
@@ -156,7 +155,9 @@ class _Bar(Progress):
         for model in self._problem.models:
             done = (pair in self._results.done for pair in pairs_of(model, self._training))
             if model not in self._scores and all(done):
-                self._scores[model] = np.nan_to_num(self._score(model), nan=-np.inf)
+                self._scores[model] = mean_score(
+                    self._problem, self._scorer, self._results, model, self._training
+                )
         if not self._scores:
             return super()._text()
         best = max(self._scores, key=self._scores.__getitem__)
@@ -166,17 +167,3 @@ class _Bar(Progress):
         if self._end is None or not self._open:
             return super()._share_done()
         return min(1.0, (time.monotonic() - self._began) / max(self._end - self._began, 1e-9))
-
-    def _score(self, model: Model) -> float:
-        training = self._training
-        answers = predictions.for_model(model.kind, self._problem.target.classes)
-        scores = [
-            self._scorer.score(
-                repr(model.name),
-                answers,
-                self._results.fold_columns(model, training, fold),
-                training.among_all(test),
-            )
-            for fold, (_, test) in enumerate(training.folds)
-        ]
-        return mean_and_std(scores)[0]

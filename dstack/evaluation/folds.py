@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import numbers
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from sklearn.model_selection import PredefinedSplit
 
 from dstack.data.rows import take
 from dstack.engine.warnings import warn
-from dstack.plan.folds import Fold, Split, Training, draw_folds, within
+from dstack.plan.folds import Fold, Split, Training, draw_folds, is_count, within
 from dstack.stacking.prepare import Problem
 
 
@@ -73,7 +72,7 @@ def _paired(folds: list[Fold], n: int, *, refit: bool) -> list[Training]:
 
 
 def _can_redraw(cv: Any) -> bool:
-    if cv is None or isinstance(cv, numbers.Integral):
+    if is_count(cv):
         return True
     return hasattr(cv, "split") and not isinstance(cv, PredefinedSplit)
 

@@ -14,13 +14,14 @@ from dstack.evaluation.folds import nested_trainings
 from dstack.evaluation.verdict import Evaluation
 from dstack.models.columns import Kind
 from dstack.plan.fit import Model
+from dstack.plan.folds import Training
 from dstack.scoring import predictions
 from dstack.scoring.scorer import Scorer, mean_and_std
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.level2 import features_of
 from dstack.stacking.prepare import Problem
 from dstack.stacking.results import Results
-from dstack.stacking.train import Stack
+from dstack.stacking.train import Stack, Trained
 
 
 def evaluate(
@@ -86,7 +87,7 @@ def evaluate(
     for each in trained.stacks:
         split = each.training.whole
         test = np.asarray(split.test)
-        picks[split.fold] = _pick(problem, scorer, trained.results, each, models)
+        picks[split.fold] = _pick(problem, scorer, trained, each, models)
         scores[split.fold] = {
             m.name: _score_model(
                 problem, scorer, m, trained.results.predictions(m, split, test), test
@@ -149,19 +150,25 @@ def _score_model(
     return scorer.score(repr(model.name), predictions.for_model(model.kind, classes), columns, rows)
 
 
+def mean_score(
+    problem: Problem, scorer: Scorer, results: Results, model: Model, training: Training
+) -> float:
+    """Return a model's mean score on a stack's folds. One that has no score gets the lowest."""
+    scores = []
+    for fold, (_, test) in enumerate(training.folds):
+        columns = results.fold_columns(model, training, fold)
+        scores.append(_score_model(problem, scorer, model, columns, training.among_all(test)))
+    return float(np.nan_to_num(mean_and_std(scores)[0], nan=-np.inf))
+
+
 def _pick(
-    problem: Problem, scorer: Scorer, results: Results, stack: Stack, among: list[Model]
+    problem: Problem, scorer: Scorer, trained: Trained, stack: Stack, among: list[Model]
 ) -> str:
     """Return the model that would head the leaderboard of an outer fold's stack."""
-    training, models = stack.training, [model for model in stack.models if model in among]
-
-    def score(model: Model, fold: int) -> float:
-        columns, test = results.fold_columns(model, training, fold), training.folds[fold][1]
-        return _score_model(problem, scorer, model, columns, training.among_all(test))
-
-    folds = range(len(training.folds))
-    means = [mean_and_std([score(model, fold) for fold in folds])[0] for model in models]
-    return models[np.nan_to_num(means, nan=-np.inf).argmax()].name
+    if not (models := [model for model in stack.models if model in among]):
+        raise next(trained.errors[m.name] for m in stack.models if m.name in trained.errors)
+    score = partial(mean_score, problem, scorer, trained.results, training=stack.training)
+    return max(models, key=score).name
 
 
 def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stack) -> float:

@@ -15,6 +15,7 @@ from dstack.engine.warnings import warn
 from dstack.models.metadata import uses_groups
 from dstack.models.seeds import seed_splitter
 
+DEFAULT_FOLDS = 5
 NO_FOLDS = ("prefit", "in-sample")
 Fold = tuple[np.ndarray, np.ndarray]
 
@@ -74,11 +75,16 @@ class Training:
         return rows if isinstance(self.whole.train, slice) else self.whole.train[rows]
 
 
+def is_count(cv: Any) -> bool:
+    """Whether `cv` gives only a number of folds, as None does too."""
+    return cv is None or isinstance(cv, numbers.Integral)
+
+
 def choose_splitter(cv: Any, y: np.ndarray, *, classifier: bool, grouped: bool) -> Any:
     """Return scikit-learn's splitter for `cv`; for a number with groups, its group-aware twin."""
-    if grouped and (cv is None or isinstance(cv, numbers.Integral)):
+    if grouped and is_count(cv):
         kind = StratifiedGroupKFold if classifier and y.ndim == 1 else GroupKFold
-        return kind(5 if cv is None else cv)
+        return kind(DEFAULT_FOLDS if cv is None else cv)
     # Splitting advances a splitter's RandomState, and the caller's must stay as it is.
     return check_cv(copy.deepcopy(cv) if hasattr(cv, "split") else cv, y, classifier=classifier)
 

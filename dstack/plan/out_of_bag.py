@@ -7,7 +7,6 @@ row's target: not a related row, and not an earlier step of the pipeline.
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,12 +20,13 @@ from sklearn.utils import get_tags
 from dstack.engine.warnings import collecting, warn
 from dstack.models.metadata import last_step
 from dstack.models.parts import parts
+from dstack.plan.folds import is_count
 
 _ATTRIBUTES = ("oob_score_", "oob_decision_function_", "oob_prediction_")
 _UNSUPERVISED = (
     *("sklearn.preprocessing", "sklearn.impute", "sklearn.decomposition", "sklearn.compose"),
     *("sklearn.feature_extraction", "sklearn.kernel_approximation", "sklearn.random_projection"),
-    *("sklearn.pipeline", "sklearn.feature_selection._variance", "dstack.auto"),
+    *("sklearn.pipeline", "sklearn.feature_selection._variance"),
 )
 """Where steps are defined that ignore y, unless their tags say that they need it."""
 # Rows that every tree has drawn are held out of further fits, this share of all rows at a time.
@@ -35,7 +35,7 @@ _HELD_OUT = 0.2
 
 def folds_allow(cv: Any, groups: Any) -> bool:
     """Whether the user treats the rows as independent. Any other splitter may hide groups."""
-    plain = cv is None or isinstance(cv, numbers.Integral) or type(cv) in (KFold, StratifiedKFold)
+    plain = is_count(cv) or type(cv) in (KFold, StratifiedKFold)
     return plain and groups is None
 
 

@@ -91,7 +91,7 @@ class Metric:
 
         name, positive = scorer_name(scoring), None
         labels = classes.tolist() if isinstance(classes, np.ndarray) else []
-        if scoring != name == "roc_auc" and len(labels) > 2:
+        if scoring.lower() == "auc" and len(labels) > 2:
             name = "roc_auc_ovr"
         scorer = metrics.get_scorer(name)
         if name == "neg_log_loss" and classes is not None:
@@ -158,7 +158,7 @@ class Metric:
 def scoring_for_codes(scoring: Any, classes: Classes, rarer: int) -> Any:
     """Return the `scoring` for a stack inside another, which is given codes in place of `classes`.
 
-    A name whose positive class is the rarer one would take the code 1 for it.
+    Otherwise "f1" would take the code 1 for the positive class, even where 0 is the rarer.
     """
     if not isinstance(scoring, str) or not isinstance(classes, np.ndarray):
         return scoring

@@ -113,7 +113,7 @@ class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-a
             self.n_features_in_ = width
         if (columns := column_names(X)) is not None:
             self.feature_names_in_ = columns
-        self._keep(problem, stack.beyond_oof(trained.results, target.classes))
+        self._store_held_out(problem, stack.beyond_oof(trained.results, target.classes))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Supply what stacks that were pickled by an earlier release lack."""

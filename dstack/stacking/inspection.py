@@ -36,7 +36,7 @@ from dstack.scoring.leaderboard import (
 from dstack.scoring.metric import Metric
 from dstack.scoring.scorer import Scorer
 from dstack.stacking.input_checks import check_lengths, check_weights
-from dstack.stacking.lazy import travelling
+from dstack.stacking.lazy import copy_for_workers
 from dstack.stacking.level2 import Level2Data, cross_fit, has_own_folds
 from dstack.stacking.prepare import Problem
 from dstack.stacking.responses import Responses
@@ -79,7 +79,7 @@ class Inspection(Responses):
         self._check_names()
         if is_lazy(X):
             columns = self._column_names(self._widths())
-            return respond_checked(travelling(self), "_prediction_matrix", X, float, columns)
+            return respond_checked(copy_for_workers(self), "_prediction_matrix", X, float, columns)
         if X is None:
             self._check_held_out("predictions() without X", allow_prefit=True)
             outputs = self._oof_blocks() | {STACK: self._cross_fitted}
@@ -121,7 +121,7 @@ class Inspection(Responses):
             )
         widths = self._widths()
         names = [str(i) for i in range(sum(widths.values()))]
-        lazy = respond_checked(travelling(self), "_output_matrix", X, float, names)
+        lazy = respond_checked(copy_for_workers(self), "_output_matrix", X, float, names)
         given = gather_labels(None, {"X": lazy, "y": y, "sample_weight": sample_weight})
         outputs = _split(np.asarray(given["X"]), list(widths), list(widths.values()))
         return self._score_outputs(outputs, given["y"], scoring, given["sample_weight"])
@@ -137,7 +137,7 @@ class Inspection(Responses):
             )
         return self._contributions(None, _CONTRIBUTION_ROWS)
 
-    def _keep(self, problem: Problem, by_fold: dict[str, Any]) -> None:
+    def _store_held_out(self, problem: Problem, by_fold: dict[str, Any]) -> None:
         """Keep, at the end of a fit, what the methods here need besides `oof_`."""
         target, X, tests = problem.target, problem.X, [test for _, test in problem.folds]
         rows = held_out(tests, len(target.y))

@@ -13,17 +13,10 @@ from dstack.data.lazy import layout_of
 from dstack.data.partitions import is_lazy
 from dstack.partitioned.callers_code import respond_checked
 
+PER_ROW_ATTRIBUTES = ("oof_", "oof_indices_", "_held_out", "_cross_fitted")
+"""What a fitted stack holds for each of its training rows."""
 # What describes the training run, and is of no use to a worker that predicts.
-_STAYS_HOME = (
-    "oof_",
-    "oof_indices_",
-    "fits_",
-    "errors_",
-    "_held_out",
-    "_cross_fitted",
-    "cv",
-    "memory",
-)
+_TRAINING_ONLY = (*PER_ROW_ATTRIBUTES, "fits_", "errors_", "cv", "memory")
 
 
 def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,15 +32,15 @@ def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
                 f"{method.__name__} takes no further arguments with a Dask collection, got "
                 f"{sorted(params)}. Call it on each partition, with map_partitions."
             )
-        return respond_checked(travelling(stack), method.__name__, X, *_layout(stack, method))
+        return respond_checked(copy_for_workers(stack), method.__name__, X, *_layout(stack, method))
 
     return respond
 
 
-def travelling(stack: Any) -> Any:
+def copy_for_workers(stack: Any) -> Any:
     """Return a light copy, which a later fit of the stack does not change."""
     twin = copy.copy(stack)
-    twin.__dict__.update(dict.fromkeys(_STAYS_HOME))
+    twin.__dict__.update(dict.fromkeys(_TRAINING_ONLY))
     twin.n_jobs = 1  # The partitions are what runs in parallel.
     return twin
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,40 +62,14 @@ class Level2Data:
 
 def fit_level2(problem: Problem, training: Training, oof: Mapping[str, np.ndarray]) -> Level2:
     """Fit level 2 on the rows of a stack's OOF matrix that have been held out."""
-    target, final, combiner = problem.target, fresh(problem.final), problem.parameters.combiner
-    tests, classes = [test for _, test in training.folds], target.classes
-    held = held_out(tests, training.n_rows)
-    rows = training.among_all(held)
-    features = features_of(problem, {name: block[held] for name, block in oof.items()}, rows)
-    y, keywords, seen = target.y[rows], target.routed(problem.final_route, rows), None
-    data, metric = Level2Data(features, y, classes, keywords, held, tests), None
+    target, data = problem.target, _held_out_data(problem, training, oof)
+    metric = None
     if (scoring := problem.parameters.scoring) is not None:
-        metric = Metric.of(scoring, classes, rarer_class(target.y, classes))
-    cuts = metric is not None and metric.of_labels and len(np.asarray(classes)) == 2
-    if cuts:  # The final estimator may write into its input, which is needed again.
-        features = take(features)
-    if combiner is not None:
-        final = make_combiner(
-            combiner,
-            classifier=classes is not None,
-            n_models=len(oof),
-            default=final,
-            splits=within(training.folds, held, training.n_rows) or None,
-            random_state=problem.random_state,
-            metric=metric,
-        )
-    elif target.coded:
-        # Under ordered folds, a class can occur only among the rows that are never held out.
-        y, keywords, seen = recode(final, y, keywords, classes)
-    with _limited(final), _in_time(final, problem):
-        try:
-            final.fit(features, y, **keywords)
-        except Exception as error:
-            error.add_note(f"Raised by the final estimator, on {len(rows)} rows of predictions.")
-            if isinstance(training.whole.fold, int):
-                error.add_note(f"In outer fold {training.whole.fold}.")
-            raise
-    weights = getattr(final, "weights_", ()) if combiner is not None else ()
+        metric = Metric.of(scoring, data.classes, rarer_class(target.y, data.classes))
+    cuts = metric is not None and metric.of_labels and len(np.asarray(data.classes)) == 2
+    # The final estimator may write into its input, which a threshold needs again.
+    own = replace(data, features=take(data.features)) if cuts else data
+    final, seen = _fit_final(problem, training, own, len(oof), metric)
     threshold = None
     if metric is not None and cuts and (method := score_method(final)) != "predict":
         weight = target.metadata.get("sample_weight")
@@ -103,10 +77,51 @@ def fit_level2(problem: Problem, training: Training, oof: Mapping[str, np.ndarra
             metric,
             cross_fit(final, seen, data, metric)[:, -1],
             data.y,
-            None if weight is None else weight[rows],
+            None if weight is None else weight[training.among_all(data.rows)],
             usual=0.5 if method == "predict_proba" else 0.0,
         )
+    weights = getattr(final, "weights_", ()) if problem.parameters.combiner is not None else ()
     return Level2(final, seen, dict(zip(oof, map(float, weights), strict=False)), threshold)
+
+
+def _held_out_data(
+    problem: Problem, training: Training, oof: Mapping[str, np.ndarray]
+) -> Level2Data:
+    target, tests = problem.target, [test for _, test in training.folds]
+    held = held_out(tests, training.n_rows)
+    rows = training.among_all(held)
+    features = features_of(problem, {name: block[held] for name, block in oof.items()}, rows)
+    keywords = target.routed(problem.final_route, rows)
+    return Level2Data(features, target.y[rows], target.classes, keywords, held, tests)
+
+
+def _fit_final(
+    problem: Problem, training: Training, data: Level2Data, n_models: int, metric: Metric | None
+) -> tuple[Any, Seen]:
+    """Fit the final estimator or the named combiner. Return it, and the classes that it saw."""
+    final, y, keywords, seen = fresh(problem.final), data.y, data.keywords, None
+    if (combiner := problem.parameters.combiner) is not None:
+        final = make_combiner(
+            combiner,
+            classifier=data.classes is not None,
+            n_models=n_models,
+            default=final,
+            splits=within(training.folds, data.rows, training.n_rows) or None,
+            random_state=problem.random_state,
+            metric=metric,
+        )
+    elif problem.target.coded:
+        # Under ordered folds, a class can occur only among the rows that are never held out.
+        y, keywords, seen = recode(final, y, keywords, data.classes)
+    with _limited(final), _in_time(final, problem):
+        try:
+            final.fit(data.features, y, **keywords)
+        except Exception as error:
+            error.add_note(f"Raised by the final estimator, on {len(y)} rows of predictions.")
+            if isinstance(training.whole.fold, int):
+                error.add_note(f"In outer fold {training.whole.fold}.")
+            raise
+    return final, seen
 
 
 def cross_fit(final: Any, seen: Seen, data: Level2Data, metric: Metric | None) -> np.ndarray:
@@ -162,8 +177,6 @@ def _fit_copy(
     except Exception as error:
         error.add_note(f"Raised by the final estimator, cross-fitted on {len(rows)} of its rows.")
         raise
-    if isinstance(final, Combiner):
-        copy.floor_ = final.floor_  # AutoStack sets one after the fit.
     return copy, seen
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,7 +21,7 @@ from dstack.partitioned.layout import Partitioned, by_list, by_rule, by_time
 from dstack.partitioned.prepare import scan_input
 from dstack.partitioned.scan import Labels, Scan
 from dstack.partitioned.time_folds import TimeFolds
-from dstack.plan.folds import Fold, has_folds
+from dstack.plan.folds import DEFAULT_FOLDS, Fold, has_folds, is_count
 from dstack.stacking import input_checks
 from dstack.stacking.parameters import Parameters
 from dstack.stacking.prepare import Problem, prepare
@@ -38,6 +37,7 @@ def prepare_partitioned(
         # Rows in memory are paired by position, whatever their index.
         given = {k: np.asarray(v) if hasattr(v, "iloc") else v for k, v in given.items()}
         X = as_collection(X)
+    boosters.check_categories(parameters.models, X)
     with ExitStack() as cleanup:
         scan, others = scan_input(
             {"X": X, **given},
@@ -81,10 +81,10 @@ def _lay_out(
         return prepare(parameters, settings, np.empty((len(y), 0)), y, constants | labels, folds)
 
     cv, size = parameters.cv, parameters.max_meta_rows
-    counted, timed = cv is None or isinstance(cv, numbers.Integral), isinstance(cv, TimeFolds)
+    counted, timed = is_count(cv), isinstance(cv, TimeFolds)
     if scan.n_rows <= size or gather or not (counted or timed or not has_folds(cv)):
         return sampled(prepare_on(scan.labels()), scan)
-    n_folds = KFold(5 if cv is None else cv).n_splits if counted else 0
+    n_folds = KFold(DEFAULT_FOLDS if cv is None else cv).n_splits if counted else 0
     X, labels = by_rule(scan, n_folds, size, _seed(parameters))
     problem = prepare_on(labels, X.folds)
     if timed:

@@ -38,6 +38,16 @@ class Retired(NamedTuple):
     """The folds that it had run."""
     reason: str
 
+    @classmethod
+    def after(cls, folds: tuple[int, ...], training: Training) -> Retired:
+        """For a model that added nothing to the others on these folds."""
+        return cls(folds, f"retired after {len(folds)} of {len(training.folds)} folds")
+
+    @classmethod
+    def without_weight(cls, training: Training) -> Retired:
+        """For a model that has run every fold, and of which level 2 makes no use."""
+        return cls(tuple(range(len(training.folds))), "retired with no weight")
+
 
 @dataclass(frozen=True)
 class Standing:

@@ -189,7 +189,7 @@ def _share_settings(final: Any, parameters: Parameters) -> None:
 
 
 def _keep_positive_class(estimator: Any, y: np.ndarray, classes: Classes) -> None:
-    """Have the metric of any stack inside an estimator mean by the codes what it did by labels."""
+    """Keep the positive class of any stack inside an estimator, when labels become codes."""
     if isinstance(classes, np.ndarray) and len(classes) == 2 and classes[1] != 1:
         for layer in [part for _, part, _ in parts(estimator) if is_stack(part)]:
             layer.scoring = scoring_for_codes(layer.scoring, classes, rarer_class(y, classes))

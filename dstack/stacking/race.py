@@ -30,9 +30,11 @@ Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
 class Race:
     """The `Selector` of a `Policy` under shortcuts="race"."""
 
-    def __init__(self, target: Target, loss: Loss, weights: Weights | None) -> None:
-        """`weights` is None where level 2 is not a named combiner."""
-        self._target, self._loss, self._weights = target, loss, weights
+    def __init__(
+        self, target: Target, loss: Loss, *, pooled: bool, weights: Weights | None = None
+    ) -> None:
+        """`pooled` says that level 2 is a named combiner. With `weights`, it has the last word."""
+        self._target, self._loss, self._pooled, self._weights = target, loss, pooled, weights
         self._verdicts: dict[Any, list[Model]] = {}
         self._likely: dict[Training, set[Model]] = {}
 
@@ -45,8 +47,8 @@ class Race:
         needed: list[Pair] = []
         retired: dict[Model, Retired] = {}
 
-        def keep(survivors: list[Model], reason: str) -> list[Model]:
-            retired.update({m: Retired(run, reason) for m in alive if m not in survivors})
+        def keep(survivors: list[Model], why: Retired) -> list[Model]:
+            retired.update({m: why for m in alive if m not in survivors})
             return survivors
 
         for number, folds in enumerate(rounds):
@@ -56,10 +58,10 @@ class Race:
                 ahead = self._ahead(training, alive, rounds, number, results)
                 return Standing(alive, needed, ahead, retired)
             run += folds
-            reason = f"retired after {len(run)} of {len(training.folds)} folds"
-            alive = keep(self._survivors(training, alive, run, results), reason)
+            survivors = self._survivors(training, alive, run, results)
+            alive = keep(survivors, Retired.after(run, training))
         while weighted := self._weighted(training, alive):
-            alive = keep(weighted, "retired with no weight")
+            alive = keep(weighted, Retired.without_weight(training))
         needed += [pair for model in alive for pair in pairs_of(model, training)]
         return Standing(alive, list(dict.fromkeys(needed)), {}, retired)
 
@@ -142,7 +144,7 @@ class Race:
                     self._units(training, rows[chosen]),
                     self._loss,
                     free=free,
-                    pooled=self._weights is not None,
+                    pooled=self._pooled,
                     tolerance=tolerance,
                 )
             self._verdicts[key] = [model for model, kept in zip(models, keep, strict=True) if kept]

@@ -1,4 +1,4 @@
-"""How a fitted stack answers rows in memory: level 1's columns, and level 2's word on them."""
+"""Predict rows in memory: the base models, then level 2."""
 
 from __future__ import annotations
 

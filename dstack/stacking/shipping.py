@@ -15,10 +15,8 @@ from dstack.data.partitions import is_lazy
 from dstack.partitioned.callers_code import respond_checked
 from dstack.scoring.intervals import Intervals
 from dstack.stacking.inspection import Inspection
-from dstack.stacking.lazy import travelling
+from dstack.stacking.lazy import PER_ROW_ATTRIBUTES, copy_for_workers
 from dstack.stacking.parameters import is_stack
-
-_AS_LONG_AS_THE_DATA = ("oof_", "oof_indices_", "_held_out", "_cross_fitted")
 
 
 class Shipping(Inspection):
@@ -76,7 +74,7 @@ class Shipping(Inspection):
     def _slimmed(self) -> Self:
         twin, used = copy.copy(self), self._used
         state, kept = twin.__dict__, [self._model_names.index(name) for name in used]
-        for name in _AS_LONG_AS_THE_DATA:
+        for name in PER_ROW_ATTRIBUTES:
             state.pop(name, None)
         for name in ("estimators_", "stack_method_", "_model_names", "_n_feature_outs"):
             state[name] = [state[name][i] for i in kept]
@@ -122,7 +120,7 @@ class Shipping(Inspection):
     def _predict_interval(self, X: Any, level: float) -> Any:
         self._intervals.check_level(level)
         if is_lazy(X):
-            twin = travelling(self)
+            twin = copy_for_workers(self)
             return respond_checked(_AtLevel(twin, level), "ends", X, float, ["low", "high"])
         blocks, X = self._level1(X, self._used)
         predicted = np.ravel(self.final_estimator_.predict(self._join(blocks, X)))

@@ -1,4 +1,4 @@
-"""Level 1, the OOF matrix, level 2: the one path by which every stack is trained."""
+"""Level 1, the OOF matrix, level 2: how a stack is trained."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Stack:
     oof: dict[str, np.ndarray]
     """Each model's columns of the OOF matrix, by its name."""
     level2: Level2
-    retired: dict[Model, Retired]
+    retired: dict[Model, Retired] = field(default_factory=dict)
 
     def shortcuts(self, models: Sequence[Model]) -> dict[str, str]:
         """Return, by name and in the order of `models`, what the shortcuts did to each."""
@@ -92,23 +92,22 @@ def train(
     problem: Problem,
     trainings: Sequence[Training],
     also: Sequence[Pair] = (),
-    make_policy: Callable[..., Policy] = Policy,
     make_progress: Callable[[Results], Progress] | None = None,
 ) -> Trained:
     """Train a stack for each of `trainings`, in one run. The fits in `also` are made as well."""
     results, parameters = Results(), problem.parameters
 
     @functools.lru_cache(maxsize=len(trainings))
-    def on_top(training: Training, *models: Model) -> tuple[dict[str, np.ndarray], Level2]:
-        oof = {model.name: results.oof(model, training) for model in models}
-        return oof, fit_level2(problem, training, oof)
+    def stack(training: Training, *models: Model) -> Stack:
+        return stack_of(problem, training, models, results)
 
     def weights(training: Training, models: Sequence[Model]) -> dict[str, float]:
-        return on_top(training, *models)[1].weights
+        return stack(training, *models).level2.weights
 
     loss = race_loss(parameters.scoring, problem.target.classes)
-    race = Race(problem.target, loss, weights if parameters.combiner else None)
-    policy = make_policy(
+    pooled = parameters.combiner is not None
+    race = Race(problem.target, loss, pooled=pooled, weights=weights if pooled else None)
+    policy = Policy(
         problem.models,
         trainings,
         selector=race if "race" in parameters.shortcut_names else keep_all,
@@ -119,10 +118,18 @@ def train(
     fit_level1(problem, policy, results, make_progress(results) if make_progress else None)
     errors = report(policy, results)
     stacks = [
-        Stack(training, standing.models, *on_top(training, *standing.models), standing.retired)
+        replace(stack(training, *standing.models), retired=standing.retired)
         for training, standing in policy.standings.items()
     ]
     return Trained(stacks, results, policy.needed, errors)
+
+
+def stack_of(
+    problem: Problem, training: Training, models: Sequence[Model], results: Results
+) -> Stack:
+    """Gather the models' results into the OOF matrix, and fit level 2 on it."""
+    oof = {model.name: results.oof(model, training) for model in models}
+    return Stack(training, list(models), oof, fit_level2(problem, training, oof))
 
 
 def report(policy: Decider, results: Results) -> dict[str, BaseException]:

@@ -25,6 +25,7 @@ from dstack.scoring.losses import Loss, as_least_squares
 
 SAMPLES = 16
 LEAST_ROWS = 40
+LEAST_GROUPS = 10
 LEAST_OF_A_CLASS = 10
 """With fewer rows, groups or rows of the second commonest class, no model is retired."""
 
@@ -126,7 +127,7 @@ def _is_enough(y: np.ndarray, classes: Classes, weight: np.ndarray, units: np.nd
 
     if y.dtype.kind not in "biuf" or not np.isfinite(y).all() or effective(weight) < LEAST_ROWS:
         return False
-    if effective(np.bincount(units, weight)) < LEAST_OF_A_CLASS:
+    if effective(np.bincount(units, weight)) < LEAST_GROUPS:
         return False
     if classes is None:
         return True

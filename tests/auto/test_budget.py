@@ -17,7 +17,10 @@ FOLDS = [(np.array([(i + 1) % 5]), np.array([i])) for i in range(5)]
 
 
 class Simulation:
-    """Runs a policy on models named 0, 1, ... whose fits take the given seconds."""
+    """Runs a policy on models named 0, 1, ... whose fits take the given seconds.
+
+    `failing` holds models, or (model, fold) pairs.
+    """
 
     def __init__(self, seconds, budget, slots=2, *, guesses=None, useless=(), failing=(), **more):
         self.models = [Model(str(i), None, "predict") for i in range(len(seconds))]
@@ -44,7 +47,7 @@ class Simulation:
             self.now = min(decision.next_time, *ends.values())
             for pair in [pair for pair, end in ends.items() if end <= self.now]:
                 took = self.now - began.pop(pair)
-                if int(pair[0].name) in failing:
+                if {int(pair[0].name), (int(pair[0].name), pair[1].fold)} & set(failing):
                     self.results.failures[pair] = ValueError("broken")
                 else:
                     self.results.done[pair] = Done(job_key(*pair), None, 0, took, "")
@@ -112,6 +115,18 @@ def test_a_failing_model_is_dropped():
     run = Simulation([1, 1], budget=20, failing=[0])
     assert run.stacked == [1]
     assert list(run.policy.errors) == ["0"]
+
+
+@pytest.mark.parametrize("slots", [1, 2, 8])
+def test_a_model_that_lost_to_one_that_then_fails_comes_back(slots):
+    run = Simulation([2, 0.1], budget=50, slots=slots, useless=[1], failing=[(0, 4)])
+    assert run.stacked == [1]
+
+
+def test_time_limit_is_blamed_although_the_first_model_failed():
+    run = Simulation([0.1, 9], budget=1, deadline=2, failing=[0])
+    assert run.policy.late
+    assert isinstance(run.policy.errors["1"], TimeoutError)
 
 
 @pytest.mark.parametrize("budget", range(14, 26))

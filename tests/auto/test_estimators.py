@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from types import SimpleNamespace
 
 import dask.dataframe as dd
 import numpy as np
@@ -26,6 +27,8 @@ from dstack.auto.configurations import DEFAULT
 from dstack.combine.auto import AutoClassifier, AutoRegressor
 from dstack.data.messages import DataNote
 from dstack.engine.capacity import Capacity
+from dstack.stacking import level1
+from dstack.stacking.policy import Policy
 from tests.auto.support import QUICK, numbers, raw_table
 
 AMPLE = 1e4
@@ -107,7 +110,8 @@ def test_weights_and_groups_reach_it_through_metadata_routing():
     given = {"sample_weight": 1.0 + np.arange(len(y)) % 3, "groups": np.arange(len(y)) // 4}
     folds = [(np.arange(len(y)), np.arange(9))]
     with config_context(enable_metadata_routing=True):
-        found = cross_validate(regressor(), X, y, cv=folds, params=given, return_estimator=True)
+        stack = regressor().set_score_request(sample_weight=False)
+        found = cross_validate(stack, X, y, cv=folds, params=given, return_estimator=True)
     np.testing.assert_allclose(found["estimator"][0].oof_, regressor().fit(X, y, **given).oof_)
 
 
@@ -172,6 +176,25 @@ def test_evaluate_scores_what_a_fit_on_each_outer_fold_would_predict(budget):
     train, test = folds[0]
     by_hand = regressor(budget, cv=KFold(2)).fit(X.iloc[train], y[train]).predict(X.iloc[test])
     assert -scores["stack"][0] == pytest.approx(np.sqrt(np.mean((by_hand - y[test]) ** 2)))
+
+
+def test_time_limit_also_ends_the_last_fits_of_an_evaluation_under_a_budget(monkeypatch):
+    def late_at_the_end(problem, policy, *rest):
+        if isinstance(policy, Policy):
+            monkeypatch.setattr(level1, "time", SimpleNamespace(monotonic=lambda: float("inf")))
+        level1.fit_level1(problem, policy, *rest)
+
+    monkeypatch.setattr("dstack.auto.train.fit_level1", late_at_the_end)
+    with pytest.raises(TimeoutError), pytest.warns(UserWarning, match="not complete"):
+        dstack.evaluate(regressor(AMPLE, cv=2, time_limit=AMPLE), *numbers())
+
+
+def test_a_model_of_the_users_replaces_the_stand_in_for_lightgbm(monkeypatch):
+    monkeypatch.setattr("dstack.auto.prepare.find_spec", lambda name: None)
+    monkeypatch.setattr("dstack.auto.prepare.DEFAULT", ["lightgbm", "linear"])
+    with pytest.warns(UserWarning, match="Skipped"):
+        stack = regressor(models=None, estimators=[("histogram", Ridge())]).fit(*numbers())
+    assert [fit.model for fit in stack.fits_ if fit.fold == 0] == ["linear", "histogram"]
 
 
 @pytest.mark.parametrize("budget", [None, AMPLE])

@@ -89,7 +89,7 @@ def test_a_sampler_cuts_the_class_that_it_names(y, sampler):
         (TWO, "f1"),
         (TWO, "average_precision"),
         (YES, make_scorer(f1_score, pos_label="no")),
-        (WORDS, make_scorer(recall_score, labels=["low"], average="macro")),
+        (WORDS, make_scorer(recall_score, labels=["low"], average="macro", pos_label=None)),
         (WORDS, make_scorer(cost, greater_is_better=False)),
         (WORDS, low_recall),
         (WORDS, with_columns),

@@ -15,6 +15,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import xgboost
 from lightgbm import DaskLGBMClassifier, DaskLGBMRegressor, LGBMClassifier, LGBMRegressor
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -68,6 +69,8 @@ def test_boosters_mix_with_other_models_and_leave_local_ones(own, tmp_path):
     frame = FRAME.assign(town=FRAME["label"].where(FRAME["row"] % 5 > 0, "elsewhere") + "-town")
     frame = frame.sort_values("label")
     lazy = divided(frame, BOUNDS).astype({"town": "category"})
+    if xgboost.__version__.startswith("3.0."):
+        lazy = lazy.categorize("town")
     X, rows = lazy[["a", "b", "town"]], frame[["a", "b", "town"]].astype({"town": "category"})
     numbers = make_column_transformer(("passthrough", ["a", "b"]))
 

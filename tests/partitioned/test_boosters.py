@@ -6,6 +6,7 @@ import pytest
 from lightgbm import DaskLGBMRegressor
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
+from xgboost import XGBRegressor
 
 from dstack import StackingRegressor, Subsample
 from dstack.engine.capacity import Capacity
@@ -47,3 +48,14 @@ def test_rows_that_the_cluster_cannot_hold_are_refused_before_any_fit(monkeypatc
     monkeypatch.setattr("dstack.partitioned.scan.capacity", lambda _: Capacity(2, 20_000, 40_000))
     with pytest.raises(MemoryError, match=r"\['m'\].* 14\.\d+ kiB.* 39.06 kiB in all. Add workers"):
         StackingRegressor([("m", BOOSTER)], n_jobs=1).fit(LAZY[NUMBERS], LAZY["value"])
+
+
+@pytest.mark.filterwarnings("error:.*differ between partitions")
+def test_an_xgboost_that_reads_categories_by_code_gets_a_warning(monkeypatch):
+    monkeypatch.setattr("xgboost.__version__", "3.0.5")
+    model = Subsample(XGBRegressor(enable_categorical=True, n_estimators=2), 50)
+    stack = StackingRegressor([("m", model)], cv=2, n_jobs=1)
+    X = LAZY[["a", "label"]].astype({"label": "category"})
+    with pytest.warns(UserWarning, match=r"\['m'\].*\['label'\] differ between partitions"):
+        stack.fit(X, LAZY["value"])
+    stack.fit(X.categorize(), LAZY["value"])

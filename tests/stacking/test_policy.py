@@ -29,7 +29,7 @@ FOLDS = TRAINING.splits
 
 def policy_of(*names, race=False, **options):
     if race:
-        options["selector"] = Race(Target(y, None), "squared", lambda *_: {})
+        options["selector"] = Race(Target(y, None), "squared", pooled=True)
     return Policy([MODELS[name] for name in names or MODELS], [TRAINING], **options)
 
 

@@ -83,6 +83,15 @@ def names_in(path):
     return {name for name in names if name.startswith("dstack.")}
 
 
+def skip_unless_its_libraries_read(path):
+    libraries = read_manifest(path)["libraries"]
+    if int(np.__version__.split(".")[0]) < int(libraries["numpy"].split(".")[0]):
+        pytest.skip("NumPy does not read the pickles of a later major version")
+    minor = sklearn.__version__.split(".")[:2]
+    if path.stem in HOLD_SCIKIT_LEARNS_MODELS and libraries["scikit-learn"].split(".")[:2] != minor:
+        pytest.skip("scikit-learn does not promise to read another version's models")
+
+
 @pytest.mark.slow
 def test_pickles_name_only_the_pinned_classes(tmp_path):
     write(tmp_path)
@@ -103,13 +112,7 @@ def test_this_release_has_stored_its_files():
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_stored_file_opens_and_predicts_as_it_did(path):
     assert ("Leaderboard" in command("show", path)) == ("slim" not in path.stem)
-    libraries = read_manifest(path)["libraries"]
-    if int(np.__version__.split(".")[0]) < int(libraries["numpy"].split(".")[0]):
-        pytest.skip("NumPy does not read the pickles of a later major version")
-    minor = sklearn.__version__.split(".")[:2]
-    if path.stem in HOLD_SCIKIT_LEARNS_MODELS and libraries["scikit-learn"].split(".")[:2] != minor:
-        pytest.skip("scikit-learn does not promise to read another version's models")
-
+    skip_unless_its_libraries_read(path)
     if path.stem == "command":
         found = command("predict", path, path.with_suffix(".csv"), "--proba")
         expected = pd.read_csv(path.with_name("command-answers.csv"))
@@ -132,6 +135,7 @@ def test_a_stored_file_opens_and_predicts_as_it_did(path):
     ids=lambda p: p.stem,
 )
 def test_a_stack_of_the_first_release_has_the_later_methods_or_says_why_not(path):
+    skip_unless_its_libraries_read(path)
     stack = dstack.load(path)
     y = LABELS if hasattr(stack, "classes_") else AMOUNTS
     np.testing.assert_array_equal(stack.slim().predict(X), stack.predict(X))

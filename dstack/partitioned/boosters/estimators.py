@@ -12,6 +12,7 @@ from typing import Any
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
+from dstack.engine.warnings import warn
 from dstack.models.parts import parts
 from dstack.partitioned.piecewise import leading_steps
 
@@ -90,6 +91,30 @@ def _check_placement(label: str, estimator: Any, *, allowed: bool) -> None:
                     f"In {label}, {type(step).__name__} has no transform, and the steps before "
                     f"{name} are applied to one partition at a time."
                 )
+
+
+def check_categories(models: Sequence[tuple[str, Any]], X: Any) -> None:
+    """Warn where an XGBoost before 3.1 would misread the categories of a Dask DataFrame.
+
+    It knows a category only by its code, and each partition numbers its own categories unless Dask
+    knows them all.
+    """
+    xgboost = sys.modules.get("xgboost")
+    if xgboost is None or tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 1):
+        return
+    names = [
+        name
+        for name, model in models
+        for _, part, _ in parts(model)
+        if isinstance(part, xgboost.XGBModel) and part.enable_categorical
+    ]
+    categorical = X.select_dtypes("category").columns if hasattr(X, "select_dtypes") else []
+    if names and (unknown := [column for column in categorical if not X[column].cat.known]):
+        warn(
+            f"The base models {names} will be wrong if the categories of {unknown} differ between "
+            f"partitions, which XGBoost {xgboost.__version__} does not notice. Pass "
+            "X.categorize(), or install XGBoost 3.1 or later."
+        )
 
 
 def check_memory(names: list[str], size: float, total: int | None) -> None:
