@@ -21,6 +21,8 @@ from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, TimeSeri
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from tests.by_hand import logistic
+
 MAX_TRAIN, MAX_TEST = 2_000, 4_000
 
 
@@ -167,9 +169,7 @@ def base_models(classify: bool, seed: int) -> list[tuple[str, Any]]:
         return getattr(module, family + kind)(**params)
 
     def linear(C: float) -> Any:
-        if classify:
-            return linear_model.LogisticRegression(C=C, max_iter=500)
-        return linear_model.Ridge(alpha=1 / C)
+        return logistic(1 / C, max_iter=500) if classify else linear_model.Ridge(alpha=1 / C)
 
     trees = {"n_estimators": 50, "max_features": "sqrt" if classify else 0.33, "random_state": seed}
     return [

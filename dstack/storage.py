@@ -18,7 +18,6 @@ import sys
 import uuid
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -98,7 +97,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         manifest = _manifest(archive, path)
         _check_python(manifest, path)
         # Reading it whole verifies the checksum before any of it runs.
-        pickled = archive.read(_MODEL)
+        pickled = _read(archive, _MODEL)
     if changes := "; ".join(_changed_libraries(manifest)):
         warnings.warn(
             f"{path} was saved with other library versions, so it may predict differently: "
@@ -249,7 +248,7 @@ def _archive(path: str | os.PathLike[str]) -> Iterator[zipfile.ZipFile]:
             with zipfile.ZipFile(file) as archive:
                 yield archive
         except (
-            zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, RuntimeError,
+            zipfile.BadZipFile, EOFError, OSError, KeyError, RuntimeError,
             json.JSONDecodeError, UnicodeDecodeError,
         ) as error:  # fmt: skip
             raise ValueError(
@@ -258,10 +257,19 @@ def _archive(path: str | os.PathLike[str]) -> Iterator[zipfile.ZipFile]:
             ) from error
 
 
+def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+    try:
+        return archive.read(name)
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage can name any decompressor, and each has its own errors.
+        raise zipfile.BadZipFile(str(error)) from error
+
+
 def _manifest(archive: zipfile.ZipFile, path: str | os.PathLike[str]) -> Manifest:
     if archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
         raise zipfile.BadZipFile(f"its manifest is over {_MAX_MANIFEST_BYTES >> 20} MB")
-    manifest = json.loads(archive.read(_MANIFEST))
+    manifest = json.loads(_read(archive, _MANIFEST))
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise zipfile.BadZipFile("its manifest has no format version")
     if manifest["format"] > FORMAT_VERSION:

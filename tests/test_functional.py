@@ -58,8 +58,8 @@ def test_fit_takes_regressors_and_leaves_pipelines_independent():
 
 
 def test_a_failure_changes_no_model():
-    pairs = [("good", GaussianNB()), ("bad", LogisticRegression(C=-1))]
-    with pytest.raises(ValueError, match="'C' parameter"):
+    pairs = [("good", GaussianNB()), ("bad", LogisticRegression(tol=-1))]
+    with pytest.raises(ValueError, match="'tol' parameter"):
         fit(pairs, *data())
     assert not hasattr(pairs[0][1], "classes_")
 

@@ -34,6 +34,8 @@ _BOOKKEEPING = frozenset(
     {
         *("__module__", "__dict__", "__weakref__", "__doc__", "__slotnames__", "_abc_impl"),
         *("__annotations__", "__firstlineno__", "__static_attributes__"),
+        *("__annotate__", "__annotate_func__", "__annotations_cache__"),
+        *("__conditional_annotations__", "__classdictcell__"),
         *("__name__", "__file__", "__cached__", "__path__", "__package__", "__loader__"),
         *("__spec__", "__builtins__", "__warningregistry__"),
     }

@@ -41,7 +41,8 @@ class WithLabels:
         y, output = args
         for name in ("pos_label", "labels"):
             if keywords.get(name) is not None:
-                keywords[name] = np.asarray(classes[keywords[name]]).tolist()
+                codes = np.asarray(keywords[name], dtype=int)  # A model may hold them as floats.
+                keywords[name] = np.asarray(classes[codes]).tolist()
         if self.role == "metric of labels":
             output = decode_labels(output, classes)
         return self.function(decode_labels(y, classes), output, **keywords)

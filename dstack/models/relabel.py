@@ -114,7 +114,7 @@ def _scores_labels(owner: Any) -> bool:
     if isinstance(owner, RidgeClassifierCV):
         return owner.cv is not None
     if isinstance(owner, LogisticRegressionCV):
-        return _VERSION >= (1, 8)
+        return (1, 8) <= _VERSION < (1, 10)
     return hasattr(owner, "scoring") and any(
         hasattr(model, "__sklearn_tags__") and is_classifier(model)
         for model in (owner, getattr(owner, "estimator", None))

@@ -4,7 +4,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import sklearn
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import KFold
@@ -13,8 +12,8 @@ from sklearn.preprocessing import OneHotEncoder
 
 from dstack import StackingRegressor, load, save
 from dstack.cli.tables import output, text
-from dstack.storage import read_manifest
 from tests.cli.conftest import customers, dstack, predictions, refusal, write
+from tests.stored.test_stored import skip_unless_its_libraries_read
 
 
 def test_predictions_are_those_of_the_loaded_model_on_the_plain_frame(model, tmp_path):
@@ -226,8 +225,7 @@ def test_a_stack_from_python_gets_its_own_dtypes_from_a_file_and_from_json(tmp_p
 @pytest.mark.filterwarnings("ignore:.*other library versions")
 def test_a_released_file_keeps_its_types_when_it_is_saved_again(tmp_path):
     released = Path(__file__).parent.parent / "stored" / "0.1.0" / "command.dstack"
-    if read_manifest(released)["libraries"]["scikit-learn"][:4] != sklearn.__version__[:4]:
-        pytest.skip("scikit-learn does not promise to read another version's models")
+    skip_unless_its_libraries_read(released)
     frame = pd.read_csv(released.with_suffix(".csv"))
     frame["side"] = frame["side"].str.upper()
     expected = pd.read_csv(released.with_name("command-answers.csv")).iloc[:, 1:]

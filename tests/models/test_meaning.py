@@ -121,7 +121,8 @@ def ones_found(y, predicted, sample_weight=None):
 )
 def test_models_with_their_own_validation_score_as_they_do_outside(model, y):
     def score(fitted):
-        return list(fitted.scores_.values()) if hasattr(fitted, "scores_") else fitted.best_score_
+        scores = fitted.scores_ if hasattr(fitted, "scores_") else fitted.best_score_
+        return list(scores.values()) if isinstance(scores, dict) else scores
 
     assert_allclose(score(inside(model, y)), score(model.fit(X, y)))
 

@@ -37,13 +37,14 @@ from sklearn.utils import estimator_html_repr
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dstack
+from tests.by_hand import logistic
 
 CLASSIFIERS = {
     "linear": LogisticRegression(),
     "tree": DecisionTreeClassifier(max_depth=3, random_state=0),
     "margin": RidgeClassifier(),
     "scaled": make_pipeline(MaxAbsScaler(), KNeighborsClassifier(3)),
-    "scaled too": make_pipeline(MaxAbsScaler(), LogisticRegression(C=0.1)),
+    "scaled too": make_pipeline(MaxAbsScaler(), logistic(10)),
     "ordinal": Ridge(),
     "gone": "drop",
 }

@@ -1,12 +1,14 @@
 import pickle
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pandas as pd
 import pytest
 from lightgbm import LGBMClassifier
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import linear_model
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
@@ -68,6 +70,8 @@ def exported(stack, X=X):
 
 
 def in_onnx(model, X):
+    if version("skl2onnx") < "1.21" and not hasattr(linear_model, "PassiveAggressiveClassifier"):
+        pytest.skip("this skl2onnx cannot be imported with scikit-learn 1.10")
     skl2onnx, onnxruntime = pytest.importorskip("skl2onnx"), pytest.importorskip("onnxruntime")
     options = {id(model): {"zipmap": False}} if hasattr(model, "classes_") else None
     rows = X.astype(np.float32)

@@ -62,7 +62,7 @@ def test_fits_made_anywhere_are_not_repeated(make, where):
         ({"models": MODELS[::-1]}, {}),
         ({"models": [("renamed", MODELS[1][1])]}, {}),
         ({"models": [*MODELS, ("new", GaussianNB(var_smoothing=1))]}, {"new": 4}),
-        ({"models": [MODELS[0], ("linear", LogisticRegression(C=2))]}, {"linear": 4}),
+        ({"models": [MODELS[0], ("linear", LogisticRegression(tol=0.01))]}, {"linear": 4}),
         ({"cv": KFold(3, shuffle=True, random_state=0)}, {"bayes": 3, "linear": 3}),
         ({"stack_method": "predict"}, {"bayes": 3, "linear": 3}),
         ({"refit": False}, {"bayes": 3, "linear": 3}),
@@ -175,7 +175,7 @@ def test_a_cached_fits_warnings_are_given_again(make):
 
 
 def test_a_grid_search_fits_each_base_model_once_per_setting(make, tmp_path):
-    grid = {"final_estimator__C": [0.1, 1, 10], "linear__C": [1, 2]}
+    grid = {"final_estimator__tol": [1e-4, 1e-3, 0.01], "linear__tol": [1e-4, 0.01]}
     fits = []
 
     def count(stack, X, y):

@@ -20,7 +20,7 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold, KFold, RepeatedKFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, Normalizer
@@ -30,6 +30,7 @@ from dstack import AutoStackClassifier, AutoStackRegressor, StackingClassifier, 
 from dstack.combine import make_combiner
 from dstack.scoring.metric import Metric, rarer_class
 from tests import by_hand
+from tests.by_hand import logistic
 
 N = 72
 rng = np.random.default_rng(0)
@@ -65,7 +66,7 @@ ALL = np.arange(N)
 
 def linear(classify, strength=1.0):
     if classify:
-        return LogisticRegression(C=1 / strength, solver="newton-cg", tol=1e-10)
+        return logistic(strength, solver="newton-cg", tol=1e-10)
     return Ridge(strength, tol=1e-12)
 
 

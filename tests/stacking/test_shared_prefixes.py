@@ -19,6 +19,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
 
 from dstack import StackingClassifier
+from tests.by_hand import logistic
 
 X, y = make_classification(90, 6, random_state=0)
 SPLITS = 4  # Three folds and the refit.
@@ -56,7 +57,7 @@ def tree_of_pipelines(log):
     return [
         (f"m{i}", make_pipeline(*(Noted(str(log), tag) for tag in path.split()), model))
         for i, path in enumerate(paths)
-        for model in [LogisticRegression(C=i + 1)]
+        for model in [logistic(1 / (i + 1))]
     ]
 
 
@@ -117,7 +118,7 @@ def test_texts_share_one_vectorizer():
 def test_steps_that_get_different_metadata_are_not_shared():
     weights = np.linspace(0.1, 5, len(y))
     with config_context(enable_metadata_routing=True):
-        end = LogisticRegression(C=0.01).set_fit_request(sample_weight=True)
+        end = logistic(100).set_fit_request(sample_weight=True)
         scalers = [StandardScaler().set_fit_request(sample_weight=w) for w in (True, False, True)]
         models = [(f"m{i}", make_pipeline(scaler, end)) for i, scaler in enumerate(scalers)]
         stack = StackingClassifier(models, cv=3, n_jobs=1).fit(X, y, sample_weight=weights)

@@ -6,11 +6,11 @@ import json
 import pickle
 import warnings
 import zipfile
+from importlib.metadata import version
 
 import numpy as np
 import pandas as pd
 import pytest
-import sklearn
 from sklearn.base import clone
 
 import dstack
@@ -87,9 +87,13 @@ def skip_unless_its_libraries_read(path):
     libraries = read_manifest(path)["libraries"]
     if int(np.__version__.split(".")[0]) < int(libraries["numpy"].split(".")[0]):
         pytest.skip("NumPy does not read the pickles of a later major version")
-    minor = sklearn.__version__.split(".")[:2]
-    if path.stem in HOLD_SCIKIT_LEARNS_MODELS and libraries["scikit-learn"].split(".")[:2] != minor:
-        pytest.skip("scikit-learn does not promise to read another version's models")
+    others = [
+        name
+        for name in libraries.keys() & {"scikit-learn", "scipy"}
+        if libraries[name].split(".")[:2] != version(name).split(".")[:2]
+    ]
+    if others and path.stem in HOLD_SCIKIT_LEARNS_MODELS:
+        pytest.skip(f"{others[0]} does not promise to read another version's models")
 
 
 @pytest.mark.slow

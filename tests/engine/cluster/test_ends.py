@@ -97,7 +97,7 @@ def test_a_fit_that_lost_its_scheduler_resumes_on_a_new_one(tmp_path):
         kill(cluster.scheduler)
         with pytest.raises(ConnectionError, match=f"Lost the Dask scheduler at {cluster.address}"):
             fitted.result()
-        assert client.status != "running"
+        wait_until(lambda: client.status != "running")
     gate.unlink()
     with Cluster(workers=1, forked=True) as cluster:
         stack.set_params(scheduler=cluster.address).fit(X, y)
