@@ -7,6 +7,9 @@ and its time the median of 100 calls of `predict` on the loaded model.
 from __future__ import annotations
 
 import argparse
+import os
+import subprocess
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -36,10 +39,22 @@ def measure(name: str, folder: Path, n_jobs: int) -> list[tuple[float, float]]:
     return figures
 
 
+def earlier_size(name: str, folder: Path, checkout: Path) -> float:
+    """Return the megabytes of the file that an earlier release's `dstack fit` writes by default."""
+    train, table, path = tables.split(TASKS[name], seed=0)[0], folder / "train.csv", folder / "old"
+    train.to_csv(table, index=False)
+    flags = [f"--{role}={role}" for role in ("target", "group") if role in train]
+    command = [sys.executable, "-m", "dstack", "fit", table, *flags, "--out", path]
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+    subprocess.run(command, env=environment, cwd=checkout, check=True, capture_output=True)
+    return path.stat().st_size / 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=["hpc", "ames", "diamonds"])
     parser.add_argument("--keep", type=Path, help="a folder for the models, which are then reused")
+    parser.add_argument("--earlier", type=Path, metavar="CHECKOUT", help="an earlier dstack")
     parser.add_argument("--n-jobs", type=int, default=-1)
     options, targets = parser.parse_args(), []
     if unknown := set(options.tasks) - set(TASKS):
@@ -57,6 +72,10 @@ def main() -> None:
                     f"{name}: size, of the default's", 100 * sizes[1] / sizes[0], most=20, unit="%"
                 ),
             ]
+            if options.earlier:
+                size = earlier_size(name, Path(folder), options.earlier)
+                what = f"{name}: size, of the earlier release's {size:.1f} MB"
+                targets.append(Target(what, 100 * sizes[1] / size, most=20, unit="%"))
     print_targets(targets)
 
 
