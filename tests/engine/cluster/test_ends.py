@@ -195,6 +195,8 @@ def pretend(cluster):
     with ExitStack() as cleanup:
 
         def on_workers(module, version):
+            # Libraries read each other's versions while they are imported, so that comes first.
+            cluster.client.run(exec, "import pandas, lightgbm, xgboost, dstack.plan.fit")
             (real,) = set(cluster.client.run(change, module, version).values())
             cleanup.callback(cluster.client.run, change, module, real)
 
