@@ -32,7 +32,7 @@ TASKS = tables.TUNING | tables.CONFIRMATION
 BUDGETS = {"earlier": None, "dstack": None, "dstack-30": 30, "dstack-120": 120}
 CONTENDERS = (*BUDGETS, "autogluon", "lightgbm")
 PEER_SECONDS = 120
-_DSTACK = (sys.executable, "-m", "dstack")
+DSTACK = (sys.executable, "-m", "dstack")
 
 
 class Result(NamedTuple):
@@ -45,7 +45,8 @@ Results = dict[str, dict[str, Result]]
 """By task, then by contender."""
 
 
-def _call(*command: str | Path, checkout: Path | None = None) -> str:
+def call(*command: str | Path, checkout: Path | None = None) -> str:
+    """Run a command, with the dstack of `checkout` if one is given, and return what it prints."""
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     environment |= {"PYTHONPATH": str(checkout)} if checkout else {}
     done = subprocess.run(command, env=environment, cwd=checkout, capture_output=True, text=True)
@@ -62,11 +63,11 @@ def _dstack(contender: str, task: Task, folder: Path, options: argparse.Namespac
         flags.append(f"--budget={budget / 10 if options.quick else budget}")
     checkout = options.earlier if contender == "earlier" else None
     began = time.perf_counter()
-    printed = _call(*_DSTACK, "fit", train, *flags, "--out", model, checkout=checkout)
+    printed = call(*DSTACK, "fit", train, *flags, "--out", model, checkout=checkout)
     seconds = time.perf_counter() - began
     (folder / "printed.txt").write_text(printed)
     flags = ["--out", folder / "answer.csv", *(["--proba"] if task.classify else [])]
-    _call(*_DSTACK, "predict", model, folder / "test.csv", *flags, checkout=checkout)
+    call(*DSTACK, "predict", model, folder / "test.csv", *flags, checkout=checkout)
     return seconds
 
 
@@ -75,7 +76,7 @@ def _peer(peer: str, task: Task, folder: Path, options: argparse.Namespace) -> f
     seconds = PEER_SECONDS / 10 if options.quick else PEER_SECONDS
     job = {"peer": peer, "classify": task.classify, "folder": str(folder), "seconds": seconds}
     began = time.time()
-    printed = _call(python, "-P", Path(__file__).with_name("automl_peers.py"), json.dumps(job))
+    printed = call(python, "-P", Path(__file__).with_name("automl_peers.py"), json.dumps(job))
     return float(printed.split()[-1]) - began
 
 
@@ -157,7 +158,7 @@ def _targets(results: Results) -> list[Target]:
     def share(what: str, most: float, *of: str, summary: object = geometric_mean) -> Target:
         return Target(what, summary(shares(results, *of)), most=most, unit="%")
 
-    helps = median(timed(_call, *_DSTACK, "--help") for _ in range(5))
+    helps = median(timed(call, *DSTACK, "--help") for _ in range(5))
     return [
         share("30 s: loss, of AutoGluon's", 100, "dstack-30", "autogluon"),
         share("120 s: loss, of AutoGluon's", 98, "dstack-120", "autogluon"),

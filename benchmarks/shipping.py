@@ -7,9 +7,6 @@ and its time the median of 100 calls of `predict` on the loaded model.
 from __future__ import annotations
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -17,6 +14,7 @@ from statistics import median
 
 import dstack
 from benchmarks import tables
+from benchmarks.automl import DSTACK, call
 from benchmarks.harness import Target, print_header, print_row, print_targets, timed
 
 TASKS = tables.TUNING | tables.CONFIRMATION
@@ -44,9 +42,7 @@ def earlier_size(name: str, folder: Path, checkout: Path) -> float:
     train, table, path = tables.split(TASKS[name], seed=0)[0], folder / "train.csv", folder / "old"
     train.to_csv(table, index=False)
     flags = [f"--{role}={role}" for role in ("target", "group") if role in train]
-    command = [sys.executable, "-m", "dstack", "fit", table, *flags, "--out", path]
-    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    subprocess.run(command, env=environment, cwd=checkout, check=True, capture_output=True)
+    call(*DSTACK, "fit", table, *flags, "--out", path, checkout=checkout.resolve())
     return path.stat().st_size / 1e6
 
 
