@@ -59,8 +59,11 @@ def follow(live, until=None):
     events = []
 
     def step():
-        events.extend(live.wait(0.02))
-        return live.finished if until is None else until()
+        # Ask first and collect afterwards, so that the events which led to
+        # the condition are returned by this call and not left for the next.
+        is_met = live.finished if until is None else until()
+        events.extend(live.wait(0 if is_met else 0.02))
+        return is_met
 
     wait_until(step, pause=0)
     return events

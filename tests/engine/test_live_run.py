@@ -137,7 +137,7 @@ def test_an_exclusive_job_goes_last_and_runs_alone(where, gate):
     alone = gated_job(gate, "alone", in_caller=True, exclusive=True)
     with start(Settings(**where)) as live:
         live.add(plan(alone, *sums(3), X=np.ones(3)))
-        events = follow(live, until=lambda: starts(gate, "alone")) + live.wait(0)
+        events = follow(live, until=lambda: starts(gate, "alone"))
         assert (events[-1].key, len(ended(events))) == ("alone", 3)
         live.add(plan(*sums(1)))
         assert live.wait(0.1) == []
