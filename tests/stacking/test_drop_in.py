@@ -113,6 +113,7 @@ COMMON = {
     **COMMON,
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*takes the target for a number")
 def test_the_classifier_equals_scikit_learns(models, labels, method, container, seed, **options):
     X, y = make_classification(80, 6, n_informative=4, n_classes=len(labels), random_state=seed)
     X, y = CONTAINERS[container](X), np.array(labels)[y]
@@ -309,6 +310,8 @@ def test_the_notebook_diagram_shows_both_levels(final):
     ]
 )
 @pytest.mark.slow
+# One check passes an infinite y, which scikit-learn casts to integers before it refuses it.
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 def test_scikit_learns_estimator_checks_pass(estimator, check):
     check(estimator)
 

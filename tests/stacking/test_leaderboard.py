@@ -145,6 +145,7 @@ def test_correlations_are_those_of_the_held_out_errors():
     assert stack._error_correlation().to_numpy() == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*takes the target for a number")
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_models_of_every_kind_have_comparable_errors(n_classes):
     others = [("ridge", RidgeClassifier()), ("tree", DecisionTreeRegressor(random_state=0))]

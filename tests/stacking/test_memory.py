@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from dstack import StackingClassifier
+from tests.cluster_support import wait_until
 
 X, y = make_classification(60, 4, random_state=0)
 TABLE = pd.DataFrame(X, columns=list("abcd"))
@@ -213,7 +213,7 @@ def test_a_full_disk_is_one_warning_and_loses_no_fit(make, tmp_path, monkeypatch
 
 SCRIPT = """
 import json
-import os, os, sys, time
+import os, time
 from sklearn.datasets import make_classification
 from sklearn.naive_bayes import GaussianNB
 from dstack import StackingClassifier
@@ -223,7 +223,7 @@ class Slow(GaussianNB):
         with open("started", "a") as log:
             log.write("x")
         hang = os.path.getsize("started") > 5 and os.path.exists("hang")
-        time.sleep(60 if hang else 0.05)
+        time.sleep(600 if hang else 0.05)
         return super().fit(X, y)
 
 models = [(f"m{i}", Slow(var_smoothing=i)) for i in range(3)]
@@ -251,9 +251,7 @@ def test_a_killed_fit_resumes_and_loses_only_what_was_running(tmp_path):
     (tmp_path / "hang").touch()
     (started := tmp_path / "started").touch()
     with start(tmp_path) as victim:
-        deadline = time.monotonic() + 100
-        while started.stat().st_size < 6 and victim.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until(lambda: started.stat().st_size >= 6 or victim.poll() is not None)
         victim.send_signal(signal.SIGKILL)
     (tmp_path / "hang").unlink()
     assert cached_fits_of(start(tmp_path)) == 5

@@ -24,6 +24,7 @@ from sklearn.pipeline import make_pipeline
 from xgboost import XGBRegressor
 
 from dstack import StackingRegressor
+from dstack.engine.cluster.connection import Connection
 from dstack.engine.job import Job, Settings
 from dstack.engine.run import start
 from tests.cluster_support import ROOT, Cluster, free_port, is_alive, kill, wait_until
@@ -58,17 +59,24 @@ def test_the_time_limit_bounds_the_wait_for_a_scheduler_too():
         stack_of(f"tcp://127.0.0.1:{free_port()}", time_limit=0.3).fit(X, y)
 
 
-def test_a_scheduler_that_freezes_is_named(tmp_path):
+def test_a_scheduler_that_freezes_is_named(tmp_path, monkeypatch):
+    describe = Connection.describe
+
+    def freeze_once_a_fit_has_begun(connection, then):
+        # The short timeout holds only from the freeze on, so a slow scheduler does not meet it.
+        if begun(tmp_path):
+            cluster.scheduler.suspend()
+            dask.config.set({"dstack.scheduler-timeout": "300ms"})
+        describe(connection, then)
+
+    monkeypatch.setattr(Connection, "describe", freeze_once_a_fit_has_begun)
     hold(tmp_path)
     with Cluster(workers=1, forked=True) as cluster:
-        fitted = fit_in_background(stack_of(cluster.address, tmp_path))
-        wait_until(lambda: begun(tmp_path))
-        with dask.config.set({"dstack.scheduler-timeout": "1s"}):
-            # Long enough for the next poll to read the new timeout.
-            threading.Event().wait(0.5)
-            cluster.scheduler.suspend()
-            with pytest.raises(ConnectionError, match=f"{cluster.address}: it has not answered"):
-                fitted.result()
+        with (
+            dask.config.set({"dstack.scheduler-timeout": "100s"}),
+            pytest.raises(ConnectionError, match=f"{cluster.address}: it has not answered"),
+        ):
+            stack_of(cluster.address, tmp_path).fit(X, y)
         cluster.scheduler.resume()
         wait_until(lambda: not cluster.tasks())
 
