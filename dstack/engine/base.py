@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from dstack.engine.job import Done, Event, Failed, Job, Plan, Settings
 from dstack.engine.job_queue import JobQueue
+from dstack.engine.shutdown import forget_running_jobs
 
 # Waiting in short steps lets Ctrl-C in on every platform.
 _STEP_SECONDS = 0.2
@@ -36,6 +37,8 @@ class Run(ABC):
         return self
 
     def __exit__(self, *error: Any) -> None:
+        if error[0] is KeyboardInterrupt:
+            forget_running_jobs()
         self._cleanup.__exit__(*error)
 
     @property

@@ -1,14 +1,15 @@
-"""Stop the jobs that are still running on this process's threads when the program ends.
+"""When the program ends, wait for the jobs that are still running on this process's threads.
 
-A run abandons such jobs, because nothing can end them safely while the program goes on. Their
-threads are daemons, so Python shuts down without waiting for them. One that is then inside C++
-code, such as SciPy's or CatBoost's, crashes the process, even after a script has succeeded.
+A run abandons such jobs. Their threads are daemons, so Python would shut down under them, and one
+that is inside C++ code, such as SciPy's or CatBoost's, then crashes a script that has succeeded.
+
+They cannot be stopped sooner. An exception raised in them from outside also crashes: LightGBM can
+free its memory twice, and XGBoost goes on after a callback that did not run.
 """
 
 from __future__ import annotations
 
 import atexit
-import ctypes
 import sys
 import threading
 import time
@@ -25,8 +26,8 @@ _working: set[threading.Thread] = set()
 
 
 @contextmanager
-def stopped_at_exit() -> Iterator[None]:
-    """If the program ends during the block, raise `SystemExit` in it and wait for its thread."""
+def awaited_at_exit() -> Iterator[None]:
+    """If the program ends during the block, have it wait for this thread."""
     thread = threading.current_thread()
     _working.add(thread)
     try:
@@ -35,36 +36,36 @@ def stopped_at_exit() -> Iterator[None]:
         _working.discard(thread)
 
 
+def forget_running_jobs() -> None:
+    """Let the program end without waiting for the jobs that are running now."""
+    _working.clear()
+
+
 @atexit.register
-def _stop_jobs() -> None:
+def _await_jobs() -> None:
     threads = list(_working)
-    # Python keeps the exception that ended the program here.
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    # Python sets this when an exception ends the program, which then has no success to protect.
+    failed = hasattr(sys, "last_value")
     with suppress(KeyboardInterrupt):
-        if _stop(threads, _STEP_SECONDS if interrupted else _SILENT_SECONDS) or interrupted:
+        if _wait(threads, _SILENT_SECONDS) or failed:
             return
         print(
-            f"dstack is waiting up to {_WAIT_SECONDS:g} s for an abandoned fit to stop."
+            f"dstack is waiting up to {_WAIT_SECONDS:g} s for an abandoned fit to end."
             " Ctrl-C exits now.",
             file=sys.stderr,
         )
-        _stop(threads, _WAIT_SECONDS)
+        _wait(threads, _WAIT_SECONDS)
 
 
-def _stop(threads: list[threading.Thread], seconds: float) -> bool:
-    """Try for about `seconds` to end the threads. Return False if they are still computing."""
+def _wait(threads: list[threading.Thread], seconds: float) -> bool:
+    """Wait about `seconds` for the threads to end. Return False if they are still computing."""
     end = time.monotonic() + seconds
-    while alive := [thread for thread in threads if thread.is_alive()]:
-        if time.monotonic() >= end:
-            return False
-        used = time.process_time()
-        # The exception is raised at the thread's next Python instruction, so compiled code first
-        # returns. It is sent again at each step, in case a model catches it.
-        for thread in alive:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-            )
-        alive[0].join(_STEP_SECONDS)
-        if alive[0].is_alive() and time.process_time() - used < _IDLE_CPU_SECONDS:
-            break
+    for thread in threads:
+        while thread.is_alive():
+            if time.monotonic() >= end:
+                return False
+            used = time.process_time()
+            thread.join(_STEP_SECONDS)
+            if thread.is_alive() and time.process_time() - used < _IDLE_CPU_SECONDS:
+                return True
     return True

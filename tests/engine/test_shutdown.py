@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import contextlib, hashlib, threading, time
+import atexit, contextlib, hashlib, signal, sys, threading, time
 import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import Ridge
@@ -18,13 +18,19 @@ from dstack import StackingRegressor
 from dstack.engine.job import Job, Plan, Settings
 from dstack.engine.run import start
 
-begun = threading.Event()
+begun, exiting = threading.Event(), threading.Event()
+# Registered last, so it runs first.
+atexit.register(exiting.set)
 rows = np.random.default_rng(0).normal(size=(200, 10))
 
 def compiled_steps():
-    while True:
+    while not exiting.is_set():
         cdist(rows, rows)
         begun.set()
+    end = time.monotonic() + 1
+    while time.monotonic() < end:
+        cdist(rows, rows)
+    print("the fit ended", file=sys.stderr)
 
 def one_compiled_call():
     from catboost import CatBoostRegressor
@@ -40,12 +46,14 @@ def sleep():
     begun.set()
     time.sleep(3600)
 
-def abandon(work, scheduler="threads"):
+def abandon(work, scheduler="threads", ctrl_c=False):
     with start(Settings(scheduler, n_jobs=2)) as run:
         run.add(Plan((Job("job", work, (), "job", in_caller=True),), {}))
         while not begun.is_set():
             run.wait(0.01)
         time.sleep(0.2)
+        if ctrl_c:
+            signal.raise_signal(signal.SIGINT)
 
 class Busy(Ridge):
     def fit(self, X, y):
@@ -85,14 +93,14 @@ raise SystemExit(7)
     assert end_of(ending)[0] == 7
 
 
-def test_a_job_in_the_caller_is_stopped_by_default_and_on_a_cluster(cluster):
+def test_a_job_in_the_caller_ends_undisturbed_by_default_and_on_a_cluster(cluster):
     for scheduler in (None, cluster.address):
         status, errors = end_of(f"abandon(compiled_steps, {scheduler!r})")
         assert status == 0
-        assert "Traceback" not in errors
+        assert "the fit ended" in errors
 
 
-def test_a_compiled_call_that_cannot_be_stopped_is_waited_for():
+def test_one_long_compiled_call_is_waited_for():
     pytest.importorskip("catboost")
     assert end_of("abandon(one_compiled_call)")[0] == 0
 
@@ -118,7 +126,19 @@ abandon(endless_compiled_call)
     assert end_of(ending)[0] == 0
 
 
-def test_a_program_that_ctrl_c_ends_does_not_wait():
-    status, errors = end_of("abandon(endless_compiled_call); raise KeyboardInterrupt")
-    assert status == -signal.SIGINT
-    assert errors.endswith("KeyboardInterrupt\n")
+def test_a_program_that_an_exception_ends_is_not_kept_waiting():
+    status, errors = end_of("abandon(endless_compiled_call); raise ArithmeticError")
+    assert status == 1
+    assert errors.endswith("ArithmeticError\n")
+
+
+def test_a_job_that_ctrl_c_abandoned_is_not_waited_for(cluster):
+    # The command line catches Ctrl-C in this way.
+    for scheduler in ("threads", cluster.address):
+        ending = f"""
+with contextlib.suppress(KeyboardInterrupt):
+    abandon(endless_compiled_call, {scheduler!r}, ctrl_c=True)
+"""
+        status, errors = end_of(ending)
+        assert status == 0
+        assert "waiting" not in errors

@@ -21,7 +21,7 @@ from dstack.engine.local.shared_memory import Folder, Shared
 from dstack.engine.local.slot import ProcessSlot, RunningJob, ThreadSlot
 from dstack.engine.overlap import restoring_filters, switching_often
 from dstack.engine.serialize import samples
-from dstack.engine.shutdown import stopped_at_exit
+from dstack.engine.shutdown import awaited_at_exit
 from dstack.engine.threads import limit_blas
 
 Slot = ThreadSlot | ProcessSlot
@@ -161,7 +161,7 @@ class PoolRun(Run):
             while self._await_work():
                 # A process that was ended starts again here, so that no job's time includes that.
                 slot.start()
-                with stopped_at_exit():
+                with awaited_at_exit():
                     self._run_one(slot)
         except BaseException as error:
             with self._lock:
