@@ -8,7 +8,10 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -32,14 +35,53 @@ class DataNote(DataWarning):
     """A choice that was made in reading a table."""
 
 
+@dataclass
+class Notes:
+    """The sentences that have been said about a table, which a model keeps as `notes_`."""
+
+    command_line: bool = False
+    """Whether a remedy is worded for the command line."""
+    sentences: list[str] = field(default_factory=list)
+
+
+_notes: ContextVar[Notes | None] = ContextVar("notes", default=None)
+
+
+@contextmanager
+def taking_notes(*, command_line: bool = False) -> Iterator[list[str]]:
+    """Yield a list that receives each note and warning, whatever the warning filters hide.
+
+    An inner block starts with the sentences and the wording of the outer one. So a model that a
+    command fits also keeps what was said while the file was read.
+    """
+    outer = _notes.get() or Notes(command_line)
+    notes = Notes(outer.command_line, list(outer.sentences))
+    token = _notes.set(notes)
+    try:
+        yield notes.sentences
+    finally:
+        _notes.reset(token)
+
+
 def warn(text: str, python: str = "", command: str | None = None) -> None:
-    """Issue a `DataWarning`."""
-    warn_user(DataWarning(text, python, command))
+    """Issue a `DataWarning`, and keep it in the notes."""
+    warn_user(_kept(DataWarning(text, python, command)))
 
 
 def note(text: str, python: str = "", command: str | None = None) -> None:
-    """Issue a `DataNote`."""
-    warn_user(DataNote(text, python, command))
+    """Issue a `DataNote`, and keep it in the notes."""
+    warn_user(_kept(DataNote(text, python, command)))
+
+
+def record(text: str, python: str = "", command: str | None = None) -> None:
+    """Keep an ordinary decision in the notes, with no warning."""
+    _kept(DataNote(text, python, command))
+
+
+def _kept(message: DataWarning) -> DataWarning:
+    if (notes := _notes.get()) is not None:
+        notes.sentences.append(message.for_command_line if notes.command_line else str(message))
+    return message
 
 
 def warn_user(warning: Warning) -> None:
