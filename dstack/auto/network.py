@@ -36,6 +36,8 @@ class Network(Learner):
     random_state : int, RandomState or None, default=None
     """
 
+    learns_from_validation_rows = False
+
     def __init__(
         self,
         classify: bool,

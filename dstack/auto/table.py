@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,18 +11,19 @@ import pandas as pd
 from sklearn.utils.multiclass import check_classification_targets
 
 from dstack.auto import table_checks as checks
-from dstack.data.columns import Column, as_category, infer
+from dstack.auto.identifiers import Identifiers
+from dstack.data.cells import as_text
+from dstack.data.columns import MAX_CATEGORIES, TYPES, Column, infer, labelled, merged_labels
 from dstack.data.convert import Converter
-from dstack.data.messages import DataError, count, note, place, quoted, warn
+from dstack.data.messages import DataError, count, note, place, quoted, record, some, warn
 from dstack.data.notation import Notation
-from dstack.data.partitions import is_lazy
+from dstack.data.partitions import header, is_lazy
 from dstack.data.rows import column_names
 from dstack.data.schema import Schema, as_pandas, inferred_schema
 
 SAMPLE_CELLS = 4_000_000
-SAMPLE_PARTITIONS = 32
 REMEDIES = (
-    'The dtype "category" has the column read as labels.',
+    "types={COL: 'category'} reads the column as labels.",
     "--category COL reads the column as labels, and --drop COL leaves it out.",
 )
 
@@ -40,7 +41,9 @@ class TypedTable:
     schema: Schema
     rows: int
     sample: pd.DataFrame
-    """X, or some of its rows."""
+    """X, or some of its rows, in their order."""
+    sample_y: np.ndarray | None = None
+    """The target of the sample's rows, if it could be had."""
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -51,61 +54,200 @@ class TypedTable:
         return isinstance(self.X, pd.DataFrame)
 
 
-def typed_table(X: Any, y: Any, *, classify: bool) -> TypedTable:
-    """Type and check a frame, an array or a Dask collection. A `TypedTable` passes unchanged."""
+def typed_table(
+    X: Any,
+    y: Any,
+    *,
+    classify: bool,
+    types: Mapping[Any, str] | None = None,
+    time: Any = None,
+) -> TypedTable:
+    """Type and check a frame, an array or a Dask collection. A `TypedTable` passes unchanged.
+
+    `types` and `time` are as for `type_columns`.
+    """
     if isinstance(X, TypedTable):
         return X
     if y is None:
         raise DataError("AutoStack requires y to be passed, but the target y is None.")
     if is_lazy(X):
-        return _typed_lazily(X, y, classify)
+        return _typed_lazily(X, y, classify, types, time)
     cells = as_pandas(X)
     cells = cells.set_axis(pd.RangeIndex(len(cells), name="row"))
     if len(cells) < 2:
         raise DataError(f"X has {count(len(cells), 'sample')}, which is too few to learn from.")
     target = None if is_lazy(y) else _checked_target(y, len(cells), classify)
-    table = _typed(cells, target, classify)
+    table = type_columns(
+        cells, list(cells.columns), Notation(), types, y=target, classify=classify, time=time
+    )
     return replace(table, schema=replace(table.schema, named=column_names(X) is not None))
 
 
 def type_columns(
-    cells: pd.DataFrame, features: Sequence[str], notation: Notation, labels: Collection[str] = ()
+    cells: pd.DataFrame,
+    features: Sequence[str],
+    notation: Notation,
+    types: Mapping[Any, str] | None = None,
+    *,
+    y: Any = None,
+    classify: bool = False,
+    time: Any = None,
+    whole: Any = None,
 ) -> TypedTable:
-    """Type and convert the features, leaving out the useless. Those in `labels` are categories."""
-    columns = [
-        as_category(cells[name], notation) if name in labels else infer(cells[name], notation)
-        for name in features
-    ]
-    checks.warn_of_summaries(cells, columns)
-    columns = [c for c in columns if not checks.is_useless(c, cells[c.name], notation)]
-    if not columns:
+    """Type, convert and check the features, and leave out constants and identifiers.
+
+    Parameters
+    ----------
+    cells : DataFrame
+        The training rows. Messages take their places from its index.
+    features : list of str
+    notation : Notation
+        What is known of the table's notation. The rest is settled here.
+    types : dict, optional
+        The types of some columns, which overrule every guess. These columns are never left out.
+    y : array-like, optional
+        The target of the same rows, for finding identifiers and leaks.
+    classify : bool
+        Whether y holds classes.
+    time : str, optional
+        A column of numbers or dates that orders the rows. It is never left out, nor called a leak.
+    whole : Dask DataFrame, optional
+        All the rows, if `cells` is a sample. The labels of the categories then come from these.
+    """
+    if isinstance(types, list):
+        types = dict.fromkeys(types, "category")
+    types = _checked_types(types, features)
+    time = None if time is None else _feature(time, features, "The time is given as")
+    notation.settle_decimal(cells[[n for n in features if types.get(n, "number") == "number"]])
+    columns = [infer(cells[name], notation, types.get(name)) for name in features]
+    if any(c.name == time and c.type not in ("number", "date") for c in columns):
         raise DataError(
-            f"No column is left to predict from: all {len(features)} feature(s) are constant or "
-            "ids. Add some."
+            f"{place(cells[time].dropna())}, and the time must be a date or a number. Write dates "
+            "like 2024-01-31."
         )
+    if whole is not None:
+        columns = _with_all_labels(columns, whole, notation)
+    checks.warn_of_summaries(cells, columns)
+    converter = Converter(columns, notation, REMEDIES)
+    X = converter(cells).reset_index(drop=True)
+    columns = _useful(columns, cells[list(features)], X, y, notation, {*types, time})
     for column in columns:
-        if column.type in ("category", "text") and column.name not in labels:
+        if column.type in ("category", "text") and column.name not in types:
             checks.warn_if_misread(cells[column.name], notation)
         if column.type == "category":
             checks.note_respellings(cells[column.name], notation)
-    converter = Converter(columns, notation, REMEDIES)
-    X = converter(cells).reset_index(drop=True)
-    converter.warn()
-    return TypedTable(X, inferred_schema(columns, X, notation, features), len(X), X)
+    converter.warn([column.name for column in columns])
+    X = X[[column.name for column in columns]] if len(columns) < len(features) else X
+    checks.warn_of_leaks(X, y, [c for c in columns if c.name != time], classify=classify)
+    schema = inferred_schema(columns, X, notation, features)
+    return TypedTable(X, schema, len(X), X, None if y is None else np.asarray(y))
+
+
+def sample_of(frame: Any, width: int | None = None) -> Any:
+    """Return, lazily, some rows from every partition of a Dask DataFrame or Series.
+
+    Collections with the same partitions and the same `width`, in columns, give the same rows.
+    """
+    each = _rows_of_each(frame, width or len(frame.columns))
+    return frame.map_partitions(_some_rows, each, meta=header(frame))
+
+
+def _rows_of_each(frame: Any, width: int) -> int:
+    return int(max(1, SAMPLE_CELLS // width // frame.npartitions))
 
 
 def sampled_partitions(n: int) -> list[int]:
     """Return which of `n` partitions a sample is taken from: some from all over the table."""
-    return np.unique(np.linspace(0, n - 1, SAMPLE_PARTITIONS).astype(int)).tolist()
+    return list(range(n))
 
 
-def _typed(cells: pd.DataFrame, y: pd.Series | None, classify: bool) -> TypedTable:
-    labels = [name for name, dtype in cells.dtypes.items() if dtype == "category"]
-    notation = Notation()
-    notation.settle_decimal(cells.drop(columns=labels))
-    table = type_columns(cells, list(cells.columns), notation, labels)
-    checks.warn_of_ids_and_leaks(table.X, y, table.columns, classify=classify)
-    return table
+def _checked_types(types: Mapping[Any, str] | None, features: Sequence[str]) -> dict[str, str]:
+    """Return the types by the names that the features have here."""
+    if not isinstance(types := {} if types is None else types, Mapping):
+        raise DataError(f"types must be a dict such as {{'zip': 'category'}}, got {types!r}.")
+    checked = {}
+    for given, kind in types.items():
+        name = _feature(given, features, "A type is given for")
+        if kind not in TYPES:
+            raise DataError(
+                f"The type of {quoted(given)} is given as {quoted(kind)}. Choose from "
+                f"{some(TYPES)}. A duration or a time of day is a number."
+            )
+        checked[name] = kind
+    return checked
+
+
+def _feature(given: Any, features: Sequence[str], subject: str) -> str:
+    """Return a column's name. Those of an array are x0, x1..., and may be given by position."""
+    name = str(given) if isinstance(given, str) or str(given) in features else f"x{given}"
+    if name not in features:
+        raise DataError(
+            f"{subject} {quoted(given)}, which is not among the features: {some(features, 20)}."
+        )
+    return name
+
+
+def _useful(
+    columns: Sequence[Column],
+    cells: pd.DataFrame,
+    X: pd.DataFrame,
+    y: Any,
+    notation: Notation,
+    kept: Collection[str | None],
+) -> list[Column]:
+    """Return the columns that are neither constant nor identifiers, and name the others."""
+    identifiers = Identifiers(cells, y, notation)
+    doubted = [column for column in columns if column.name not in kept]
+    constant = {c.name for c in doubted if checks.is_constant(c, X[c.name])}
+    ids = [c for c in doubted if c.name not in constant and identifiers.includes(c, X[c.name])]
+    if len(constant) + len(ids) == len(columns):
+        # A count that is all there is to predict from is meant as a measurement.
+        ids = [column for column in ids if column.type != "number"]
+    for column in columns:
+        if column.name in constant:
+            note(f"Left out {quoted(column.name)}, which is empty or the same in every row.")
+        elif column in ids:
+            checks.note_identifier(column, cells[column.name])
+    if not (useful := [c for c in columns if c.name not in constant and c not in ids]):
+        raise DataError(
+            f"No column is left to predict from: all {len(columns)} feature(s) are constant or "
+            "ids. Add some."
+        )
+    return useful
+
+
+def _with_all_labels(columns: Sequence[Column], whole: Any, notation: Notation) -> list[Column]:
+    """Give the categories the labels of every partition, which a sample can miss."""
+    import dask
+
+    names = [column.name for column in columns if column.type == "category"]
+    if not names:
+        return list(columns)
+    parts = [dask.delayed(_label_counts)(part) for part in whole[names].to_delayed()]
+    while len(parts) > 1:
+        parts = [dask.delayed(_added)(parts[i : i + 16]) for i in range(0, len(parts), 16)]
+    counts = parts[0].compute()
+    return [
+        replace(c, categories=merged_labels(labelled(counts[c.name], notation)))
+        if c.name in counts
+        else c
+        for c in columns
+    ]
+
+
+def _label_counts(part: pd.DataFrame) -> dict[str, pd.Series]:
+    return _added([{name: as_text(cells).value_counts() for name, cells in part.items()}])
+
+
+def _added(parts: list[dict[str, pd.Series]]) -> dict[str, pd.Series]:
+    """Add up the counts of each column's labels. Only the commonest are kept, to bound memory."""
+    return {
+        name: pd.concat([part[name] for part in parts])
+        .groupby(level=0)
+        .sum()
+        .nlargest(2 * MAX_CATEGORIES)
+        for name in parts[0]
+    }
 
 
 def _checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
@@ -143,37 +285,59 @@ def _checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
     return numbers
 
 
-def _typed_lazily(X: Any, y: Any, classify: bool) -> TypedTable:
+def _typed_lazily(
+    X: Any, y: Any, classify: bool, types: Mapping[Any, str] | None, time: Any
+) -> TypedTable:
     """Type a Dask collection by a sample. The stack checks its target as it reads the rest."""
     import dask
     import dask.dataframe as dd
 
     named = hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
     frame = X if hasattr(X, "columns") else dd.from_dask_array(X.rechunk({1: -1}))
-    chosen = sampled_partitions(frame.npartitions)
-    each = max(1, SAMPLE_CELLS // len(frame.columns) // len(chosen))
     paired = isinstance(y, dd.Series) and y.npartitions == frame.npartitions
-    samples = [
-        rows.partitions[chosen].map_partitions(_some_rows, each)
-        for rows in ([frame, y] if paired else [frame])
-    ]
-    rows, cells, *targets = dask.compute(frame.shape[0], *samples)
-    target = next((t for t in targets if t.index.equals(cells.index) and t.notna().all()), None)
+    samples = [sample_of(rows, len(frame.columns)) for rows in ([frame, y] if paired else [frame])]
+    sizes, cells, *targets = dask.compute(frame.map_partitions(len), *samples)
+    target = next((t for t in targets if t.index.equals(cells.index)), None)
+    if target is None:
+        target = _at_sample(y, list(sizes), _rows_of_each(frame, len(frame.columns)))
+    if target is not None and pd.isna(target).any():
+        target = None
+    rows = sum(sizes)
+    sample = as_pandas(cells).set_axis(pd.RangeIndex(len(cells), name="row"))
+    whole = None
     if len(cells) < rows:
-        note(
-            f"X has {count(rows, 'row')}. Types and categories come from a sample of "
-            f"{len(cells):,}; a category that is not in it counts as missing."
-        )
-    table = _typed(as_pandas(cells).reset_index(drop=True), target, classify)
+        record(f"X has {count(rows, 'row')}. The types come from a sample of {len(cells):,}.")
+        whole = frame.rename(columns=dict(zip(frame.columns, sample.columns, strict=True)))
+    table = type_columns(
+        sample, list(sample.columns), Notation(), types,
+        y=target, classify=classify, time=time, whole=whole,
+    )  # fmt: skip
     schema = replace(table.schema, named=named)
     meta = table.X.iloc[:0].set_axis(cells.index[:0])
     converted = frame.map_partitions(_Conversion(schema), meta=meta, enforce_metadata=False)
-    return TypedTable(converted, schema, int(rows), table.X)
+    return TypedTable(converted, schema, int(rows), table.X, table.sample_y)
 
 
 def _some_rows(part: Any, most: int) -> Any:
-    chosen = np.random.default_rng(0).choice(len(part), min(most, len(part)), replace=False)
-    return part.iloc[np.sort(chosen)]
+    return part.iloc[_some_positions(len(part), most)]
+
+
+def _some_positions(n: int, most: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(n, min(most, n), replace=False))
+
+
+def _at_sample(y: Any, sizes: list[int], most: int) -> np.ndarray | None:
+    """Return y at the rows that were sampled from partitions of these sizes, if it has as many."""
+    if not is_lazy(y):
+        y = np.asarray(y)
+    else:
+        y = y.to_dask_array() if hasattr(y, "to_dask_array") else y.copy()
+        y = y.compute_chunk_sizes() if np.isnan(y.size) else y
+    if y.shape not in ((sum(sizes),), (sum(sizes), 1)):
+        return None
+    starts = np.cumsum([0, *sizes])
+    positions = [start + _some_positions(n, most) for start, n in zip(starts, sizes, strict=False)]
+    return np.asarray(y[np.concatenate(positions)]).ravel()
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ import pandas as pd
 from sklearn.tree import DecisionTreeRegressor
 
 from dstack.data.cells import as_text, distinct_cells, is_text, key, label, matches
-from dstack.data.columns import MAX_CATEGORIES, Column
+from dstack.data.columns import Column
 from dstack.data.messages import DataError, count, note, place, quoted, some, warn
 from dstack.data.notation import Notation
 
 MAX_CLASSES = 100
 MIN_CLASS_ROWS = 3
 
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|rownames)$)|[a-z]I[dD]$")
 _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|day|when|since|at|on)($|[\W_]))|[a-z]Date")
 _TOTAL = r"((grand|sub)[- ]?)?(total[se]?|totaal|sum|summe|gesamt|gesamtergebnis):?"
 _SUMMARY = rf"{_TOTAL}|.+ total|zwischensumme|(average|avg|mean):?"
+_CODE = re.compile(r"[^\W\d]+[-_]?\d+|[^\W\d]{4,} \d+")  # as s12 and "shop 12" are
 _PLAINLY = "If it holds amounts or dates, write them like 1234.5 or 2024-01-31."
 _SAMPLE = 3_000
 _GIVEN_AWAY = 0.97
@@ -40,7 +40,7 @@ def ends_in_sum(amounts: pd.Series, earlier: float = 0) -> bool:
     """Whether the last amount is the sum of the others, and of those that came `earlier`."""
     others = amounts.iloc[:-1]
     rest = earlier + others.sum()
-    is_sum = np.isclose(rest, amounts.iloc[-1]) and abs(rest) > others.abs().max()
+    is_sum = np.isclose(rest, amounts.iloc[-1], atol=0) and abs(rest) > others.abs().max()
     # Among a few different values, such as counts, one can be the sum of the others by chance.
     return bool(is_sum and amounts.nunique() > 10)
 
@@ -94,46 +94,43 @@ def warn_if_misread(cells: pd.Series, notation: Notation) -> None:
     if sample.nunique() <= 10:
         return
     numbers, others = notation.numbers(sample)
-    labels = set(others.unique())
+    labels = {text for text in others.unique() if not _CODE.fullmatch(text)}
     patterns = {re.sub(r"\d+", "0", text) for text in labels}
     mixed = numbers.count() > len(others) / 9 and numbers.nunique() > 10
     if len(others) and (mixed or len(labels) > max(10, 2 * len(patterns))):
         warn(
             f"{place(others)}, and is read as labels. {_PLAINLY} If not,",
-            'the dtype "category" ends this warning.',
+            f"types={{{quoted(cells.name)}: 'category'}} ends this warning.",
             f"--category {quoted(cells.name)} ends this warning.",
         )
 
 
-def is_useless(column: Column, cells: pd.Series, notation: Notation) -> bool:
-    """Whether a column is the same in every row, or a different label in each; says so if it is."""
-    if column.type == "number":
-        constant = all(_one_number(part, notation) for part in (cells.iloc[:50], cells))
-    elif column.type == "category":
-        constant = len(column.categories) < 2 and notation.keys(cells).nunique(dropna=False) == 1
-        many = len(column.categories) >= min(MAX_CATEGORIES, 0.95 * len(cells))
-        if many and notation.labels(cells).nunique() > 0.95 * len(cells):
-            warn(
-                f"Left out {quoted(column.name)}, which looks like an id: each row has its own, "
-                f"such as {quoted(column.categories[0])}. {_PLAINLY}"
-            )
-            return True
-    else:
-        constant = cells.nunique(dropna=False) == 1
-    if constant:
-        note(f"Left out {quoted(column.name)}, which is empty or the same in every row.")
-    return constant
+def is_constant(column: Column, values: pd.Series) -> bool:
+    """Whether a converted column is empty, or the same in every row."""
+    same = all(part.nunique(dropna=False) == 1 for part in (values.iloc[:50], values))
+    return same and len(column.categories) < 2
 
 
-def _one_number(cells: pd.Series, notation: Notation) -> bool:
-    numbers, others = notation.numbers(cells)
-    return others.empty and numbers.nunique(dropna=False) == 1
+def note_identifier(column: Column, cells: pd.Series) -> None:
+    """Say that a column was left out as an identifier, and how to keep it."""
+    name, plainly = quoted(column.name), f" {_PLAINLY}" * (column.type != "number")
+    note(
+        f"Left out {name}, which looks like an id: each row has its own, such as "
+        f"{quoted(cells.dropna().iloc[0])}.{plainly}",
+        f"types={{{name}: {column.type!r}}} keeps it.",
+        f"--type {quoted(f'{column.name}={column.type}')} keeps it.",
+    )
 
 
 def warn_of_ids_and_leaks(
     X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool
 ) -> None:
-    """Warn of row numbers and, if there is a y, of any column that predicts it by itself."""
+    """Warn of leaks, for a caller that gave `type_columns` no target."""
+    warn_of_leaks(X, y, columns, classify=classify)
+
+
+def warn_of_leaks(X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool) -> None:
+    """Warn of day numbers and, if there is a y, of any column that predicts it by itself."""
     rows = np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False)
     truth = None
     if y is not None and len(rows) >= 10:
@@ -142,18 +139,13 @@ def warn_of_ids_and_leaks(
         truth = (pd.get_dummies(some_y) if classify else some_y.rank().to_frame()).to_numpy(float)
     for column in columns:
         name, values = quoted(column.name), X[column.name]
-        if column.type == "number" and _is_row_number(values):
-            warn(
-                f"Column {name} looks like an id, and a model that learns from ids scores better "
-                "than it will predict.",
-                "Leave it out.",
-                f"Leave it out with --drop {name}.",
-            )
         if column.type == "number" and _may_be_day_numbers(values):
             warn(
                 f"Column {name} may hold a spreadsheet's day numbers, and is read as numbers. "
                 "To have it read as dates, format it as dates before saving."
             )
+        if column.type == "date":  # A date explains any target that drifts, and that is no leak.
+            values = values.isna()
         if truth is not None and (share := _explained(values.iloc[rows], truth)) >= _GIVEN_AWAY:
             warn(
                 f"Column {name} may give the target away: alone it explains {share:.0%} of it. If "
@@ -169,16 +161,6 @@ def _may_be_day_numbers(values: pd.Series) -> bool:
     if _DATE_NAME.search(str(values.name)):
         return bool(20_000 < low < high < 60_000)
     return bool(36_526 <= low < high - 30 and high < 49_310 and not (values % 1).any())  # 2000-2034
-
-
-def _is_row_number(values: pd.Series) -> bool:
-    numbers = values.to_numpy()
-    if not (
-        (numbers == numbers.round()).all() and values.iloc[:1000].is_unique and values.is_unique
-    ):
-        return False
-    dense = values.max() - values.min() < 1.5 * len(values)
-    return bool(dense or values.is_monotonic_increasing or _ID_NAME.search(str(values.name)))
 
 
 def _explained(values: pd.Series, truth: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from dstack.data.cells import as_text, contains, is_text, key, tidy
 from dstack.data.dates import share_of_dates
 from dstack.data.notation import Notation
 
+TYPES = ("number", "category", "text", "date")
 MAX_CATEGORIES = 10_000
 _LOOK_AT = 2_000
 
@@ -51,9 +52,11 @@ class Column:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
-def infer(cells: pd.Series, notation: Notation) -> Column:
+def infer(cells: pd.Series, notation: Notation, kind: str | None = None) -> Column:
     """Choose a column's type. A few strays among numbers or dates are for `Converter` to refuse."""
     name = str(cells.name)
+    if kind is not None:
+        return as_category(cells, notation) if kind == "category" else Column(name, kind)
     if cells.dtype.kind == "M":
         return Column(name, "date")
     if isinstance(cells.dtype, pd.CategoricalDtype):
@@ -106,3 +109,8 @@ def merged_labels(counts: pd.Series) -> list[str]:
     for text, n in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
         totals[spelled.setdefault(key(text), text)] += n
     return [label for label, _ in totals.most_common(MAX_CATEGORIES)]
+
+
+def labelled(counts: pd.Series, notation: Notation) -> pd.Series:
+    """Return the counts of some cells as those of their labels."""
+    return counts.groupby(notation.labels(counts.index.to_series()).to_numpy()).sum()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -77,8 +77,11 @@ class Converter:
             return map_distinct(cells, lambda text: self.notation.key(text) or "", "")
         return self._categories(column, cells)
 
-    def warn(self) -> None:
-        """Warn of the values that were treated as missing."""
+    def warn(self, names: Collection[str] | None = None) -> None:
+        """Warn of the values that were treated as missing, in all columns or in the named ones."""
+        for tally in (self._infinite, self._dashes, self._unseen):
+            for name in set(tally) - set(tally if names is None else names):
+                del tally[name]
         for name, n in (+self._infinite).items():
             warn(f"Column {quoted(name)} is infinite in {count(n, 'row')}; treated as missing.")
         for name, n in (+self._dashes).items():

@@ -86,12 +86,12 @@ def test_the_checks_speak_of_python_and_not_of_flags():
     for words in (
         "Left out 'token'",
         "Left out 'same'",
-        "'row' looks like an id",
+        "Left out 'row'",
         "'leak' may give",
     ):
         assert words in said
     assert "--" not in said
-    assert [column.name for column in table.columns] == ["n", "row", "leak"]
+    assert [column.name for column in table.columns] == ["n", "leak"]
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,44 @@ def test_the_checks_speak_of_python_and_not_of_flags():
 def test_a_bad_target_is_refused(y, classify, message):
     with pytest.raises(ValueError, match=message):
         typed_table(raw()[["n"]], y, classify=classify)
+
+
+@pytest.mark.filterwarnings("ignore::dstack.data.messages.DataWarning")
+def test_a_given_type_overrules_the_guess_and_keeps_the_column():
+    X = raw().assign(row=range(N), same=1, code=[f"c{n}" for n in range(N)], step=range(N))
+    types = {"n": "category", "row": "number", "same": "number", "code": "text", "zip": "number"}
+    table = typed_table(X, Y, classify=True, types=types | {"remark": "category"}, time="step")
+    found = {column.name: column.type for column in table.columns}
+    assert found.items() >= (types | {"remark": "category", "step": "number"}).items()
+    assert table.X["zip"].tolist() == X["zip"].tolist()
+    by_position = typed_table(X[["n", "row"]].to_numpy(), Y, classify=True, types={0: "category"})
+    assert [column.type for column in by_position.columns] == ["category"]
+
+
+@pytest.mark.parametrize(
+    ("types", "message"),
+    [
+        ({"town": "category"}, "'town', which is not among the features: 'n', 'city'"),
+        ({"n": "integer"}, "'integer'. Choose from 'number', 'category', 'text', 'date'"),
+        ({"city": "number"}, "'city' has .* but it holds numbers"),
+        ({"city": "date"}, "'city' has .* but it holds dates"),
+        ("category", "must be a dict"),
+    ],
+)
+def test_a_type_that_cannot_be_meant_is_refused(types, message):
+    with pytest.raises(DataError, match=message):
+        typed_table(raw()[["n", "city"]], Y, classify=True, types=types)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dask_table_knows_the_labels_of_every_partition(monkeypatch):
+    monkeypatch.setattr("dstack.auto.table.SAMPLE_CELLS", 400)
+    X = pd.DataFrame({"shop": [f"s{n // 20}" for n in range(800)], "x": np.arange(800) % 7 / 3})
+    X.loc[[13, 555], "shop"] = ["rare", "rarer"]
+    y = X["x"] + np.random.default_rng(0).normal(size=800)
+    for given in (y.to_numpy(), dd.from_pandas(y, 3), dd.from_pandas(y, 40)):
+        table = typed_table(dd.from_pandas(X, 40), given, classify=False)
+        assert len(table.sample) == len(table.sample_y) < 800
+        pairs = set(zip(table.sample["x"], table.sample_y, strict=True))
+        assert pairs <= set(zip(X["x"], y, strict=True))
+    assert table.X.compute()["shop"].tolist() == X["shop"].tolist()

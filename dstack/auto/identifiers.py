@@ -1,0 +1,134 @@
+"""Find the columns that only identify a row: row numbers, codes and keys.
+
+A model that learns from one scores better than it will predict, because files are often sorted by
+their target. A measurement can differ in every row too, so being distinct is not enough.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dstack.data.columns import Column
+from dstack.data.notation import Notation
+
+_ID_WORDS = frozenset({
+    "id", "key", "index", "idx", "no", "nr", "number", "row", "rowid", "rownames", "rownum",
+    "serial", "code",
+})  # fmt: skip
+# By their values alone, the days of a series or the doses of a trial are row numbers.
+_MEASURE_WORDS = frozenset({
+    "t", "ts", "time", "timestamp", "date", "datum", "year", "yr", "quarter", "month", "week",
+    "day", "hour", "minute", "second", "period", "step", "epoch", "cycle", "age", "duration",
+    "rank", "price", "amount", "cost", "income", "salary", "revenue", "sale", "population",
+    "count", "score", "size", "area", "volume", "weight", "height", "length", "depth", "distance",
+    "mileage", "speed", "dose", "temperature",
+})  # fmt: skip
+_DISTINCT = 0.95
+_LEAST_ROWS = 10
+_MOST_COPIES = 20
+_TIES_EXPECTED = 7  # chance gives none of this many once in a thousand tables
+_KEY_DIGITS = 9
+
+
+class Identifiers:
+    """Judges the columns of one training table. `y` is its target, if that is at hand."""
+
+    def __init__(self, cells: pd.DataFrame, y: Any, notation: Notation) -> None:
+        self._cells, self._notation = cells, notation
+        self._y = None if y is None else np.asarray(y).ravel()
+
+    def includes(self, column: Column, values: pd.Series) -> bool:
+        """Whether a column, which has these converted values, only identifies a row."""
+        if column.type == "number":
+            return self._is_serial(column.name, values.to_numpy())
+        if column.type == "date":
+            return False
+        if column.type == "category" and len(column.categories) < min(
+            len(values) / _MOST_COPIES, 1_000
+        ):
+            return False
+        labels = self._notation.labels(self._cells[column.name]).dropna()
+        distinct = labels.drop_duplicates()
+        if not self._one_per_row(len(distinct), labels.size) or labels.size < len(values) / 2:
+            return False
+        # "Order 00123" has two words, and is no text to learn from.
+        shapes = {re.sub(r"\w*\d\w*", "0", text) for text in distinct.iloc[:1_000]}
+        return column.type == "category" or len(shapes) <= 3
+
+    def _one_per_row(self, distinct: int, filled: int) -> bool:
+        """Whether nearly every row has a value of its own, apart from the copies of a row."""
+        if distinct > _DISTINCT * filled:
+            return True
+        if distinct < max(_LEAST_ROWS, filled / _MOST_COPIES):
+            return False
+        return distinct > _DISTINCT * filled * self._first_copies.mean()
+
+    @cached_property
+    def _first_copies(self) -> np.ndarray:
+        # With one or two columns, rows are equal by chance.
+        if self._cells.shape[1] < 3:
+            return np.ones(len(self._cells), bool)
+        return ~self._cells.duplicated().to_numpy()
+
+    def _is_serial(self, name: str, values: np.ndarray) -> bool:
+        filled = ~np.isnan(values)
+        numbers = values[filled]
+        if len(numbers) < _LEAST_ROWS or (numbers[:100] % 1).any() or (numbers % 1).any():
+            return False
+        distinct = np.unique(numbers)
+        if len(distinct) < _LEAST_ROWS or not self._one_per_row(len(distinct), len(numbers)):
+            return False
+        words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+        if words[-1:] == ["id"]:
+            return True
+        if any(word in _MEASURE_WORDS or word[:-1] in _MEASURE_WORDS - {"t"} for word in words):
+            return False
+        if words and (words[-1] in _ID_WORDS or words[0] == "id"):
+            return True
+        if self._y is not None and _numbers_a_sorted_file(numbers, self._y[filled]):
+            return True
+        if _may_be_times(distinct):
+            return False
+        rows = len(numbers)
+        if len(distinct) <= _DISTINCT * rows:
+            rows = int(self._first_copies[filled].sum())
+        return _is_long_key(distinct) or _avoids_ties(distinct, rows - len(distinct))
+
+
+def _avoids_ties(distinct: np.ndarray, ties: int) -> bool:
+    """Whether whole numbers lie so close together that measurements would often be equal."""
+    steps = np.diff(distinct)
+    steps /= np.gcd.reduce(np.minimum(steps, 2**53).astype(np.int64))
+    # Of values that are `step` apart on average, one in 2 x step equals its neighbour.
+    expected = (0.5 / np.convolve(steps, np.full(8, 1 / 8), "same")).sum()
+    return bool(expected >= _TIES_EXPECTED * (1 + ties))
+
+
+def _numbers_a_sorted_file(numbers: np.ndarray, y: np.ndarray) -> bool:
+    """Whether the rows are sorted by the target, and the numbers rise evenly along them."""
+    if not (np.diff(numbers) >= 0).all():
+        return False
+    along = (numbers - numbers[0]) / (numbers[-1] - numbers[0])
+    even = np.abs(along - np.linspace(0, 1, len(along))).max() < min(0.1, 2 / len(along) ** 0.5)
+    target = pd.Series(y)
+    in_blocks = (y[1:] != y[:-1]).sum() < target.nunique() <= len(y) / 2
+    return bool(
+        even and (in_blocks or target.is_monotonic_increasing or target.is_monotonic_decreasing)
+    )
+
+
+def _may_be_times(distinct: np.ndarray) -> bool:
+    """Whether all are years, or seconds since 1970 or fractions of them, from 2004 to 2036."""
+    spans = [(1700, 2100), *((1.1e9 * unit, 2.1e9 * unit) for unit in (1, 1e3, 1e6, 1e9))]
+    return any(low <= distinct[0] and distinct[-1] <= high for low, high in spans)
+
+
+def _is_long_key(distinct: np.ndarray) -> bool:
+    """Whether all have the same large number of digits, as account numbers do."""
+    digits = np.floor(np.log10(np.maximum(distinct[[0, -1]], 1))) + 1
+    return bool(digits[0] == digits[1] >= _KEY_DIGITS and len(distinct) >= 100)
