@@ -16,7 +16,7 @@ import uuid
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -86,13 +86,41 @@ def unpack(packed: Serialized) -> Any:
         raise Unportable(f"It cannot be unpickled in another process: {error!r}") from error
 
 
-def samples(values: Iterable[Any]) -> list[bytes]:
-    """Pickle those of `values` that can be pickled. Loading them imports what they need."""
-    pickles = []
-    for value in values:
-        with suppress(Unportable):
-            pickles.append(pack(value, whole=True).data)
-    return pickles
+class _ModuleFinder(cloudpickle.Pickler):
+    """Notes the modules that a pickle refers to by name."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.modules: dict[str, None] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, ModuleType):
+            self.modules[obj.__name__] = None
+        elif reduced is NotImplemented and isinstance(obj, type | FunctionType):
+            self.modules[str(obj.__module__)] = None
+        return reduced
+
+
+class Samples:
+    """Values by which another process learns what to import, before any job is timed."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self.pickles: list[bytes] = []
+        self.modules: list[str] = []
+        """Those that loading the pickles imports."""
+        self.add(values)
+
+    def add(self, values: Iterable[Any]) -> None:
+        """Add values. What cannot be pickled is left to the job that it concerns."""
+        finder, pickles = _ModuleFinder(), []
+        for value in values:
+            with suppress(Exception):
+                finder.dump(value)
+                pickles.append(pack(value, whole=True).data)
+        # New lists, as other threads may be sending the old ones.
+        self.pickles = [*self.pickles, *pickles]
+        self.modules = list(dict.fromkeys([*self.modules, *finder.modules]))
 
 
 def load_samples(pickles: Iterable[bytes]) -> list[str]:

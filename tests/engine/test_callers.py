@@ -91,7 +91,8 @@ def endless(tmp_path):
     with subprocess.Popen([sys.executable, "-c", ENDLESS], cwd=tmp_path, **pipes) as program:
         try:
             wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 2)
-            (worker,) = psutil.Process(program.pid).children()
+            pids = {int(path.name.split("-")[1]) for path in tmp_path.glob("started-*")}
+            worker = psutil.Process(max(pids - {program.pid}))
             yield program, worker
         finally:
             program.kill()

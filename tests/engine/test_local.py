@@ -27,7 +27,6 @@ from threadpoolctl import threadpool_info
 from dstack import StackingRegressor
 from dstack.engine import threads as thread_limits
 from dstack.engine.job import Done, Failed, Job, Plan, Settings
-from dstack.engine.local import process
 from dstack.engine.run import run
 from tests.cluster_support import is_alive, wait_until
 from tests.engine.models import HoldsALock, Reports
@@ -236,10 +235,8 @@ def test_what_python_prints_as_it_starts_does_not_reach_the_replies(tmp_path, mo
 
     (tmp_path / "sitecustomize.py").write_text("print('Hello\\nthere', end='', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(process, "_idle", [])
     stack = StackingRegressor([("a", Customized())], cv=2, scheduler="processes", n_jobs=1)
     assert stack.fit(X, y).estimators_[0].by_ == str(tmp_path / "sitecustomize.py")
-    process.borrow(1)[0].end()
 
 
 def test_on_one_cpu_the_default_still_uses_a_client_and_can_end_a_fit(cluster, monkeypatch):

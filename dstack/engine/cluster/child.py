@@ -19,6 +19,7 @@ from dstack.engine.job import Done, Failed, Job
 from dstack.engine.local import process
 from dstack.engine.local.shared_memory import Folder, Shared
 from dstack.engine.local.slot import ProcessSlot, RunningJob
+from dstack.engine.serialize import Samples
 
 # Long enough to catch the next job, which then need not wait for a child's imports.
 _IDLE_SECONDS = 10.0
@@ -28,7 +29,7 @@ _folders: weakref.WeakValueDictionary[None, Folder] = weakref.WeakValueDictionar
 
 
 @contextmanager
-def starting(count: int, samples: list[bytes]) -> Iterator[None]:
+def starting(count: int, samples: Samples) -> Iterator[None]:
     """By the end of the block, have this many idle children that have loaded the samples."""
     with _children(count, samples) as children, ThreadPoolExecutor() as pool:
         for _, slot in children:
@@ -55,7 +56,7 @@ def attempt(
                 running.abandon(stop=True)
                 return
 
-    with _children(1, []) as [(child, slot)]:
+    with _children(1, Samples([job])) as [(child, slot)]:
         slot.start()
         threading.Thread(target=watch, args=[child], daemon=True).start()
         try:
@@ -71,9 +72,7 @@ def attempt(
 
 
 @contextmanager
-def _children(
-    count: int, samples: list[bytes]
-) -> Iterator[list[tuple[process.Process, ProcessSlot]]]:
+def _children(count: int, samples: Samples) -> Iterator[list[tuple[process.Process, ProcessSlot]]]:
     folder = _folders.get(None) or _folders.setdefault(None, Folder())
     with ExitStack() as cleanup:
         children = process.borrow(count)

@@ -5,13 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.metadata
-import io
 import platform
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from types import FunctionType, ModuleType
-from typing import Any
 
 import cloudpickle
 
@@ -26,31 +23,11 @@ _STABLE = ("numpy", "scipy", "pandas")
 _REMEDY = "Install the same packages on the client and on every worker."
 
 
-class _ModuleFinder(cloudpickle.Pickler):
-    """Notes the top-level modules that a pickle refers to by name."""
-
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.modules: set[str] = set()
-
-    def reducer_override(self, obj: Any) -> Any:
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, ModuleType):
-            self.modules.add(obj.__name__.partition(".")[0])
-        elif reduced is NotImplemented and isinstance(obj, type | FunctionType):
-            self.modules.add(str(obj.__module__).partition(".")[0])
-        return reduced
-
-
-def used_by(values: Iterable[Any]) -> list[str]:
-    """Return the libraries that unpickling these values imports, and those that every job uses."""
-    finder = _ModuleFinder()
-    for value in values:
-        # What cannot be pickled is reported by the job that it concerns.
-        with suppress(Exception):
-            finder.dump(value)
+def libraries_of(modules: Iterable[str]) -> list[str]:
+    """Return the libraries that these modules belong to, and those that every job uses."""
+    tops = {name.partition(".")[0] for name in modules}
     by_value = cloudpickle.list_registry_pickle_by_value()
-    others = finder.modules - {*_ALWAYS, *sys.stdlib_module_names, *by_value, "cloudpickle"}
+    others = tops - {*_ALWAYS, *sys.stdlib_module_names, *by_value, "cloudpickle"}
     return [*_ALWAYS, *sorted(others - {"__main__"})]
 
 

@@ -53,12 +53,16 @@ class Packed:
         return sum(memoryview(part).nbytes for part in (data, *buffers))
 
 
-def check(expected: packages.Versions, samples: list[bytes], children: int) -> packages.Versions:
+def check(
+    expected: packages.Versions, pickles: list[bytes], modules: list[str], children: int
+) -> packages.Versions:
     """Return how this worker's packages differ from those expected, and start some children."""
     if not children or packages.version("Python") != expected["Python"]:
-        return packages.differences(expected, samples)
+        return packages.differences(expected, pickles)
+    samples = serialize.Samples()
+    samples.pickles, samples.modules = pickles, modules
     with child.starting(children, samples):
-        return packages.differences(expected, samples)
+        return packages.differences(expected, pickles)
 
 
 def piece(data: np.ndarray, *_: np.ndarray) -> np.ndarray:

@@ -101,8 +101,9 @@ class Workers:
         self._workers: dict[str, Worker] = {}
         self._connection, self._on_loss, self._children = connection, on_loss, children
         self._versions: packages.Versions = {}
-        self._samples: dict[str | type, list[bytes]] = {}
-        """A pickled job of each cost class, and each type of input."""
+        self._samples = serialize.Samples()
+        self._sampled: set[str | type] = set()
+        """The cost classes, and the types of input, that have a sample."""
         self._warned: set[str] = set()
         self._wanted: dict[str, Job] = {}
         """The open jobs that name resources."""
@@ -131,9 +132,10 @@ class Workers:
         self._wanted |= {job.key: job for job in jobs if job.resources}
         kinds: dict[Any, Any] = {job.cost_class: job for job in jobs}
         kinds |= {type(value): type(value) for value in inputs if not isinstance(value, Future)}
-        new = {kind: sample for kind, sample in kinds.items() if kind not in self._samples}
-        self._samples |= {kind: serialize.samples([sample]) for kind, sample in new.items()}
-        if libraries := [m for m in packages.used_by(new.values()) if m not in self._versions]:
+        self._samples.add(sample for kind, sample in kinds.items() if kind not in self._sampled)
+        self._sampled.update(kinds)
+        used = packages.libraries_of(self._samples.modules)
+        if libraries := [name for name in used if name not in self._versions]:
             self._versions = self._versions | {name: packages.version(name) for name in libraries}
             for worker in self.all:
                 worker.needs_check = worker.problem is None
@@ -243,8 +245,7 @@ class Workers:
                 )
 
     def _check(self, worker: Worker, children: int) -> None:
-        samples = [data for pickles in self._samples.values() for data in pickles]
-        call = (tasks.check, self._versions, samples, children)
+        call = (tasks.check, self._versions, self._samples.pickles, self._samples.modules, children)
         worker.needs_check = False
         worker.check = self._connection.submit(("check", "packages"), call, worker.address)
         self._connection.fetch(worker.check, functools.partial(self._end_check, worker))

@@ -20,7 +20,7 @@ from dstack.engine.local.resources import CARDS_VARIABLE, Resources, Unit
 from dstack.engine.local.shared_memory import Folder, Shared
 from dstack.engine.local.slot import ProcessSlot, RunningJob, ThreadSlot
 from dstack.engine.overlap import restoring_filters, switching_often
-from dstack.engine.serialize import samples
+from dstack.engine.serialize import Samples
 from dstack.engine.shutdown import awaited_at_exit
 from dstack.engine.threads import limit_blas
 
@@ -44,9 +44,8 @@ class PoolRun(Run):
         self._slots: list[Slot] = []
         self._card_slots: dict[str, ProcessSlot] = {}
         self._folder: Folder | None = None
-        self._samples: dict[str, Job] = {}
+        self._samples, self._sampled = Samples(), set[str]()
         """A job of each cost class, by which a new process learns what to import."""
-        self._pickled_samples: list[bytes] = []
         self._tasks = DaskTasks(self._cleanup)
         self._resources = Resources(processes=not self._on_threads)
         self._values: dict[str, Shared] = {}
@@ -87,7 +86,10 @@ class PoolRun(Run):
             self._resources.check(job)
         if not self._slots:
             self._cleanup.enter_context(restoring_filters())
-        self._samples |= {job.cost_class: job for job in jobs if not job.in_caller}
+        if not self._on_threads:
+            new = {job.cost_class: job for job in jobs if not job.in_caller}
+            self._samples.add(job for name, job in new.items() if name not in self._sampled)
+            self._sampled.update(new)
         count = min(self._cores, len(self._queue) + len(jobs))
         if count > len(self._slots):
             self._cleanup.enter_context(limit_blas(self._cores // count))
@@ -110,8 +112,6 @@ class PoolRun(Run):
             new.append(self._caller)
         processes = process.borrow(len(numbers) - len(new))
         self._cleanup.callback(process.give_back, processes)
-        if processes:
-            self._pickled_samples = samples(self._samples.values())
         for each in processes:
             first = self._caller is not None and not (self._slots or new)
             new.append(self._process_slot(each, self._caller, start_on_fallback=first))
@@ -130,7 +130,7 @@ class PoolRun(Run):
         slot = ProcessSlot(
             worker,
             self._folder,
-            self._pickled_samples,
+            self._samples,
             fallback,
             start_on_fallback=start_on_fallback,
         )

@@ -1,7 +1,8 @@
 """Start, reuse and end local worker processes.
 
 Each has its own pair of pipes, unlike the members of a pool, so one can be ended or can crash
-without harm to the others, and the job that it was running is known.
+without harm to the others, and the job that it was running is known. On Linux they are forks of a
+`fork_server`. Elsewhere each is a new interpreter, which takes a second or two to do its imports.
 """
 
 from __future__ import annotations
@@ -13,21 +14,28 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from dstack.engine import serialize
+from dstack.engine.local.fork_server import Fork, ForkServer
 
+FORKS = sys.platform == "linux"
 # Imports make no garbage, and looking for some takes a tenth of the start-up.
 _PROGRAM = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; "
-    "from dstack.engine.local.worker import main; main()"
+    "from dstack.engine.local import fork_server, worker; {}worker.main()"
 )
 GREETING = b"dstack worker\n"
 """What a worker writes before its first reply. Whatever precedes it was printed at start-up."""
 
 _idle: list[Process] = []
 _idle_lock = threading.Lock()
+_servers: dict[object, ForkServer] = {}
+"""At most one, by the `_environment` in which it was started."""
+
+Child = subprocess.Popen[bytes] | Fork
 
 
 class ProcessLost(RuntimeError):
@@ -44,7 +52,8 @@ class Process:
         """Whether the process is running and has done its imports."""
         self.lock = threading.RLock()
         """Held for a request and its answer."""
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
+        self._started_in: object = None
 
     @property
     def pid(self) -> int | None:
@@ -52,27 +61,24 @@ class Process:
         child = self._child
         return None if child is None else child.pid
 
-    def prepare(self, folders: list[str], jobs: list[bytes], idle_seconds: float) -> None:
-        """Get the process ready for a run, replacing it if it has ended or its code is stale."""
-        path, environ = [*map(str, sys.path)], {**os.environ, **self._variables}
-        arguments = (folders, path, os.getcwd(), environ, jobs, idle_seconds)
+    def prepare(self, folders: list[str], samples: serialize.Samples, idle_seconds: float) -> None:
+        """Get the process ready for a run, replacing it if it has ended or is out of date."""
+        environment, environ = _environment(), {**os.environ, **self._variables}
+        path = [*map(str, sys.path)]
+        arguments = (folders, path, os.getcwd(), environ, samples.pickles, idle_seconds)
         with self.lock:
             with suppress(ProcessLost):
-                if self.warm and self.ask("prepare", *arguments):
+                is_current = self.warm and self._started_in == environment
+                if is_current and self.ask("prepare", *arguments):
                     return
             self.end()
             try:
-                child = self._child = subprocess.Popen(
-                    [sys.executable, "-c", _PROGRAM, *path],
-                    env=environ,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    # Ctrl-C reaches the caller alone, which then ends the fits.
-                    start_new_session=True,
-                )
+                forked = FORKS and not self._variables
+                child = _fork(samples.modules, idle_seconds) if forked else _spawn(environ)
             except OSError as error:
                 raise ProcessLost(f"a worker process could not be started ({error})") from error
-            threading.Thread(target=_kill_leftovers, args=[child], daemon=True).start()
+            self._child, self._started_in = child, environment
+            threading.Thread(target=self._await_end, args=[child], daemon=True).start()
             assert child.stdout is not None
             for line in child.stdout:
                 if line.endswith(GREETING):
@@ -92,7 +98,7 @@ class Process:
                 reply = pickle.load(child.stdout)
             except (OSError, EOFError, pickle.UnpicklingError):
                 self.end()
-                raise ProcessLost(_describe_end(child.returncode)) from None
+                raise ProcessLost(_describe_end(child.wait())) from None
         answer = serialize.unpack(serialize.Serialized(reply, []))
         if isinstance(answer, serialize.Unportable):
             raise answer
@@ -110,19 +116,55 @@ class Process:
         self.kill()
         child, self._child = self._child, None
         if child is not None:
-            with suppress(OSError), child:
-                pass
+            for pipe in filter(None, (child.stdin, child.stdout)):
+                with suppress(OSError):
+                    pipe.close()
+            child.wait()
+
+    def _await_end(self, child: Child) -> None:
+        """When the worker ends, end what it started. A model's forks would hold its pipes open."""
+        child.wait()
+        _kill_group(child)
+        if self._child is child:
+            self.warm = False
 
 
-def _kill_group(child: subprocess.Popen[bytes]) -> None:
+def _environment() -> object:
+    """Return what a process inherits, and what libraries such as CUDA then read only once."""
+    # pytest rewrites this variable for every test, and only pytest reads it.
+    variables = frozenset(item for item in os.environ.items() if item[0] != "PYTEST_CURRENT_TEST")
+    return variables, frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else ())
+
+
+def _command(before: str = "") -> list[str]:
+    return [sys.executable, "-c", _PROGRAM.format(before), *map(str, sys.path)]
+
+
+def _spawn(environ: dict[str, str]) -> Child:
+    # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the fits.
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        _command(), env=environ, stdin=pipe, stdout=pipe, start_new_session=True
+    )
+
+
+def _fork(modules: Iterable[str], idle_seconds: float) -> Child:
+    with _idle_lock:
+        server = _servers.get(environment := _environment())
+        if server is None or not server.is_running:
+            while _servers:
+                _servers.popitem()[1].close()
+            server = ForkServer(_command("fork_server.serve(); "), dict(os.environ))
+            _servers[environment] = server
+    return server.fork(modules, idle_seconds)
+
+
+def _kill_group(child: Child) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
-
-
-def _kill_leftovers(child: subprocess.Popen[bytes]) -> None:
-    """When the worker ends, end what it started. A model's forks would hold its pipes open."""
-    child.wait()
-    _kill_group(child)
+        if os.name == "posix":
+            os.killpg(child.pid, signal.SIGKILL)
+        elif isinstance(child, subprocess.Popen):
+            child.kill()
 
 
 def _describe_end(code: int) -> str:
@@ -130,6 +172,15 @@ def _describe_end(code: int) -> str:
         return f"its process exited with status {code}"
     hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
     return f"its process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+def start_quickly() -> bool:
+    """Whether workers would be ready in milliseconds, because the libraries are imported."""
+    environment = _environment()
+    with _idle_lock:
+        if (server := _servers.get(environment)) is not None:
+            return server.is_running and server.has_forked
+        return any(process.warm and process._started_in == environment for process in _idle)
 
 
 def borrow(count: int) -> list[Process]:
@@ -150,8 +201,18 @@ def give_back(processes: list[Process]) -> None:
 def _kill_idle() -> None:
     for process in _idle:
         process.kill()
+    for server in _servers.values():
+        server.kill()
+
+
+def _forget_all() -> None:
+    """In a forked copy of the caller, let go of the original's pipes."""
+    global _idle_lock
+    _idle_lock = threading.Lock()
+    _idle.clear()
+    while _servers:
+        _servers.popitem()[1].close()
 
 
 if os.name == "posix":
-    # A forked copy of the caller must not write into the original's pipes.
-    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_forget_all)

@@ -82,7 +82,7 @@ class ProcessSlot:
         self,
         process: Process,
         folder: Folder,
-        samples: list[bytes],
+        samples: serialize.Samples,
         fallback: ThreadSlot | None = None,
         *,
         start_on_fallback: bool = False,

@@ -1,0 +1,124 @@
+"""Local worker processes: how they start, what they share, and when they are replaced."""
+
+import os
+import signal
+import sys
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.frozen import FrozenEstimator
+
+from dstack import StackingRegressor
+from dstack.engine.job import Job
+from dstack.engine.local import process
+from dstack.engine.serialize import Samples
+from tests.cluster_support import is_alive, wait_until
+from tests.engine.support import finish, meet, values
+from tests.faulty_models import X, y
+
+pytestmark = pytest.mark.slow
+FORKS = pytest.mark.skipif(not process.FORKS, reason="workers are forked on Linux only")
+
+
+def on_two_workers(folder, body):
+    """Return what `body()` gives in each of two worker processes."""
+    folder.mkdir()
+
+    def both(name):
+        meet(folder, name, 2)
+        return body()
+
+    return values(finish("processes", [Job(n, partial(both, n), (), n) for n in "ab"], {}))
+
+
+@pytest.fixture
+def new_workers(monkeypatch):
+    """Have the test's runs start workers of their own, from the server that is there."""
+    monkeypatch.setattr(process, "_idle", idle := [])
+    yield
+    for each in idle:
+        each.end()
+
+
+def test_unseeded_twins_draw_different_numbers(tmp_path, new_workers):
+    def draw():
+        import random
+
+        return np.random.random(), random.random()
+
+    first, second = on_two_workers(tmp_path / "met", draw)
+    assert first[0] != second[0] and first[1] != second[1]
+
+
+@FORKS
+def test_workers_are_forks_of_one_server_which_imports_none_of_the_users_code(
+    tmp_path, monkeypatch, new_workers
+):
+    (tmp_path / "notes_its_process.py").write_text(
+        "import os\nIMPORTED_BY = os.getpid()\n"
+        "def places(): return os.getppid(), IMPORTED_BY == os.getpid()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    ((server, by_itself),) = set(
+        on_two_workers(tmp_path / "met", __import__("notes_its_process").places)
+    )
+    assert by_itself
+    assert psutil.Process(server).ppid() == os.getpid()
+    assert not psutil.Process(server).net_connections("inet")
+
+
+def test_openmp_works_in_a_worker_that_starts_after_it_has_run_everywhere_else(new_workers):
+    lightgbm = pytest.importorskip("lightgbm")
+    models = [
+        ("frozen", FrozenEstimator(lightgbm.LGBMRegressor(n_estimators=2, verbose=-1).fit(X, y))),
+        ("booster", HistGradientBoostingRegressor(max_iter=2)),
+    ]
+    for name, model in models * 2:
+        stack = StackingRegressor([(name, model)], cv="in-sample", scheduler="processes", n_jobs=2)
+        assert stack.fit(X, y).fits_[0].worker.startswith("process")
+        for each in process._idle:
+            each.end()
+
+
+def test_a_worker_is_not_reused_once_its_environment_has_changed(tmp_path, monkeypatch):
+    def as_first_read():
+        return vars(sys).setdefault("cards_read_once", os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert on_two_workers(tmp_path / "before", as_first_read) == [None, None]
+    old = [psutil.Process(pid) for pid in on_two_workers(tmp_path / "again", os.getpid)]
+    servers = {each.parent() for each in old if process.FORKS}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    assert on_two_workers(tmp_path / "after", as_first_read) == ["3", "3"]
+    assert not any(map(is_alive, old))
+    for each in process._idle:
+        each.end()
+    wait_until(lambda: not any(map(is_alive, servers)))
+
+
+@FORKS
+def test_a_job_whose_server_is_killed_starts_again(tmp_path):
+    def kill_the_server_once():
+        if not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            signal.pause()
+        return 7
+
+    assert values(finish("processes", [Job("a", kill_the_server_once, (), "a")], {})) == [7]
+
+
+@pytest.mark.parametrize("forks", sorted({False, process.FORKS}))
+def test_idle_workers_end_and_then_nothing_is_left(forks, monkeypatch):
+    monkeypatch.setattr(process, "FORKS", forks)
+    monkeypatch.setattr(process, "_servers", {})
+    before, worker = set(psutil.Process().children(recursive=True)), process.Process()
+    worker.prepare([], Samples(), idle_seconds=1e6)
+    started = set(psutil.Process().children(recursive=True)) - before
+    assert len(started) == 1 + forks
+    worker.prepare([], Samples(), idle_seconds=0.01)
+    wait_until(lambda: not (worker.warm or any(map(is_alive, started))))
+    worker.end()
