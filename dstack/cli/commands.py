@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import click
 
 import dstack
 from dstack.auto.configurations import DEFAULT, NAMES
-from dstack.cli.console import Mistake, note, warn
+from dstack.cli.console import Mistake, note, require, warn
 from dstack.cli.options import Dialect, Request
 from dstack.data.messages import DataError, DataMessage, DataNote, DataWarning, some
 
@@ -54,7 +53,9 @@ def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--encoding", metavar="NAME", default="utf-8", show_default=True,
                      help="Such as cp1252 or utf-16, from Windows."),
         click.option("--skip", metavar="N", type=click.IntRange(0), default=0,
-                     help="Lines above the header, such as a title."),
+                     help="Lines to pass over before looking for the header."),
+        click.option("--sheet", metavar="NAME",
+                     help="The sheet of an .xlsx file, by name or number.  [default: the first]"),
         click.option("--dates", type=click.Choice(["dmy", "mdy", "ymd"]),
                      help="The order of day, month and year in 01/02/24."),
         click.option("--missing", metavar="MARK", multiple=True,
@@ -75,11 +76,7 @@ def _take_dialect(given: dict[str, Any]) -> Dialect:
 @contextmanager
 def _plain_messages(*needs: str) -> Iterator[None]:
     """Show warnings, and the system's complaints about files, without any Python around them."""
-    if missing := [name for name in needs if find_spec(name) is None]:
-        raise Mistake(
-            f"This command needs {some(missing)}. In dstack's source folder, run: "
-            'pip install ".[cli]"'
-        )
+    require(*needs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _HARMLESS)
         warnings.simplefilter("always", DataWarning)
@@ -192,8 +189,8 @@ def main() -> None:
 def fit(**given: Any) -> None:
     """Fit a stack that predicts one column of TABLE from the others, and save it.
 
-    TABLE is a CSV or TSV file with a header (also .gz, .bz2, .xz or .zip), a Parquet file, or a
-    folder or quoted glob of Parquet files, which may be larger than memory.
+    TABLE is a CSV or TSV file with a header (also .gz, .bz2, .xz or .zip), an .xlsx workbook, a
+    Parquet file, or a folder or quoted glob of Parquet files, which may be larger than memory.
     """
     with _plain_messages("lightgbm", *(_FOR_REPORTS if given["report"] else ())):
         from dstack.cli.fit import run
@@ -209,7 +206,7 @@ def fit(**given: Any) -> None:
     "--out",
     metavar="FILE",
     type=_PATH,
-    help="A .csv, .tsv or .parquet file.  [default: CSV on standard output]",
+    help="A .csv, .tsv, .xlsx or .parquet file.  [default: CSV on standard output]",
 )
 @click.option("--proba", is_flag=True, help="Add a column proba_<class> for each class.")
 @click.option(
@@ -226,7 +223,7 @@ def fit(**given: Any) -> None:
 )
 @_dialect_options
 def predict(model: Path, table: str, **given: Any) -> None:
-    """Write a column `prediction` for the rows of TABLE, in their order.
+    """Write a column `prediction` with one row for each row of TABLE, in their order.
 
     TABLE needs the columns that MODEL was fitted on, in any order. Loading MODEL runs code from
     it: use only files that you trust.

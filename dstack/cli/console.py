@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from importlib.util import find_spec
 
 import click
 
@@ -16,6 +17,16 @@ class Mistake(click.ClickException):
 
     def format_message(self) -> str:
         return _escaped(self.message)
+
+
+def require(*libraries: str) -> None:
+    """Refuse to go on without these libraries of the `cli` extra, or of `shap`."""
+    if missing := [name for name in libraries if find_spec(name) is None]:
+        extra = "cli,shap" if "shap" in missing else "cli"
+        raise Mistake(
+            f"This command needs {', '.join(missing)}. In dstack's source folder, run: "
+            f'pip install ".[{extra}]"'
+        )
 
 
 def say(text: str) -> None:

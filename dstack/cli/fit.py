@@ -19,6 +19,7 @@ from dstack.cli import quality, training
 from dstack.cli.console import Mistake, note, say, warn
 from dstack.cli.options import Dialect, Request
 from dstack.cli.show import describe_columns, describe_results, describe_task
+from dstack.cli.tables import table as tables
 from dstack.cli.tables.output import check_outputs, check_report_format
 from dstack.cli.tables.parquet import ParquetTable
 from dstack.cli.tables.sources import open_table
@@ -80,18 +81,18 @@ def _check(request: Request) -> None:
         )
     quality.check_metric(request.metric)
     check_report_format(request.report)
-    check_outputs([request.out, request.report], [Path(request.table)])
+    check_outputs([request.out, request.report], request.table)
 
 
 def read_table(request: Request, dialect: Dialect) -> Training:
     """Read, type and check the training table. Large Parquet stays on disk."""
-    table = open_table(request.table, dialect)
+    table = open_table(request.table, dialect, request.columns)
     roles = training.assign_roles(table, request)
     notation = Notation(
         table.sep, dialect.decimal, dialect.dates,
         missing=dialect.missing, not_missing=dialect.not_missing,
     )  # fmt: skip
-    if isinstance(table, ParquetTable) and sum(table.sizes) * len(roles.used) > training.MAX_CELLS:
+    if isinstance(table, ParquetTable) and sum(table.sizes) * len(roles.used) > tables.MAX_CELLS:
         from dstack.cli.large import read_lazily
 
         return read_lazily(table, roles, request, notation)

@@ -15,6 +15,7 @@ from dstack.auto.table_checks import ends_in_sum, total_labels
 from dstack.cli.console import Mistake, note, warn
 from dstack.cli.options import Dialect
 from dstack.cli.show import reading_manifest
+from dstack.cli.tables.parquet import ParquetTable
 from dstack.cli.tables.sources import open_table
 from dstack.data.cells import key
 from dstack.data.columns import Column, infer
@@ -28,16 +29,20 @@ from dstack.data.schema import Schema
 class Inputs:
     """A model, and a table that has its columns."""
 
-    def __init__(self, path: Path, source: str, dialect: Dialect) -> None:
+    def __init__(self, path: Path, source: str, dialect: Dialect, others: Sequence[str]) -> None:
         with reading_manifest(path):
             self.manifest = storage.read_manifest(path)
             self._names = [entry["name"] for entry in self.manifest.get("columns") or ()]
+            known = [c.get("categories", ()) for c in self.manifest.get("columns") or ()]
+            labels = itertools.chain(self.manifest.get("classes") or (), *known)
+            literal = [label for label in labels if label.startswith("'")]
         if not self._names:
             raise Mistake(
                 f"{path} was fitted on data without column names, so a table cannot be matched to "
                 "it. Fit it on a DataFrame, or predict from Python."
             )
-        self.table = open_table(source, dialect)
+        self.table = open_table(source, dialect, [*self._names, *others])
+        self.table.literal = literal
         self._needed = self.table.find(self._names, "the model needs")
         with reading_manifest(path):
             self.model = storage.load(path)
@@ -55,28 +60,33 @@ class Inputs:
         )
         self.checks = RowChecks(self.schema.columns)
 
-    def batches(self, others: Sequence[str] = ()) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-        """Yield the model's input and the `others` cells of the same rows, and then warn."""
+    def batches(
+        self, others: Sequence[str] = (), *, keep_totals: bool = True
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """Yield the model's input and the `others` cells of the same rows, and then warn.
+
+        A last row that looks like totals is warned of. That is a guess, so `predict` keeps it.
+        """
         # A row of totals often has its label in the first column, which the model may not use.
-        first = self.table.names[:1] if self.table.sep else []
+        first = [] if isinstance(self.table, ParquetTable) else self.table.names[:1]
         batches = self.table.batches(list(dict.fromkeys([*self._needed, *others, *first])))
         converter, sums = None, _Sums()
-        while (cells := next(batches, None)) is not None:
-            inputs = cells[self._needed].set_axis(self._names, axis=1)
+        for cells, following in itertools.pairwise(itertools.chain(batches, [None])):
+            assert cells is not None
+            labelled = self._labelled_as_total(cells) if following is None else []
+            inputs = self._inputs(cells, labelled)
             if converter is None:
                 columns = _with_types(self.schema.columns, inputs, self.notation)
                 converter = Converter(columns, self.notation, from_file=True)
                 self.checks = RowChecks(columns)
-            labelled = self._labelled_as_total(cells)
-            X = None if labelled else converter(inputs)
-            if X is None or sums.in_last_row(X):
-                if (following := next(batches, None)) is None:
-                    place = f"{cells.index.name} {cells.index[-1]}"
-                    warn(f"Left out {place}, which looks like a row of totals.")
-                    cells, inputs = cells.iloc[:-1], inputs.iloc[:-1]
+            X = converter(inputs)
+            if following is None and (labelled or sums.in_last_row(X)):
+                place = f"{cells.index.name} {cells.index[-1]}"
+                if keep_totals:
+                    warn(f"{place.capitalize()} looks like a row of totals; predicted anyway.")
                 else:
-                    batches = itertools.chain([following], batches)
-                X = converter(inputs) if X is None else X.iloc[: len(cells)]
+                    warn(f"Left out {place}, which looks like a row of totals.")
+                    X, cells = X.iloc[:-1], cells.iloc[:-1]
             sums.add(X)
             self.checks.add(X)
             if len(X):
@@ -94,14 +104,24 @@ class Inputs:
         except (ValueError, TypeError) as error:
             raise Mistake(f"The model cannot predict for these rows: {error}") from error
 
-    def _labelled_as_total(self, cells: pd.DataFrame) -> bool:
-        """Whether the last row has a label such as "Total" that the model does not know."""
+    def _labelled_as_total(self, cells: pd.DataFrame) -> list[str]:
+        """Return the columns whose last cell is a label such as "Total", new to the model."""
         columns = dict(zip(self._needed, self.schema.columns, strict=True))
         # The first rows of a table have nothing above them to sum up.
-        return cells.index[-1] > 3 and any(
-            name not in columns or key(label) not in _known_labels(columns[name])
-            for name, label in total_labels(cells).items()
-        )
+        labels = total_labels(cells) if cells.index[-1] > 3 else {}
+        return [
+            name
+            for name, label in labels.items()
+            if name not in columns or key(label) not in _known_labels(columns[name])
+        ]
+
+    def _inputs(self, cells: pd.DataFrame, labelled: Sequence[str]) -> pd.DataFrame:
+        """Return the model's columns. The label of a row of totals is no number and no date."""
+        inputs = cells[self._needed].set_axis(self._names, axis=1)
+        for name, column in zip(self._needed, self.schema.columns, strict=True):
+            if name in labelled and column.type in ("number", "date", "boolean"):
+                inputs[column.name] = cells[name].mask(cells.index == cells.index[-1])
+        return inputs
 
 
 def _known_labels(column: Column) -> set[str]:

@@ -15,6 +15,7 @@ from dstack.auto.table import REMEDIES, SAMPLE_CELLS, sampled_partitions
 from dstack.cli.console import note
 from dstack.cli.options import Request
 from dstack.cli.tables.parquet import ParquetTable, read_piece
+from dstack.cli.tables.table import joined
 from dstack.cli.target import Target, choose_target, has_target
 from dstack.cli.training import Roles, Training, check_size, converted, in_time_order, metadata_of
 from dstack.data.columns import Column
@@ -104,4 +105,4 @@ def _sample(
         cells = read_piece(piece, table.schema, roles.used, start)
         cells = cells[has_target(cells[roles.target], notation)]
         parts.append(cells.sample(min(each, len(cells)), random_state=seed).sort_index())
-    return pd.concat(parts)
+    return joined(parts)

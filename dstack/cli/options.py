@@ -16,6 +16,7 @@ class Dialect(NamedTuple):
     dates: str | None = None
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
+    sheet: str | None = None
 
 
 class Request(NamedTuple):
@@ -43,3 +44,9 @@ class Request(NamedTuple):
     jobs: int = -1
     seed: int = 0
     report: Path | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the options name."""
+        named = [self.target, self.group, self.time, self.weight, *self.drop, *self.category]
+        return [name for name in named if name is not None]

@@ -21,9 +21,9 @@ def run(
     interval: float | None, keep: Sequence[str],
 ) -> None:  # fmt: skip
     """Check everything that can be checked, then write the model's predictions."""
-    check_outputs([out], [path, Path(source)])
+    check_outputs([out], source, path)
     check_format(out)
-    inputs = Inputs(path, source, dialect)
+    inputs = Inputs(path, source, dialect, keep)
     model, classes = inputs.model, inputs.manifest.get("classes") or ()
     if proba and not (classes and hasattr(model, "predict_proba")):
         raise Mistake(f"{path} does not predict probabilities of classes. Leave out --proba.")

@@ -35,8 +35,8 @@ def run(
 ) -> None:  # fmt: skip
     """Print each model's score and the stack's. Only the predictions are held in memory."""
     check_report_format(report)
-    check_outputs([report], [path, Path(source)])
-    inputs = Inputs(path, source, dialect)
+    check_outputs([report], source, path)
+    inputs = Inputs(path, source, dialect, [*filter(None, [target, weight])])
     model, classes = inputs.model, getattr(inputs.model, "classes_", None)
     if isinstance(classes, list):
         raise Mistake("The model has several targets. Score it from Python.")
@@ -112,7 +112,7 @@ def _labelled_rows(
     """Yield the rows that have a target, with their values or class codes and their weights."""
     classes, notation, unlabelled = getattr(inputs.model, "classes_", None), inputs.notation, 0
     weighed = inputs.table.find([] if weight is None else [weight], "--weight names")
-    for X, cells in inputs.batches(list(dict.fromkeys([target, *weighed]))):
+    for X, cells in inputs.batches(list(dict.fromkeys([target, *weighed])), keep_totals=False):
         notation.settle_decimal(cells if classes is None else cells[weighed])
         if classes is None:
             numbers, others = notation.numbers(cells[target])

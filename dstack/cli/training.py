@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +12,16 @@ from dstack.auto import table_checks as checks
 from dstack.auto.table import TypedTable, type_columns
 from dstack.cli.console import Mistake, note, warn
 from dstack.cli.options import Request
+from dstack.cli.tables import table as tables
 from dstack.cli.tables.table import Table
 from dstack.cli.target import Target, choose_target, has_target
 from dstack.data.columns import infer
 from dstack.data.messages import count, place, quoted
 from dstack.data.notation import Notation
 
-MAX_CELLS = 50_000_000
-"""The most that are held in memory. Parquet past this is left on disk; text is refused."""
-MAX_TEXT_BYTES = 1 << 30
 MAX_COLUMNS = 5_000
 MIN_ROWS_PER_FOLD = 4
+_CELL_BYTES = 8  # what Arrow keeps for a cell beside its text
 
 
 class Roles(NamedTuple):
@@ -124,11 +122,12 @@ def converted(
     cells: pd.DataFrame, roles: Roles, target: Target, notation: Notation
 ) -> tuple[TypedTable, Rows]:
     """Type and convert labelled rows, and warn of ids and leaks among the columns."""
-    table = type_columns(cells, roles.features, notation, roles.categories)
     y = target.convert(cells[roles.target], notation).to_numpy()
+    types, classify = dict.fromkeys(roles.categories, "category"), target.classes is not None
+    table = type_columns(
+        cells, roles.features, notation, types, y=y, classify=classify, time=roles.time
+    )
     metadata = {name: v.to_numpy() for name, v in metadata_of(cells, roles, notation).items()}
-    columns = [column for column in table.columns if column.name != roles.time]
-    checks.warn_of_ids_and_leaks(table.X, y, columns, classify=target.classes is not None)
     return table, Rows(table.X, y, metadata)
 
 
@@ -200,17 +199,20 @@ def _require(valid: pd.Series, cells: pd.Series, rule: str) -> None:
 
 def _read(table: Table, names: list[str]) -> pd.DataFrame:
     too_large = Mistake(
-        f"{table.source} is past the limit for a text table: {MAX_TEXT_BYTES >> 30} GB, or "
-        f"{MAX_CELLS:,} cells. Convert it to Parquet, which has no limit."
+        f"{table.source} is past the limit for a text table: {tables.MAX_TEXT_BYTES >> 30} GB "
+        f"unpacked, or {tables.MAX_CELLS:,} cells. Convert it to Parquet, which has no limit."
     )
-    if table.sep is not None and Path(table.source).stat().st_size > MAX_TEXT_BYTES:
+    if table.is_larger_than(tables.MAX_TEXT_BYTES):
         raise too_large
-    batches, cells = [], 0
+    batches, cells, text = [], 0, 0
     for batch in table.batches(names):
         batches.append(batch)
-        if (cells := cells + batch.size) > MAX_CELLS:
+        cells += batch.size
+        if table.sep is not None:  # A pipe's size is known only as it is read.
+            text += int(batch.memory_usage(index=False).sum()) - _CELL_BYTES * batch.size
+        if cells > tables.MAX_CELLS or text > tables.MAX_TEXT_BYTES:
             raise too_large
     if not batches:
         raise Mistake(f"{table.source} has a header and no rows.")
     note(f"Read {count(cells // len(names), 'row')} from {table.source}.")
-    return pd.concat(batches)
+    return tables.joined(batches)

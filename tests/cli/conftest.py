@@ -26,6 +26,12 @@ def predictions(*arguments):
     return pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False)
 
 
+def scores(*arguments):
+    """Return the rows of the printed table, which stand between its rule and an empty line."""
+    table = dstack("score", *arguments).stdout.split("--\n")[1].split("\n\n")[0]
+    return {name: float(score) for name, score in map(str.split, table.splitlines())}
+
+
 def customers(n=60, seed=0):
     rng = np.random.default_rng(seed)
     city = rng.choice(["Köln", "New York", "São Paulo"], n)

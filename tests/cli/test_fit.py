@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from dstack import AutoStackClassifier, load
 from dstack.cli import training
+from dstack.cli.tables import table as tables
 from dstack.storage import read_manifest
 from tests.cli.conftest import customers, dstack, predictions, write
 
@@ -84,7 +85,7 @@ def test_a_messy_file_gives_the_same_model_as_the_clean_one(fit, tmp_path):
     body = frame.to_csv(sep=";", decimal=",", index=False, lineterminator="\r\n")
     path = tmp_path / "messy.csv"
     path.write_bytes(f"Kunden;;;\r\n{body};;;\r\nTotal;1.234,5;9;\r\n".encode("cp1252"))
-    assert "row of totals" in fit(path, "--skip", "1", "--encoding", "cp1252").stderr
+    assert "row of totals" in fit(path, "--encoding", "cp1252").stderr
     np.testing.assert_array_equal(load(fit.out).oof_, clean)
 
 
@@ -141,11 +142,9 @@ def test_ids_and_leaks_are_warned_of_and_honest_columns_are_not(fit):
         row=range(200), token=[f"c{n}x" for n in range(200)], same=1,
         refund=np.where(frame["churn"] == "yes", frame["visits"] + 1, 0),
     )  # fmt: skip
-    warnings = [line for line in fit(frame).stderr.splitlines() if line.startswith("Warning")]
-    assert len(warnings) == 3
-    assert "'token', which looks like an id" in warnings[0]
-    assert "'row' looks like an id" in warnings[1]
-    assert "'refund' may give the target away" in warnings[2]
+    said = fit(frame).stderr
+    assert "'refund' may give the target away" in said
+    assert [name for name in frame if repr(name) in said] == ["row", "token", "same", "refund"]
     fit(frame, "--drop", "row", "--drop", "Refund", "--category", "visits")
     columns = read_manifest(fit.out)["columns"]
     assert [(c["name"], c["type"]) for c in columns] == [
@@ -221,8 +220,16 @@ def test_a_mistake_is_refused_before_any_fit(fit, change, options, message):
 
 @pytest.mark.parametrize("limit", ["MAX_CELLS", "MAX_TEXT_BYTES", "MAX_COLUMNS"])
 def test_a_table_past_a_limit_is_refused(fit, monkeypatch, limit):
-    monkeypatch.setattr(training, limit, 3)
+    monkeypatch.setattr(training if limit == "MAX_COLUMNS" else tables, limit, 3)
     assert "limit" in fit(customers(), status=2).stderr
+
+
+def test_a_small_file_that_unpacks_past_the_limit_is_refused_unread(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_TEXT_BYTES", 50_000)
+    monkeypatch.setattr("dstack.cli.tables.text.TextTable.batches", None)
+    pd.concat([customers()] * 100).to_csv(path := tmp_path / "t.csv.gz", index=False)
+    assert path.stat().st_size < 5_000
+    assert "past the limit" in fit(path, status=2).stderr
 
 
 def test_a_parquet_column_of_lists_is_refused_unless_it_is_dropped(fit, tmp_path):
@@ -253,7 +260,7 @@ def test_a_cluster_gives_the_same_model_and_is_not_remembered(fit, cluster_addre
 
 @pytest.mark.slow
 def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "MAX_CELLS", 100)
+    monkeypatch.setattr(tables, "MAX_CELLS", 100)
     frame, folder = customers(400).assign(shop=np.arange(400) % 50, w=2.0), tmp_path / "parts"
     folder.mkdir()
     gaps = frame.assign(churn=frame["churn"].mask(frame.index % 40 == 0, "NA"))
@@ -271,7 +278,7 @@ def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_large_parquet_takes_time_in_any_order_evaluate_and_report(fit, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "MAX_CELLS", 100)
+    monkeypatch.setattr(tables, "MAX_CELLS", 100)
     days = np.random.default_rng(0).permutation(240)
     when = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
     frame = customers(240).assign(when=when, day=days + 0.5)

@@ -1,7 +1,9 @@
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_selector, make_column_transformer
@@ -12,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from dstack import StackingRegressor, load, save
 from dstack.cli.tables import output, text
-from tests.cli.conftest import customers, dstack, predictions, refusal, write
+from tests.cli.conftest import customers, dstack, predictions, refusal, scores, write
 from tests.stored.test_stored import skip_unless_its_libraries_read
 
 
@@ -63,7 +65,7 @@ def test_rows_stream_in_order_and_unseen_categories_are_counted(model, tmp_path,
     table = write(frame, tmp_path / "t.csv")
     whole = predictions(model, table, "--keep", "id")
     monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", 400)
-    events, inert = [], output._escape_formulas
+    events, inert = [], output._guarded
     batches = text.TextTable.batches
 
     def reading(table, names):
@@ -72,9 +74,10 @@ def test_rows_stream_in_order_and_unseen_categories_are_counted(model, tmp_path,
             yield batch
 
     monkeypatch.setattr(text.TextTable, "batches", reading)
-    monkeypatch.setattr(output, "_escape_formulas", lambda c: events.append(c.name) or inert(c))
+    monkeypatch.setattr(output, "_guarded", lambda c: events.append(c.name) or inert(c))
     result = dstack("predict", model, table, "--keep", "id", "--out", tmp_path / "out.csv")
-    assert [e for e in events if e in ("read", "prediction")] == ["read", "prediction"] * 3
+    assert [e for e in events if e in ("read", "prediction")] == [
+"read", "read", "prediction", "read", "prediction", "prediction"]  # fmt: skip
     assert "in 3 rows, such as 'Oslo'" in result.stderr
     assert pd.read_csv(tmp_path / "out.csv", dtype=str).equals(whole)
     assert whole["id"].tolist() == frame["id"].tolist()
@@ -123,7 +126,7 @@ def test_a_table_with_no_rows_gives_a_header_and_a_warning(model, tmp_path):
     [
         (["--out", "t.csv"], "would overwrite"),
         (["--out", "nowhere/out.csv"], "no folder"),
-        (["--out", "out.xlsx"], "cannot write .xlsx"),
+        (["--out", "out.xls"], "cannot write .xls"),
         (["--out", "out.json"], "cannot write .json"),
         (["--interval", "0.9"], "no intervals"),
         (["--interval", "90"], "0<x<1"),
@@ -157,28 +160,85 @@ def test_rows_that_a_model_from_python_refuses_are_a_mistake(tmp_path, options):
 
 @pytest.mark.parametrize("cells", [400, 500_000])
 @pytest.mark.parametrize("label", ["Total", ""])
-def test_a_last_row_of_totals_gets_no_prediction(model, tmp_path, monkeypatch, label, cells):
+def test_a_last_row_of_totals_is_answered_and_warned_of_but_not_scored(
+    model, tmp_path, monkeypatch, label, cells
+):
     monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", cells)
     frame = customers()
     frame.insert(0, "id", range(60))
     frame = frame.astype(object)
     frame.loc[60] = [label, "", 5 if label else frame["income"].sum(), "", ""]
     result = dstack("predict", model, write(frame, tmp_path / "t.csv"))
-    assert "Left out line 62, which looks like a row of totals" in result.stderr
-    assert len(result.stdout.splitlines()) == 1 + 60
+    assert "Line 62 looks like a row of totals" in result.stderr
+    assert len(result.stdout.splitlines()) == 1 + 61
+    assert "Left out line 62" in dstack("score", model, tmp_path / "t.csv").stderr
 
 
-def test_a_rare_count_in_the_last_row_is_no_total(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", 400)
-    frame = customers().assign(visits=[1, *[0] * 58, 1])
-    assert len(predictions(model, write(frame, tmp_path / "t.csv"))) == 60
+@pytest.mark.parametrize("seed", range(12))
+def test_each_row_of_any_table_gets_its_own_prediction_in_order(model, tmp_path, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr("dstack.cli.tables.table.BATCH_CELLS", int(rng.choice([200, 500_000])))
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", int(rng.choice([30, 1 << 20])))
+    X = customers(int(rng.integers(14, 40)), seed).drop(columns="churn")
+    X["income"] *= rng.choice([1, 1e-15])
+    X = X.mask(rng.random(X.shape) < 0.1)
+    X.loc[rng.random(len(X)) < 0.2] = np.nan
+    X.loc[len(X)] = [rng.choice(["Total", "Köln"]), X["income"].sum(), 1]
+    path = tmp_path / ["t.csv", "t.xlsx", "t.parquet"][seed % 3]
+    if path.suffix == ".csv":
+        lines = [line + rng.choice(["", "", "\n"]) for line in X.to_csv(index=False).splitlines()]
+        path.write_text("\n".join(["Customers, 2024", *lines, ",,", ",,", ""]))
+    elif path.suffix == ".xlsx":
+        X.to_excel(path, startrow=2, index=False)
+    else:
+        X.to_parquet(path, row_group_size=9)
+    found = predictions(model, path, "--proba")["proba_yes"].astype(float)
+    with warnings.catch_warnings(action="ignore"):
+        np.testing.assert_allclose(found, load(model).predict_proba(X)[:, 1])
 
 
-def test_a_category_called_total_is_predicted_for(fit, tmp_path):
-    frame = customers().replace("Köln", "Total")
-    fit(frame)
-    last = pd.concat([frame[frame["city"] != "Total"], frame[frame["city"] == "Total"][:1]])
-    assert len(predictions(fit.out, write(last, tmp_path / "t.csv"))) == len(last)
+def test_a_label_of_totals_among_numbers_does_not_stop_the_other_rows(model, tmp_path):
+    frame = customers().astype(object)
+    frame.loc[60] = ["", 5, "Total", ""]
+    assert len(predictions(model, write(frame, tmp_path / "t.csv"))) == 61
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+def test_a_class_that_looks_like_a_formula_is_read_back(fit, tmp_path, name):
+    fit(customers().replace({"yes": "+ve", "no": "-ve"}))
+    keep = [part for name in ("city", "income", "visits") for part in ("--keep", name)]
+    dstack("predict", fit.out, tmp_path / "table.csv", *keep, "--out", out := tmp_path / name)
+    options = ["--target", "prediction", "--metric", "accuracy"]
+    assert scores(fit.out, out, *options)["stack"] == 1
+    fit(out, target="prediction")
+    assert load(fit.out).classes_.tolist() == ["+ve", "-ve"]
+
+
+def test_a_sheet_gets_typed_cells_and_no_more_rows_than_it_holds(model, tmp_path, monkeypatch):
+    when = pd.Timestamp("2024-02-01 09:30")
+    kept = {"id": 2**62 + 1, "n": 7, "when": when, "zoned": when.tz_localize("UTC"), "code": "007"}
+    customers(3).assign(**kept).to_parquet(table := tmp_path / "t.parquet")
+    options = [*(f"--keep={name}" for name in kept), "--proba", "--out", tmp_path / "out.xlsx"]
+    dstack("predict", model, table, *options)
+    row = list(openpyxl.load_workbook(tmp_path / "out.xlsx").active.values)[1]
+    assert row[:5] == (str(2**62 + 1), 7, when, "2024-02-01 09:30:00+00:00", "007")
+    assert row[-1] == pytest.approx(load(model).predict_proba(customers(3))[0, 1])
+    monkeypatch.setattr("dstack.cli.tables.workbook.MAX_ROWS", 2)
+    assert "at most 2 rows" in refusal("predict", model, table, *options)
+
+
+@pytest.mark.parametrize("source", ["parts", "parts/*.parquet", "parts/**/*"])
+def test_no_output_replaces_or_joins_the_parts_that_are_read(model, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    Path("parts").mkdir()
+    customers().to_parquet("parts/a.parquet")
+    Path("link.parquet").symlink_to("parts/a.parquet")
+    for out in ("parts/a.parquet", "link.parquet"):
+        assert "would overwrite" in refusal("predict", model, source, "--out", out)
+    assert "become a part" in refusal("predict", model, source, "--out", "parts/b.parquet")
+    assert "would overwrite" in refusal("fit", source, "--target=churn", "--out=parts/a.parquet")
+    assert pd.read_parquet("parts").equals(customers())
+    dstack("predict", model, source, "--out", "parts/b.csv")
 
 
 def test_a_model_keeps_its_types_in_python_and_when_it_is_saved_again(model, tmp_path):

@@ -4,13 +4,7 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from dstack import load, save
-from tests.cli.conftest import customers, dstack, refusal, write
-
-
-def scores(*arguments):
-    """Return the rows of the printed table, which stand between its rule and an empty line."""
-    table = dstack("score", *arguments).stdout.split("--\n")[1].split("\n\n")[0]
-    return {name: float(score) for name, score in map(str.split, table.splitlines())}
+from tests.cli.conftest import customers, dstack, refusal, scores, write
 
 
 @pytest.fixture

@@ -14,35 +14,40 @@ import pyarrow as pa
 from fsspec.utils import infer_compression
 
 from dstack import storage
-from dstack.cli.console import Mistake
-from dstack.cli.tables.sources import PARQUET, SPREADSHEETS
+from dstack.cli.console import Mistake, require
+from dstack.cli.tables.delimited import guard_formulas
+from dstack.cli.tables.sources import PARQUET, SPREADSHEETS, parquet_parts, would_join
+from dstack.cli.tables.workbook import write_sheet
+from dstack.data.cells import TEXT
 
 _OTHER_FORMATS = (
     ".json", ".jsonl", ".ndjson", ".xml", ".html", ".htm", ".yaml", ".yml", ".md", ".pdf",
     ".feather", ".arrow", ".ipc", ".orc", ".avro", ".h5", ".hdf5", ".npy", ".npz", ".pkl",
-    ".pickle", ".db", ".sqlite", ".dta", ".sav", ".rds", ".dstack",
+    ".pickle", ".db", ".sqlite", ".dta", ".sav", ".rds", ".dstack", ".gzip", ".snappy",
 )  # fmt: skip
-_FORMULA = r"\s*[=+\-@]|[\t\r]"
-_NUMBER = r" *[+-]([\d.,]*\d[\d.,]*([eE][+-]?\d+)?%?)? *"
 
 
-def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path]) -> None:
+def check_outputs(outputs: Sequence[Path | None], source: str, model: Path | None = None) -> None:
     """Refuse, before any work, a file that cannot be written or that holds something we need."""
-    taken = list(inputs)
+    taken = [Path(source), *filter(None, [model]), *parquet_parts(source)]
     for path in filter(None, outputs):
         storage.check_writable(path)
         for other in taken:
             both_exist = path.exists() and other.exists()
             if path.samefile(other) if both_exist else path.resolve() == other.resolve():
                 raise Mistake(f"Writing {path} would overwrite {other}. Choose another name.")
+        if would_join(path, source):
+            raise Mistake(f"{path} would become a part of {source}. Write it somewhere else.")
         taken.append(path)
 
 
 def check_format(out: Path | None) -> None:
     """Refuse a name that promises a format which `write_table` does not write."""
     suffix = "" if out is None else out.suffix.lower()
-    if suffix in (*SPREADSHEETS, *_OTHER_FORMATS) or infer_compression(f"file{suffix}"):
-        raise Mistake(f"--out cannot write {suffix} files. Use .csv, .tsv or .parquet.")
+    if suffix == ".xlsx":
+        require("openpyxl")
+    elif suffix in (*SPREADSHEETS, *_OTHER_FORMATS) or infer_compression(f"file{suffix}"):
+        raise Mistake(f"--out cannot write {suffix} files. Use .csv, .tsv, .xlsx or .parquet.")
 
 
 def check_report_format(report: Path | None) -> None:
@@ -55,30 +60,38 @@ def check_report_format(report: Path | None) -> None:
 def write_table(batches: Iterator[pd.DataFrame], names: Sequence[str], out: Path | None) -> int:
     """Write the batches to a file, or to standard output; return the number of rows."""
     suffix = "" if out is None else out.suffix.lower()
-    first = next(batches, pd.DataFrame(columns=names, dtype="string"))
-    every = itertools.chain([first], batches)
+    every = itertools.chain([next(batches, pd.DataFrame(columns=names, dtype="string"))], batches)
     with nullcontext(sys.stdout.buffer) if out is None else storage.replacing(out) as file:
+        if suffix == ".xlsx":
+            return write_sheet(every, file)
         if suffix in PARQUET:
-            return _write_parquet(every, pa.Schema.from_pandas(first, preserve_index=False), file)
+            return _write_parquet(map(_uniform, every), file)
         return _write_text(every, "\t" if suffix == ".tsv" else ",", file)
 
 
-def _write_parquet(batches: Iterable[pd.DataFrame], schema: pa.Schema, file: IO[bytes]) -> int:
+def _write_parquet(batches: Iterator[pd.DataFrame], file: IO[bytes]) -> int:
     import pyarrow.parquet
 
-    rows = 0
-    with pyarrow.parquet.ParquetWriter(file, schema.remove_metadata()) as writer:
-        for batch in batches:
+    rows, first = 0, next(batches)
+    schema = pa.Schema.from_pandas(first, preserve_index=False).remove_metadata()
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for batch in itertools.chain([first], batches):
             writer.write_table(pa.Table.from_pandas(batch, schema, preserve_index=False))
             rows += len(batch)
     return rows
 
 
+def _uniform(batch: pd.DataFrame) -> pd.DataFrame:
+    """Return a batch whose types will suit the next batch: a sheet's mixed cells become text."""
+    loose = {name: c for name, c in batch.items() if c.dtype == object or c.dtype == "category"}
+    return batch.assign(**{name: pd.array(_text(c), TEXT) for name, c in loose.items()})
+
+
 def _write_text(batches: Iterable[pd.DataFrame], sep: str, file: IO[bytes]) -> int:
     rows = 0
     for batch in batches:
-        safe = pd.DataFrame({name: _escape_formulas(cells) for name, cells in batch.items()})
-        header = _escape_formulas(batch.columns.to_series()).tolist() if not rows else False
+        safe = pd.DataFrame({name: _guarded(cells) for name, cells in batch.items()})
+        header = _guarded(batch.columns.to_series()).tolist() if not rows else False
         # Only with this line end does the csv module quote a lone carriage return.
         end = "\r\n" if any(_has_return(cells) for _, cells in safe.items()) else "\n"
         file.write(safe.to_csv(sep=sep, header=header, index=False, lineterminator=end).encode())
@@ -87,14 +100,16 @@ def _write_text(batches: Iterable[pd.DataFrame], sep: str, file: IO[bytes]) -> i
     return rows
 
 
-def _escape_formulas(cells: pd.Series) -> pd.Series:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+def _guarded(cells: pd.Series) -> pd.Series:
     if cells.dtype.kind in "iufbM":
         return cells
-    text = cells.astype(object).map(str, na_action="ignore").astype("string")
-    runs = (text.str.match(_FORMULA) & ~text.str.fullmatch(_NUMBER)).fillna(False)
-    return text.mask(runs, "'" + text)
+    return pd.Series(pd.array(guard_formulas(_text(cells)), TEXT), cells.index)
+
+
+def _text(cells: pd.Series) -> pa.Array:
+    text = cells.astype(object).map(str, na_action="ignore").astype(object)
+    return pa.array(text, pa.large_string(), from_pandas=True)
 
 
 def _has_return(cells: pd.Series) -> bool:
-    return cells.dtype == "string" and bool(cells.str.contains("\r", regex=False).any())
+    return cells.dtype == TEXT and bool(cells.str.contains("\r", regex=False).any())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -33,12 +34,12 @@ class ParquetTable(Table):
                         f"{some(sorted(odd))}. All the files need the same columns."
                     )
             schemas = [dataset.schema, *(fragment.physical_schema for fragment in fragments)]
-            self.schema = pa.unify_schemas(schemas, promote_options="permissive")
+            self.schema = pa.unify_schemas([*map(_plain, schemas)], promote_options="permissive")
             self.pieces = [piece for each in fragments for piece in each.split_by_row_group()]
         self.sizes = [piece.row_groups[0].num_rows for piece in self.pieces]
-        super().__init__(
-            source, [name for name in self.schema.names if name in _names(self.schema)]
-        )
+        names = _names(self.schema)
+        header = [name for name in self.schema.names if name in names]
+        super().__init__(source, [Path(name) for name in files], header)
 
     def batches(self, names: Sequence[str]) -> Iterator[pd.DataFrame]:
         done = 0
@@ -86,8 +87,18 @@ def _row_bytes(piece: Any, schema: pa.Schema, names: Sequence[str]) -> float:
     return max(stored / max(1, group.num_rows), first.nbytes / max(1, len(first)))
 
 
+def _plain(schema: pa.Schema) -> pa.Schema:
+    """Return a schema without views of strings, which few functions of Arrow and pandas take."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return pa.schema([field.with_type(plain.get(field.type, field.type)) for field in schema])
+
+
 def _frame(rows: Any, start: int) -> pd.DataFrame:
-    frame = rows.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    """Return Arrow's own types, which lose nothing, but a dictionary as a pandas category."""
+    frame = rows.to_pandas(
+        types_mapper=lambda kind: None if pa.types.is_dictionary(kind) else pd.ArrowDtype(kind),
+        ignore_metadata=True,
+    )
     return frame.set_axis(pd.RangeIndex(start + 1, start + 1 + len(frame), name="row"))
 
 

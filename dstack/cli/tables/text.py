@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 import fsspec
 import numpy as np
@@ -19,173 +21,213 @@ from fsspec.utils import infer_compression
 
 from dstack.cli.console import Mistake, note
 from dstack.cli.options import Dialect
-from dstack.cli.tables.records import Rows, filled, lines_of, split_block
-from dstack.cli.tables.table import Table, rebatched
-from dstack.data.cells import TEXT, key
+from dstack.cli.tables.delimited import (
+    LINE_END,
+    Grammar,
+    Rows,
+    WrongWidth,
+    count_lines,
+    filled,
+    unguard_formulas,
+)
+from dstack.cli.tables.table import (
+    HEAD_ROWS,
+    Table,
+    batch_rows,
+    best_header,
+    names_found,
+    rebatched,
+)
+from dstack.data.cells import TEXT
 from dstack.data.messages import count, quoted
 
 BLOCK_CHARACTERS = 1 << 21
 
 _SEPARATORS = ",;\t|"
-_HEAD_LINES = 50
-_MAX_LINE = 1 << 22
-_LINES_OF_A_CELL = 100
+_MAX_RECORD = 1 << 22
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*[\r\n]', re.IGNORECASE)  # as Excel reads it
 
 
 class TextTable(Table):
-    """A delimited file. It is read once, so it may be a pipe."""
+    """A delimited file. Its rows are read once, so it may be a pipe."""
 
-    def __init__(self, path: Path, dialect: Dialect) -> None:
-        self.source = str(path)
-        self._blocks = _blocks(path, dialect.encoding)
-        self._block = lines_of("")
-        self._head = list(itertools.islice(self._lines(), dialect.skip + _HEAD_LINES))
-        start = next((i for i, x in enumerate(self._head) if i >= dialect.skip and x.strip()), None)
-        if start is None:
+    sep: str
+
+    def __init__(self, path: Path, dialect: Dialect, wanted: Sequence[str]) -> None:
+        self.source, self._blocks, text = str(path), _blocks(path, dialect.encoding), ""
+        while count_lines(text) <= dialect.skip + HEAD_ROWS and (block := next(self._blocks, "")):
+            text += block
+        ends = itertools.islice(re.finditer(LINE_END, text), dialect.skip + HEAD_ROWS)
+        starts = [0, *(end.end() for end in ends)]
+        declared = _SEP_LINE.match(text)
+        skip = max(dialect.skip, bool(declared))
+        head = {i: at for i, at in enumerate(starts) if i >= skip and _line(text, at).strip()}
+        if not head:
             raise Mistake(f"{path} is empty{' after --skip' if dialect.skip else ''}.")
-        if "\0" in self._head[start]:
+        if "\0" in _line(text, min(head.values())):
             raise Mistake(
                 f"{path} is not {dialect.encoding} text. Give its encoding, such as --encoding "
                 "utf-16-le, or save it as CSV or Parquet."
             )
-        self._start, self._line = start, start + 1
-        self.sep = dialect.sep or max(_SEPARATORS, key=lambda s: len(_split(self._head[start], s)))
+        separators = dialect.sep or (declared[1] if declared else _SEPARATORS)
+        self.sep, line = _find_header(text, head, separators, wanted)
         # Where the header has a space after its separators, those spaces belong to no value.
-        self._spaced = f"{self.sep} " in self._head[start]
-        self._block = lines_of("".join(self._head[start:]) + self._block.read())
-        self._header = [" ".join(name.split()) for name in self._record()]
-        super().__init__(self.source, [name for name in self._header if name])
+        self._grammar = Grammar(self.sep, spaced=f"{self.sep} " in _line(text, head[line]))
+        self._line = line + 1
+        if not (record := self._grammar.record(text, head[line])):
+            raise self._stray_quote()
+        header, end = record
+        self._line += count_lines(text[head[line] : end])
+        self._blocks = itertools.chain([text[end:]], self._blocks)
+        header = unguard_formulas(pa.array(header, pa.string())).to_pylist()
+        super().__init__(self.source, [path], header, line + 1, titled=line > min(head))
+
+    def is_larger_than(self, size: int) -> bool:
+        if not (path := self.files[0]).is_file() or infer_compression(path.name.lower()) is None:
+            return path.stat().st_size > size
+        # No format's own record of its size can be trusted, and gzip's ends at 4 GB.
+        with _opened(path, "rb") as file:
+            while size >= 0 and (chunk := file.read(1 << 20)):
+                size -= len(chunk)
+        return size < 0
 
     def batches(self, names: Sequence[str]) -> Iterator[pd.DataFrame]:
-        for batch in rebatched(self._tables(names), len(self._header)):
+        for batch in rebatched(self._tables(names), len(self.header)):
             cells = batch.drop_columns([""]).to_pandas(types_mapper=lambda _: TEXT)
             yield cells.set_axis(pd.Index(batch[""].to_numpy(), name="line"))
 
     def _tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
-        """Yield the named cells of each block, and their line numbers in a column with no name."""
-        places, empty = {name: i for i, name in enumerate(self._header)}, 0
-        while block := self._block.read() or next(self._blocks, ""):
-            lines, columns = self._split_block(block)
-            self._check_nameless(lines, columns)
-            table = pa.table({"": lines, **{name: columns[places[name]] for name in names}})
-            kept = filled(columns)
-            empty += int((~kept).sum())
-            yield table if kept.all() else table.filter(kept)
-        if empty:
-            note(f"Skipped {count(empty, 'empty line')} in {self.source}.")
+        """Yield the named cells of each block, and their line numbers in a column with no name.
 
-    def _split_block(self, block: str) -> Rows:
-        width = len(self._header)
-        if split := split_block(block, self._line, str(self.sep), width, self._spaced):
-            rows, self._line = split
-            return rows
-        self._block = given = lines_of(block)
-        lines, records = [], []
-        while self._block is given and given.tell() < len(block):
-            lines.append(self._line)
-            records.append(self._to_width(lines[-1], self._record()))
-        columns = [pa.array(cells, pa.large_string()) for cells in zip(*records, strict=True)]
-        return np.array(lines), columns
+        A row of empty cells is held back until a filled one follows: at the end it is no row.
+        """
+        places = {name: i for i, name in enumerate(self.header)}
+        held: list[range] = []
+        skipped = 0
+        for rows in self._rows():
+            self._check_nameless(rows)
+            skipped += rows.blank_lines
+            kept = int(np.flatnonzero(filled(rows.columns)).max(initial=-1)) + 1
+            if kept:
+                yield from _empty_rows(held, names)
+                cells = {n: unguard_formulas(rows.columns[places[n]], self.literal) for n in names}
+                yield pa.table({"": rows.lines, **cells}).slice(0, kept)
+                held = []
+            if empty := len(rows.lines) - kept:
+                held.append(range(rows.lines[kept], rows.lines[kept] + empty))
+        if skipped := skipped + sum(map(len, held)):
+            note(f"Skipped {count(skipped, 'empty line')} in {self.source}.")
 
-    def _lines(self) -> Iterator[str]:
-        """Yield the lines that are left in this block, and then those of the next."""
-        while True:
-            while line := self._block.readline():
-                yield line
-            if not (block := next(self._blocks, "")):
-                return
-            self._block = lines_of(block)
+    def _rows(self) -> Iterator[Rows]:
+        """Yield the rows of each block. A quoted cell may run on into the next."""
+        least = max((i + 1 for i, name in enumerate(self.header) if name), default=1)
+        rest = ""
+        for block in self._blocks:
+            block = rest + block
+            end = self._grammar.whole_records(block)
+            try:
+                rows = self._grammar.split(block[:end], len(self.header), least)
+            except WrongWidth as record:
+                raise self._wrong_width(record) from None
+            yield rows._replace(lines=rows.lines + self._line)
+            self._line += rows.line_count
+            rest = block[end:]
+            if rest and (len(rest) > _MAX_RECORD or not self._grammar.is_unfinished(rest)):
+                break
+        if rest:
+            raise self._stray_quote()
 
-    def _record(self) -> list[str]:
-        """Read one record, of however many lines."""
-        reader = csv.reader(
-            self._lines(), delimiter=str(self.sep), strict=True, skipinitialspace=self._spaced
-        )
-        try:
-            fields = next(reader)
-        except csv.Error as error:
-            raise Mistake(
-                f"Line {self._line} of {self.source} cannot be read ({error}). Look for a "
-                "quotation mark that is not closed, or give the separator with --sep."
-            ) from error
-        self._line += reader.line_num
-        return fields
-
-    def _check_nameless(self, lines: np.ndarray, columns: list[pa.Array]) -> None:
-        # A nameless first column is the row labels that pandas and R write.
-        for i in (i for i, name in enumerate(self._header) if i and not name):
-            if (found := filled([columns[i]])).any():
+    def _check_nameless(self, rows: Rows) -> None:
+        for i in self.nameless:
+            if (found := filled([rows.columns[i]])).any():
                 row = int(found.argmax())
-                raise Mistake(
-                    f"Column {i + 1} of {self.source} has no name, but line {lines[row]} has "
-                    f"{quoted(columns[i][row])} in it. Name it.{self.header_hint([])}"
-                )
+                raise self.needs_name(i, f"line {rows.lines[row]}", rows.columns[i][row])
 
-    def _to_width(self, line: int, fields: list[str]) -> list[str]:
-        """Fill an empty row, or one that lacks only the header's trailing separators."""
-        width = len(self._header)
-        if len(fields) == width:
-            return fields
-        if not "".join(fields).strip():
-            return [""] * width
-        if len(fields) < width and not any(self._header[len(fields) :]):
-            return fields + [""] * (width - len(fields))
-        raise Mistake(
-            f"Line {line} of {self.source} has {count(len(fields), 'field')} and the header has "
-            f"{width}, split at {self.sep!r}. The line starts {quoted(str(self.sep).join(fields))}."
-            " Mend or delete it; a value that holds the separator needs quotation marks."
-            + (self.header_hint([]) if line <= len(self._head) else "")
+    def _stray_quote(self) -> Mistake:
+        return Mistake(
+            f"Line {self._line} of {self.source} has a quotation mark that is not closed, or is "
+            f"closed before its field ends at {self.sep!r}. Mend it, or give the separator with "
+            "--sep."
         )
 
-    def header_hint(self, missing: Sequence[str]) -> str:
-        for (i, line), sep in itertools.product(enumerate(self._head), _SEPARATORS):
-            if {*map(key, missing)} & {*map(key, _split(line, sep))}:
-                if i == self._start:
-                    return f" If {sep!r} separates the fields, pass --sep {sep!r}."
-                return f" If the header is line {i + 1}, pass --skip {i}."
-        if len(self._header) == 1:
-            return " Give the separator with --sep, or skip lines above the header with --skip."
-        return "" if missing else " If lines stand above the header, skip them with --skip."
+    def _wrong_width(self, record: WrongWidth) -> Mistake:
+        line = self._line + record.line
+        return Mistake(
+            f"Line {line} of {self.source} has {count(record.fields, 'field')} and the header has "
+            f"{len(self.header)}, split at {self.sep!r}. The line starts {quoted(record.text)}."
+            " Mend or delete it; a value that holds the separator needs quotation marks."
+            + (self.header_hint() if line <= HEAD_ROWS else "")
+        )
+
+    def header_hint(self) -> str:
+        return " Give the separator with --sep." if len(self.header) == 1 else super().header_hint()
+
+
+def _find_header(
+    text: str, head: dict[int, int], separators: str, wanted: Sequence[str]
+) -> tuple[str, int]:
+    """Return the separator and the header's line, given where each of the first lines starts."""
+    ranked = []
+    for sep in separators:
+        grammar = Grammar(sep, spaced=True)
+        rows = [
+            record[0] if (record := grammar.record(text, at)) else _line(text, at).split(sep)
+            for at in head.values()
+        ]
+        i = best_header(rows, wanted)
+        width = len(rows[i])
+        fits_next = all(len(row) == width for row in rows[i + 1 : i + 2])
+        rank = names_found(rows[i], wanted), width > 1, fits_next and width > 1, -i, width
+        ranked.append((rank, sep, list(head)[i]))
+    return max(ranked, key=lambda each: each[0])[1:]
+
+
+def _line(text: str, start: int) -> str:
+    found = re.compile(r"[\r\n]").search(text, start)
+    return text[start : found.start() if found else None]
+
+
+def _empty_rows(runs: list[range], names: Sequence[str]) -> Iterator[pa.Table]:
+    size = batch_rows(len(names))
+    for lines in (run[at : at + size] for run in runs for at in range(0, len(run), size)):
+        cells = pa.repeat(pa.scalar("", pa.large_string()), len(lines))
+        yield pa.table({"": np.array(lines), **dict.fromkeys(names, cells)})
 
 
 def _blocks(path: Path, encoding: str) -> Iterator[str]:
-    """Yield a file's text in blocks of whole lines, which seldom end inside a quoted cell."""
+    """Yield a file's text in blocks of whole lines."""
+    try:
+        with _opened(path, "rt", encoding=encoding, newline="") as file:
+            block = file.read(1).removeprefix("\ufeff")
+            while block := block + file.read(BLOCK_CHARACTERS):
+                begun = len(block) - 1 - max(block.rfind("\n"), block.rfind("\r"))
+                if begun + len(line := file.readline(_MAX_RECORD)) >= _MAX_RECORD:
+                    raise Mistake(f"{path} has a line of over 4 MB, so it is not a table.")
+                yield block + line
+                block = ""
+    except UnicodeError as error:
+        raise Mistake(
+            f"{path} is not {encoding} text. Give its encoding with --encoding: files from "
+            "Windows are often cp1252, or utf-16. If it is compressed or a workbook, its name "
+            "must end in .gz, .bz2, .xz, .zip or .xlsx."
+        ) from error
+    except LookupError as error:
+        raise Mistake(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from error
+
+
+@contextmanager
+def _opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+    """Open a file, unpacked if its name says that it is compressed."""
     compression = infer_compression(path.name.lower())
     try:
         if compression == "zip":
             _check_one_member(path)
         # fsspec seeks, which a pipe cannot.
         unpack = partial(fsspec.filesystem("file").open, compression=compression)
-        opener = open if compression is None else unpack
-        with opener(path.absolute(), "rt", encoding=encoding, newline="") as file:
-            block = file.read(1).removeprefix("\ufeff")
-            while block := block + file.read(BLOCK_CHARACTERS):
-                parts, quotes = [block], block.count('"') if '"' in block else 0
-                begun = len(block) - 1 - max(block.rfind("\n"), block.rfind("\r"))
-                while len(parts) == 1 or (quotes % 2 and len(parts) < _LINES_OF_A_CELL):
-                    parts.append(line := file.readline(_MAX_LINE))
-                    quotes += line.count('"')
-                    if len(line) + begun * (len(parts) == 2) >= _MAX_LINE - 1:
-                        raise Mistake(f"{path} has a line of over 4 MB, so it is not a table.")
-                yield "".join(parts)
-                block = ""
-    except UnicodeError as error:
-        raise Mistake(
-            f"{path} is not {encoding} text. Give its encoding with --encoding: files from "
-            "Windows are often cp1252, or utf-16. If it is compressed or Parquet, its name "
-            "must end in .gz, .bz2, .xz, .zip or .parquet."
-        ) from error
-    except LookupError as error:
-        raise Mistake(f"--encoding {encoding} is unknown. Try cp1252 or utf-16.") from error
+        with (open if compression is None else unpack)(path.absolute(), mode, **options) as file:
+            yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise Mistake(f"{path} cannot be read, or is damaged: {error}") from error
-
-
-def _split(line: str, sep: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=sep), [])
-    except csv.Error:
-        return []
 
 
 def _check_one_member(path: Path) -> None:
