@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from dstack.auto.encoders import share_table_encoder
 from dstack.auto.prepare import AutoProblem, Choices, prepared_table
 from dstack.auto.second_layer import SecondLayer
 from dstack.auto.train import rows_learnt, train_portfolio
+from dstack.data.messages import taking_notes
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
@@ -30,7 +31,7 @@ from dstack.stacking.prepare import Problem
 from dstack.stacking.regressor import StackingRegressor
 from dstack.stacking.train import Trained
 
-_SHARED = ("scoring", "cv", "refit", "time_limit", "n_jobs", "random_state", "verbose")
+_SHARED = ("scoring", "cv", "time_limit", "n_jobs", "random_state", "verbose", "resources")
 
 
 class _Consumer(BaseEstimator):
@@ -55,6 +56,9 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         "estimators": [list, tuple],
         **{name: CONSTRAINTS[name] for name in _SHARED},
         "cv": ["cv_object"],
+        "time": [None, str, Integral],
+        "types": [None, Mapping],
+        "refit": [None, "boolean"],
     }
 
     def __init__(
@@ -65,26 +69,32 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         models: Sequence[str] | None = None,
         estimators: Sequence[tuple[str, Any]] = (),
         cv: Any = None,
-        refit: bool = False,
+        time: Any = None,
+        types: Mapping[str, str] | None = None,
+        refit: bool | None = None,
         time_limit: float | None = None,
         scheduler: str | None = None,
         n_jobs: int | None = -1,
         memory: Any = None,
         random_state: int | None = None,
         verbose: int = 0,
+        resources: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
         self.budget = budget
         self.scoring = scoring
         self.models = models
         self.estimators = estimators  # type: ignore[assignment]
         self.cv = cv
-        self.refit = refit
+        self.time = time
+        self.types = types
+        self.refit = refit  # type: ignore[assignment]
         self.time_limit = time_limit
         self.scheduler = scheduler
         self.n_jobs = n_jobs
         self.memory = memory
         self.random_state = random_state
         self.verbose = verbose
+        self.resources = resources
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Type and check the table, and fit a stack of the portfolio's models on it.
@@ -92,7 +102,7 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         Parameters
         ----------
         X : data frame, array, or Dask DataFrame or array
-            A raw table: numbers, categories, text, dates and gaps.
+            A raw table: numbers, categories, text, dates and missing values.
         y : array-like
             The target: one class or one number per row.
         groups : array-like, optional
@@ -104,7 +114,10 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         -------
         self
         """
-        return super().fit(X, y, groups=groups, sample_weight=sample_weight)
+        with taking_notes() as notes:
+            super().fit(X, y, groups=groups, sample_weight=sample_weight)
+        self.notes_ = notes
+        return self
 
     def _parameters(self) -> Parameters:
         """Check all that can be checked without data. `estimators` are the user's own alone."""
@@ -116,6 +129,8 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
             )
         if self.models is not None and not (self.models or self.estimators):
             raise ValueError("models is empty. Name some, or leave it at None for the portfolio.")
+        if self.time is True:
+            raise ValueError("time=True names no column. Give a name, or None to find one.")
         parameters = Parameters(
             owner=type(self).__name__,
             classifier=is_classifier(self),
@@ -127,13 +142,14 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
             **{name: getattr(self, name) for name in (*_SHARED, "scheduler", "memory")},
         )
         any_model = DummyClassifier() if is_classifier(self) else DummyRegressor()
-        with_one = replace(parameters, estimators=[*self.estimators, ("<portfolio>", any_model)])
-        check_parameters(with_one, set(self.get_params(deep=False)))
+        portfolio = [(name, any_model) for name in NAMES if name not in self._named()]
+        with_all = replace(parameters, estimators=[*self.estimators, *portfolio])
+        check_parameters(with_all, set(self.get_params(deep=False)))
         return parameters
 
     @contextmanager
     def _prepared(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Iterator[Problem]:
-        choices = Choices(self.budget, self.models)
+        choices = Choices(self.budget, self.models, self.time, self.types, self.refit)
         # The portfolio's pipelines are written for weights that go to the last step unasked.
         with (
             config_context(enable_metadata_routing=False, transform_output="default"),
@@ -156,10 +172,10 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         super()._store(replace(problem, models=models, parameters=parameters), trained)
         share_table_encoder(self.estimators_)
         self.n_samples_ = rows_learnt(problem, trained)
-        self._schema, inputs = problem.schema, problem.schema.inputs
+        self._schema, inputs = problem.table.schema, problem.table.schema.inputs
         self.n_features_in_ = len(inputs)
         self.__dict__.pop("feature_names_in_", None)
-        if problem.schema.named:
+        if problem.table.schema.named:
             self.feature_names_in_ = np.asarray(inputs, dtype=object)
         if problem.sample is not None:
             self.oof_indices_ = problem.sample
@@ -227,19 +243,30 @@ class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=N
         typed table, and any other a matrix of scaled numbers with no gaps. One with a name from
         the portfolio replaces that model.
     cv : int, splitter or iterable of (train, test), optional
-        By default five folds. A number means shuffled folds, which keep groups whole.
-    refit : bool, default=False
-        True fits each model again on all the rows. False predicts with the fold models' mean.
+        By default five folds. A number only sets how many there are: they follow `time`, or are
+        shuffled, with groups and repeated rows kept whole. A splitter is used as it is.
+    time : str or False, optional
+        A column of dates or numbers: each fold then holds out later rows only. By default, a date
+        column that the rows are in order of, unless a splitter or `groups` is given. False
+        shuffles.
+    types : dict, optional
+        For some columns, "number", "category", "text" or "date". Such a column is read so, and
+        is never left out.
+    refit : bool, optional
+        True fits each model again on all the rows. False predicts with the fold models' mean. By
+        default True for folds in time order, and otherwise False.
     time_limit : float, optional
         Seconds after which to go on with the models that are complete. Unlike `budget`, it is not
         planned for, and can leave no model.
-    scheduler, n_jobs, memory, verbose
+    scheduler, n_jobs, memory, verbose, resources
         As for `StackingClassifier`. With `memory`, a larger budget goes on from a smaller.
     random_state : int, optional
         Seeds the folds and the models. None is the same as 0.
 
     Attributes
     ----------
+    notes_ : list of str
+        What was decided about the table: columns left out, the folds, a sample, a likely leak.
     n_samples_ : dict
         For each model in the stack, the most rows that one of its fits learnt from.
     oof_indices_ : ndarray

@@ -1,15 +1,17 @@
-"""The base of the portfolio's own models, and a wrapper for logarithms. Pickles name the latter."""
+"""The base of the portfolio's own models, and wrappers that change a regression's target."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from sklearn.utils import ClassifierTags, RegressorTags, Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from dstack.models.metadata import plain_route
+from dstack.models.parts import fresh
 from dstack.wrappers.validation_rows import validation_mask
 from dstack.wrappers.wrapper import Wrapper
 
@@ -26,6 +28,8 @@ class Learner(BaseEstimator):
 
     classify: bool
     random_state: Any
+    learns_from_validation_rows = True
+    """If not, it is never validated on the latest rows, since it must learn from those."""
 
     def fit(
         self,
@@ -47,7 +51,7 @@ class Learner(BaseEstimator):
             rng,
             labels=y if self.classify else None,
             groups=None if groups is None else np.unique(groups[rows], return_inverse=True)[1],
-            time_ordered=time_ordered,
+            time_ordered=time_ordered and self.learns_from_validation_rows,
         )
         weight = (weight[rows] / weight[rows].mean()).astype(np.float32)
         generator = np.random.default_rng(rng.randint(2**31))
@@ -103,15 +107,19 @@ class Learner(BaseEstimator):
         return tags
 
 
-class LogTarget(Wrapper):
-    """Fit a regressor to log(y + shift), and keep its predictions near the range of y.
+def fit_copy(estimator: Any, X: Any, y: np.ndarray, metadata: Mapping[str, Any]) -> Any:
+    """Return a fitted copy of an estimator, which is given the metadata that it takes."""
+    names = [name for name, value in metadata.items() if value is not None]
+    route, copy = plain_route("the estimator inside", estimator, names), fresh(estimator)
+    copy.fit(X, y, **{keyword: metadata[name] for keyword, name in route.items()})
+    return copy
+
+
+class _ChangedTarget(Wrapper):
+    """Fit a regressor to a function of y.
 
     Unlike scikit-learn's `TransformedTargetRegressor`, it passes groups and time order on.
     """
-
-    def __init__(self, estimator: Any, shift: float = 0.0) -> None:
-        self.estimator = estimator
-        self.shift = shift
 
     def fit(
         self,
@@ -123,11 +131,39 @@ class LogTarget(Wrapper):
     ) -> Self:
         """Fit a copy of `estimator`, with the metadata that it takes."""
         given = {"sample_weight": sample_weight, "groups": groups, "time_ordered": time_ordered}
-        route = plain_route("the estimator of LogTarget", self.estimator, list(given))
-        logs = np.log(np.maximum(np.asarray(y, dtype=float) + self.shift, 1e-300))
-        self.estimator_ = clone(self.estimator).fit(X, logs, **{k: given[k] for k in route})
-        self.range_ = logs.min() - 1, logs.max() + 1
+        self.estimator_ = fit_copy(self.estimator, X, self._change(np.asarray(y, float)), given)
         return self
+
+    def _change(self, y: np.ndarray) -> np.ndarray:
+        """Return the new target, and keep what is needed to undo the change."""
+        raise NotImplementedError
+
+
+class LogTarget(_ChangedTarget):
+    """Fit a regressor to log(y + shift), and keep its predictions near the range of y."""
+
+    def __init__(self, estimator: Any, shift: float = 0.0) -> None:
+        self.estimator = estimator
+        self.shift = shift
+
+    def _change(self, y: np.ndarray) -> np.ndarray:
+        logs = np.log(np.maximum(y + self.shift, 1e-300))
+        self.range_ = logs.min() - 1, logs.max() + 1
+        return logs
 
     def _respond(self, method: str, X: Any) -> np.ndarray:
         return np.exp(np.clip(self.estimator_.predict(X), *self.range_)) - self.shift
+
+
+class StandardTarget(_ChangedTarget):
+    """Fit a regressor to the standardised y, for a y that single precision would spoil."""
+
+    def __init__(self, estimator: Any) -> None:
+        self.estimator = estimator
+
+    def _change(self, y: np.ndarray) -> np.ndarray:
+        self.centre_, self.spread_ = float(y.mean()), float(y.std()) or 1.0
+        return (y - self.centre_) / self.spread_
+
+    def _respond(self, method: str, X: Any) -> np.ndarray:
+        return self.centre_ + self.spread_ * np.asarray(self.estimator_.predict(X), dtype=float)

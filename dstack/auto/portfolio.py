@@ -20,7 +20,7 @@ from dstack.auto.encoders import DATE_WIDTH, MAX_ONE_HOTS, DenseEncoder, TableEn
 from dstack.auto.features import MAX_ENCODED_CLASSES, Arithmetic, TargetMeans
 from dstack.auto.forest import Forest
 from dstack.auto.kernel import Kernel
-from dstack.auto.learner import LogTarget, validation_fraction
+from dstack.auto.learner import LogTarget, StandardTarget, validation_fraction
 from dstack.auto.network import Network
 from dstack.auto.sizing import Shape
 from dstack.auto.table import TypedTable
@@ -51,6 +51,8 @@ class Recipes:
     """Whether the target is positive and has a long tail."""
     loss: Loss = "squared"
     """What a regressor minimises."""
+    badly_scaled: bool = False
+    """Whether the target's variation would be lost in single precision, as boosters use."""
 
     @classmethod
     def of(cls, table: TypedTable, y: Any, classify: bool, scoring: Any = None) -> Recipes:
@@ -64,9 +66,11 @@ class Recipes:
         # The least value of a lazy target is not known, and logarithms need it.
         values = pd.Series([] if is_lazy(y) else np.asarray(y).ravel(), dtype=float)
         skewed = bool(values.min() > 0 and values.skew() > 1)
-        return cls(
-            table.columns, table.rows, 0, skewed, "absolute" if loss == "percentage" else loss
-        )
+        known = pd.Series([] if table.sample_y is None else table.sample_y, dtype=float)
+        spread = known.std()
+        badly = bool(spread > 0 and (abs(known.mean()) > 1e3 * spread or not 1e-3 < spread < 1e9))
+        loss = "absolute" if loss == "percentage" else loss
+        return cls(table.columns, table.rows, 0, skewed and not badly, loss, badly)
 
     @property
     def shape(self) -> Shape:
@@ -82,6 +86,8 @@ class Recipes:
         if isinstance(model, PiecewiseWrapper):
             return clone(model).set_params(estimator=self.encoded(model.estimator))
         dense = DenseEncoder(self.n_codes)
+        # The matrix is in single precision, and some models then convert y to match.
+        model = StandardTarget(model) if self.badly_scaled else model
         return Pipeline([("table", self.table_encoder()), ("encode", dense), ("model", model)])
 
     def build(self, configuration: Configuration) -> Pipeline:
@@ -93,8 +99,9 @@ class Recipes:
         if "rate" in settings:
             settings["rate"] = min(0.25, settings["rate"] * self._rate_factor)
         *more, model = getattr(self, configuration.family)(**settings)
-        if self.loss == "squared_log" and configuration.family != "distributed":
-            model = LogTarget(model, shift=1.0)
+        if configuration.family != "distributed":
+            model = StandardTarget(model) if self.badly_scaled else model
+            model = LogTarget(model, shift=1.0) if self.loss == "squared_log" else model
         return Pipeline([*steps, *(("encode", step) for step in more), ("model", model)])
 
     def lightgbm(

@@ -12,13 +12,14 @@ import numpy as np
 
 from dstack.auto import sizing
 from dstack.auto.budget import BudgetPolicy
-from dstack.auto.prepare import AutoProblem
+from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
+from dstack.auto.prepare import AutoProblem, scorer_of
 from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
 from dstack.evaluation.nested import mean_score
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.scoring.scorer import Scorer, race_loss
+from dstack.scoring.scorer import race_loss
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.policy import Policy
 from dstack.stacking.progress import Progress
@@ -36,11 +37,16 @@ def train_portfolio(
 
     Under a budget, only those fits in `also` are made whose model is in some stack.
     """
+    # The stacks of an evaluation each have test rows, and get no notes.
+    recurring = problem.recurring is not None and trainings[0].whole.test is None
     if problem.budget is None:
         bar = partial(_Bar, problem, trainings[0])
         trained = train(problem, trainings, also, make_progress=bar)
     else:
-        trained = _train_in_turn(problem, problem.budget, trainings, also)
+        budget = problem.budget * (1 - SHARE_OF_BUDGET * recurring)
+        trained = _train_in_turn(problem, budget, trainings, also)
+    if recurring:
+        note_new_values(problem, trained)
     for stack in trained.stacks if problem.target.classes is None else ():
         final, lowest = stack.level2.final, problem.target.y[stack.training.whole.train].min()
         if lowest >= 0 and final.floor_ is None:
@@ -72,7 +78,7 @@ def _train_within_budget(
 ) -> tuple[Stack, list[Pair], dict[str, BaseException]]:
     """Train one stack by the time `end`. Return it, the fits that it rests on, and the errors."""
     loss = race_loss(problem.parameters.scoring, problem.target.classes)
-    shape, settings = problem.shape._replace(rows=training.n_rows), problem.settings
+    shape, settings = problem.recipes.shape._replace(rows=training.n_rows), problem.settings
     second = _second_layer_seconds(problem, training) if loss in ("log", "squared") else {}
     planned = _affordable(second, _SECOND_LAYERS_SHARE * (end - time.monotonic()))
     policy = BudgetPolicy(
@@ -103,7 +109,7 @@ def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str,
     once_each = len(held) == len(np.unique(held)) == training.n_rows
     if problem.partitioned or not once_each:
         return {}
-    kinds = kinds_for(problem.shape._replace(rows=training.n_rows))
+    kinds = kinds_for(problem.recipes.shape._replace(rows=training.n_rows))
     folds = len(training.folds)
     return {kind: 0.3 + seconds / min(folds, problem.slots) for kind, seconds in kinds.items()}
 
@@ -121,7 +127,7 @@ def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:
     (stack,) = trained.stacks
     training = stack.training
     share = 1 if training.refit else max(len(rows) for rows, _ in training.folds) / training.n_rows
-    unsampled = round(share * problem.n_rows)
+    unsampled = round(share * problem.table.rows)
     kept = [training.whole] if training.refit else training.splits
     within_fold = max(len(rows) for _, rows in training.folds) * (PARTS - 1) // PARTS
     return {
@@ -145,11 +151,7 @@ class _Bar(Progress):
         self._problem, self._training, self._results = problem, training, results
         self._began, self._end = time.monotonic(), end
         self._scores: dict[Model, float] = {}
-        target = problem.target
-        weight = target.metadata.get("sample_weight")
-        self._scorer = Scorer.of(
-            problem.parameters.scoring, target.y, target.classes, weight, probabilities=True
-        )
+        self._scorer = scorer_of(problem)
 
     def _text(self) -> str:
         for model in self._problem.models:

@@ -14,7 +14,7 @@ from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
-from sklearn.model_selection import KFold, TimeSeriesSplit, cross_validate
+from sklearn.model_selection import GridSearchCV, KFold, TimeSeriesSplit, cross_validate
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -263,3 +263,49 @@ def test_samples_of_a_dask_table_are_sized_by_the_workers_memory(monkeypatch):
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+def test_a_sample_for_the_budget_keeps_a_rare_class_as_rare_as_it_is():
+    X, _ = numbers(40_000)
+    y = np.arange(len(X)) % 1_000 == 0
+    with pytest.warns(DataNote, match="enough to learn from"):
+        stack = AutoStackClassifier(1e-3, models=["linear"], cv=3, n_jobs=1).fit(X, y)
+    assert stack.predict_proba(X)[:, 1].mean() == pytest.approx(0.001, rel=0.3)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(1.7e9, 10), (0, 1e-12), (0, 1e30)])
+def test_the_targets_offset_and_unit_do_not_matter(offset, scale):
+    X, y = numbers(200)
+    own = [("knn", KNeighborsRegressor())]
+    stack = regressor(models=["lightgbm", "linear"], estimators=own, cv=2)
+    found = stack.fit(X, offset + scale * y).predictions(X)
+    assert not stack.errors_
+    assert min(r2_score(y, (found[name] - offset) / scale) for name in found) > 0.7
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: GridSearchCV(model, {}, cv=2)])
+def test_a_model_that_takes_no_weights_learns_from_rows_drawn_by_weight(wrap):
+    X, y = numbers(200)
+    weight = np.arange(len(y)) % 2
+    stack = regressor(models=[], estimators=[("knn", wrap(KNeighborsRegressor()))])
+    stack.fit(X, np.where(weight, y, 50), sample_weight=weight)
+    assert r2_score(y, stack.predict(X)) > 0.6
+    assert any("'knn' takes no sample_weight" in note for note in stack.notes_)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_notes_are_kept_whatever_the_filters_and_are_saved(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    X, y = numbers()
+    stack = regressor(models=["linear"]).fit(X.assign(same=1, answer=y), y)
+    said = " ".join(stack.notes_)
+    assert all(part in said for part in ("Left out 'same'", "give the target away", "3 folds"))
+    dstack.save(stack, tmp_path / "model.dstack")
+    assert dstack.load(tmp_path / "model.dstack").notes_ == stack.notes_
+    assert stack.fit(X, y).notes_ == ["The 3 folds are shuffled."]
+
+
+def test_resources_may_name_the_portfolios_models():
+    assert regressor(resources={"linear": {"GPU": 1}})._parameters().resources
+    with pytest.raises(ValueError, match="resources names 'liner'"):
+        regressor(resources={"liner": {"GPU": 1}}).fit(*numbers())
