@@ -10,6 +10,7 @@ import pandas as pd
 from sklearn.model_selection import GroupKFold
 
 from dstack.auto.prepare import AutoProblem, scorer_of
+from dstack.auto.text import TextSchema
 from dstack.data.messages import quoted, warn
 from dstack.evaluation.nested import mean_score
 from dstack.partitioned.boosters.estimators import spans_cluster
@@ -70,7 +71,11 @@ def _score_on_new(problem: AutoProblem, model: Model, values: pd.Series, n_folds
     )
     weight = problem.target.metadata.get("sample_weight") if table.in_memory else None
     metadata = {"groups": groups, "sample_weight": weight}
-    X = table.schema.add_topics(table.sample) if hasattr(table.schema, "topics") else table.sample
+    X = (
+        table.schema.add_topics(table.sample)
+        if isinstance(table.schema, TextSchema)
+        else table.sample
+    )
     grouped = prepare(parameters, problem.settings, X, table.sample_y, metadata)
     training = Training.of(grouped.folds, len(groups), refit=False)
     try:

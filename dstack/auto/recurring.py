@@ -30,11 +30,18 @@ def recurring_key(table: TypedTable, classify: bool) -> str | None:
     for name, codes in key_codes(rows[[column.name for column in table.columns]]):
         known = codes >= 0
         sizes = np.bincount(codes[known])
-        if len(sizes) >= _LEAST_VALUES and sizes.max() <= _MOST_OF_ONE * len(rows):
-            numbered = rows[name].dtype != "category"
+        numbered = rows[name].dtype != "category"
+        many = len(sizes) >= _LEAST_VALUES and sizes.max() <= _MOST_OF_ONE * len(rows)
+        if many and not (numbered and _are_round(rows[name].dropna().unique())):
             shared[name] = _shared_variance(codes[known], truth[known], numbered=numbered)
     best = max(shared, key=shared.__getitem__, default=None)
     return best if best is not None and shared[best] >= _LEAST_SHARED else None
+
+
+def _are_round(numbers: np.ndarray) -> bool:
+    """Whether numbers are uneven multiples of a unit, as prices are and identifiers are not."""
+    steps = np.diff(np.sort(numbers))
+    return bool(np.ptp(steps) and not (steps % 5).any())
 
 
 def _shared_variance(codes: np.ndarray, truth: np.ndarray, *, numbered: bool) -> float:

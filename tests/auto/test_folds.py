@@ -224,7 +224,9 @@ def test_a_measurement_or_an_unrelated_code_is_no_recurring_identifier():
     X, y = numbers(2_000)
     rng = np.random.default_rng(3)
     age, code = rng.integers(18, 90, 2_000), rng.integers(200, size=2_000)
-    table = X.assign(age=age, code=[f"c{i}" for i in code], y=y + age / 10)
+    price = 25 * rng.choice(900, 100, replace=False)[rng.integers(100, size=2_000)]
+    y = y + age / 10 + 2 * (price % 100 == 0)
+    table = X.assign(age=age, code=[f"c{i}" for i in code], price=price, y=y)
     assert recurring_key(typed(table), classify=False) is None
 
 
