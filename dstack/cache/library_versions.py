@@ -17,7 +17,19 @@ import xxhash
 _STDLIB = os.path.dirname(os.__file__)
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
-REVISIONS = {"dstack.wrappers.early_stopping": "0.2.0"}
+REVISIONS = {
+    "dstack.auto.features": "0.3.0",
+    "dstack.auto.forest": "0.3.0",
+    "dstack.auto.kernel": "0.3.0",
+    "dstack.auto.learner": "0.3.0",
+    "dstack.auto.network": "0.3.0",
+    "dstack.auto.portfolio": "0.3.0",
+    "dstack.auto.encoders": "0.3.0",
+    "dstack.wrappers.blockwise": "0.3.0",
+    "dstack.wrappers.early_stopping": "0.3.0",
+    "dstack.wrappers.incremental": "0.3.0",
+    "dstack.wrappers.subsample": "0.3.0",
+}
 """The modules of dstack whose estimators fit differently than they did, each with its revision.
 
 A cached fit of one of dstack's own estimators is keyed by this, and not by dstack's version, so

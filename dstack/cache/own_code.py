@@ -56,6 +56,11 @@ class OwnCode:
                 raise CodeDiffers(*differing)
 
 
+def has_own_code(model: Any) -> bool:
+    """Whether a model can reach any of the user's own code."""
+    return any(map(_is_own, explore(model)[1]))
+
+
 def own_code(model: Any) -> OwnCode | None:
     """Describe the user's code that a model can reach; None if it is made of libraries alone."""
     own = [item for item in explore(model)[1] if _is_own(item)]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
@@ -76,6 +78,21 @@ class FoldAverage(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         members = getattr(self, "estimators_", None)
         return get_tags(members[0]) if members else super().__sklearn_tags__()
+
+
+def separate(estimators: Sequence[Any]) -> None:
+    """Give each fitted pipeline, in place, its own copy of the steps that it shares with another.
+
+    Fitting a pipeline again changes its steps, and so it would change the other pipeline too.
+    """
+    held: set[int] = set()
+    for estimator in estimators:
+        for member in estimator.estimators_ if type(estimator) is FoldAverage else [estimator]:
+            if type(member) is Pipeline:
+                shared = [i for i, (_, step) in enumerate(member.steps) if id(step) in held]
+                held.update(id(step) for _, step in member.steps if hasattr(step, "fit"))
+                for i in shared:
+                    member.steps[i] = copy.deepcopy(member.steps[i])
 
 
 def predict_average(

@@ -8,15 +8,20 @@ the stack offers, like `groups`, to any model that can use it.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from sklearn import get_config
+from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
+from dstack.models.parts import parts
+
 Route = dict[str, str]
+
+_FOR_SPLITS = ("groups", "time_ordered")
 
 
 def routing_enabled() -> bool:
@@ -39,13 +44,15 @@ def consumed(estimator: Any, names: Collection[str], method: str = "fit") -> Rou
 
 
 def plain_route(label: str, estimator: Any, names: Collection[str]) -> Route:
-    """With routing off, weights go to the model itself, which in a pipeline is the last step."""
-    route = {}
+    """With routing off, weights go to the model itself, which in a pipeline is the last step.
+
+    Groups and time order also go to each earlier step that takes them, for its own inner splits.
+    """
+    route: Route = {}
     for name in names:
-        keyword = next(_keywords(estimator, name), None)
-        if keyword is not None:
-            route[keyword] = name
-        elif name == "sample_weight":
+        keywords = list(_keywords(estimator, name))
+        route |= dict.fromkeys(keywords, name)
+        if name == "sample_weight" and not keywords:
             raise TypeError(
                 f"Underlying estimator {type(last_step(estimator)).__name__} does not support "
                 f"sample weights. It is {label}. To fit it without them, call "
@@ -72,6 +79,32 @@ def final_route(estimator: Any, names: Collection[str], method: str = "fit") -> 
     return {**passed_on, **route}
 
 
+def fit_step(step: Any, X: Any, y: Any, metadata: Mapping[str, Any]) -> Any:
+    """Fit and apply a transformer, with the groups and time order if it takes them."""
+    keywords = split_keywords(step, metadata)
+    if hasattr(step, "fit_transform"):
+        return step.fit_transform(X, y, **keywords)
+    return step.fit(X, y, **keywords).transform(X)
+
+
+def split_keywords(estimator: Any, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords that tell an estimator's inner splits of groups and time order."""
+    names = [name for name in _FOR_SPLITS if metadata.get(name) is not None]
+    route = consumed(estimator, names) if routing_enabled() else plain_route("", estimator, names)
+    return {keyword: metadata[name] for keyword, name in route.items()}
+
+
+def takes_weights(estimator: Any) -> bool:
+    """Whether an estimator, and every model inside it, can be given `sample_weight`."""
+    if routing_enabled():
+        try:
+            return "sample_weight" in final_route(estimator, ["sample_weight"]).values()
+        except UnsetMetadataPassedError:
+            return False
+    models = [part for _, part, _ in parts(estimator) if hasattr(part, "predict")]
+    return all(any(_keywords(model, "sample_weight")) for model in models)
+
+
 def _not_refused(request: MetadataRequest, names: Collection[str], method: str) -> Route:
     sources = {
         keyword: keyword if alias in (True, None) else alias
@@ -91,10 +124,11 @@ def is_frozen(estimator: Any) -> bool:
 
 
 def _keywords(estimator: Any, name: str) -> Iterator[str]:
-    """Yield the keyword, if there is one, by which `estimator.fit` takes `name`."""
+    """Yield the keywords by which `estimator.fit` takes `name`."""
     if isinstance(estimator, Pipeline):
-        step, last = estimator.steps[-1]
-        yield from (f"{step}__{keyword}" for keyword in _keywords(last, name))
+        for step, part in estimator.steps[0 if name in _FOR_SPLITS else -1 :]:
+            if hasattr(part, "fit"):
+                yield from (f"{step}__{keyword}" for keyword in _keywords(part, name))
         return
     parameters = inspect.signature(estimator.fit).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import time
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,12 +25,13 @@ from dstack.data.rows import n_rows, take
 from dstack.models.columns import Seen, align, to_columns
 from dstack.models.parts import fresh
 from dstack.models.relabel import narrow, renumber
+from dstack.models.seeds import drawing_from
 from dstack.models.threads import capped, within_limit
 from dstack.partitioned.callers_code import Steps, take_probe, verify
-from dstack.partitioned.layout import FoldId, Layout, strata_of
+from dstack.partitioned.layout import FoldId, Layout
 from dstack.partitioned.piecewise import leading_steps
-from dstack.partitioned.sampling import first_of_each
-from dstack.plan.fit import Model, Result, Target, checked
+from dstack.partitioned.sampling import class_weights, first_of_each
+from dstack.plan.fit import Model, Result, Target, checked, strata_of
 from dstack.plan.probe import Probe
 
 
@@ -41,6 +42,18 @@ class Block:
     X: Any
     target: Target
     trains: dict[FoldId, np.ndarray | slice]
+
+    def take(self, rows: np.ndarray) -> Block:
+        """Return the block of some rows, which are in ascending order."""
+        position = np.full(len(self.target.y), -1)
+        position[rows] = np.arange(len(rows))
+        moved = {fold: position[train] for fold, train in self.trains.items()}
+        trains: dict[FoldId, Any] = {fold: train[train >= 0] for fold, train in moved.items()}
+        return Block(take(self.X, rows), self.target.take(rows), trains)
+
+    def teaches(self, fold: FoldId) -> bool:
+        """Whether a split learns from any of the rows."""
+        return len(self.target.y[self.trains[fold]]) > 0
 
 
 @dataclass
@@ -91,12 +104,19 @@ class Trainer:
             y, classes = (y, np.arange(len(classes))) if self.coded else (classes[y], classes)
         return take(block.X, rows), y, classes if self._classifies else None, keywords
 
-    def fit_partition(self, learner: Timed, fold: FoldId, block: Block) -> Timed:
+    def fit_partition(self, learner: Timed, fold: FoldId, number: int, block: Block) -> Timed:
         """Fit a wrapper, in place, on its training rows of a partition."""
         X, y, classes, keywords = self.arguments(fold, block)
-        with self.timing(learner, fold), capped(learner.value):
+        with self.fitting(learner, fold, number):
             learner.value._fit_partition(X, y, classes, **keywords)
         return learner
+
+    @contextmanager
+    def fitting(self, learner: Timed, fold: FoldId, part: int | str) -> Iterator[None]:
+        """Time, limit and seed the fit of one split's model on one part of its rows."""
+        seed = self.model.seed_for(self.model.name, fold, part)
+        with self.timing(learner, fold), capped(learner.value), drawing_from(seed, learner.value):
+            yield
 
     def probe(self, timed: Timed, X: Any, steps: Steps | None = None) -> None:
         """Probe the model, or only its first `steps`, if it has the user's code and no probe."""
@@ -175,7 +195,7 @@ def draw(
 def _draw(block: Block, quotas: Mapping[FoldId, np.ndarray], seed: Sequence[int]) -> Block:
     target, n = block.target, len(block.target.y)
     # All the splits follow one order, so most of their rows are the same ones.
-    strata, order = strata_of(target.y, target.classes), np.random.default_rng(seed).permutation(n)
+    strata, order = target.strata, np.random.default_rng(seed).permutation(n)
     drawn = {}
     for fold, quota in quotas.items():
         allowed = np.zeros(n, dtype=bool)
@@ -201,12 +221,41 @@ def join_samples(per_row: Sequence[str], *runs: Blocks) -> Block:
     return Block(join_rows(*runs), target, trains)
 
 
-def fit_sample(trainer: Trainer, fold: FoldId, sample: Block) -> ByFold:
-    """Fit a wrapper on one split's sample."""
+def deal(
+    read: Callable[[Any], Block],
+    seed: Sequence[int],
+    start: int,
+    n_hands: int,
+    wanted: Sequence[int],
+    pieces: Any,
+) -> tuple[Block, np.ndarray]:
+    """Deal a partition's rows at random. Return those of the wanted hands, and each one's hand.
+
+    The deal goes on from the `start` rows before this partition, so the hands are of one size.
+    """
+    block = read(pieces)
+    hands = (start + np.random.default_rng(seed).permutation(len(block.target.y))) % n_hands
+    rows = np.flatnonzero(np.isin(hands, wanted))
+    return block.take(rows), hands[rows]
+
+
+def join_hands(
+    per_row: Sequence[str], wanted: Sequence[int], *runs: Mapping[int, tuple[Block, np.ndarray]]
+) -> Blocks:
+    """Put each hand together from what the partitions have dealt to it."""
+    blocks, hands = zip(*(each for each in in_order(*runs) if len(each[1])), strict=True)
+    whole, hand_of = join_samples(per_row, dict(enumerate(blocks))), np.concatenate(hands)
+    return {hand: whole.take(np.flatnonzero(hand_of == hand)) for hand in wanted}
+
+
+def fit_sample(trainer: Trainer, fold: FoldId, counts: np.ndarray, sample: Block) -> ByFold:
+    """Fit a wrapper on one split's sample. `counts` are the split's training rows of each class."""
     learner = Timed(trainer.unfitted(fold))
     X, y, _, keywords = trainer.arguments(fold, sample)
-    with trainer.timing(learner, fold), capped(learner.value):
-        learner.value._fit_sample(X, y, **keywords)
+    strata = sample.target.strata[sample.trains[fold]]
+    weights = class_weights(counts, np.bincount(strata, minlength=len(counts)))
+    with trainer.fitting(learner, fold, "sample"):
+        learner.value._fit_sample(X, y, None if weights is None else weights[strata], **keywords)
     unfinished = learner.value._reading().passes
     steps = Steps(leading_steps(learner.value.estimator_)) if unfinished else None
     trainer.probe(learner, sample.X, steps)
@@ -215,27 +264,34 @@ def fit_sample(trainer: Trainer, fold: FoldId, sample: Block) -> ByFold:
 
 def fit_next(trainer: Trainer, folds: Folds, blocks: Blocks, *before: ByFold) -> ByFold:
     """Go on fitting the splits that learn from a run, and pass the others on as they are."""
-    learners = dict(ChainMap(*before))
+    learners, folds = dict(ChainMap(*before)), _with_rows(folds, blocks)
     for fold in {fold for own in folds.values() for fold in own}:
         begun = trainer.verify(learners.get(fold) or Timed(trainer.unfitted(fold)))
         learner = learners[fold] = replace(begun, value=copy.deepcopy(begun.value))
-        for block in (blocks[number] for number, own in folds.items() if fold in own):
-            trainer.fit_partition(learner, fold, block)
-        trainer.probe(learner, block.X)
+        for number in (number for number, own in folds.items() if fold in own):
+            trainer.fit_partition(learner, fold, number, blocks[number])
+        trainer.probe(learner, blocks[number].X)
     return learners
 
 
 def fit_copies(trainer: Trainer, folds: Folds, blocks: Blocks) -> dict[int, ByFold]:
     """Fit new copies on each partition: a single one for all the splits that have all its rows."""
     found: dict[int, ByFold] = {}
-    for number, own in folds.items():
+    for number, own in _with_rows(folds, blocks).items():
         block, found[number] = blocks[number], {}
         whole = [f for f in own if isinstance(block.trains[f], slice) and trainer.seen[f] is None]
         for same in filter(None, [whole, *([fold] for fold in own if fold not in whole)]):
-            fitted = trainer.fit_partition(Timed(trainer.unfitted(same[0])), same[0], block)
+            fitted = trainer.fit_partition(Timed(trainer.unfitted(same[0])), same[0], number, block)
             found[number] |= dict.fromkeys(same, Timed(fitted.value, fitted.seconds / len(same)))
-    trainer.probe(found[number][own[0]], block.X)
+    if found:
+        trainer.probe(found[number][own[0]], block.X)
     return found
+
+
+def _with_rows(folds: Folds, blocks: Blocks) -> Folds:
+    """Leave out the splits that have no row in a block, as can happen in a random hand."""
+    found = {i: [fold for fold in own if blocks[i].teaches(fold)] for i, own in folds.items()}
+    return {number: own for number, own in found.items() if own}
 
 
 def merge(trainer: Trainer, folds: Sequence[FoldId], *runs: Mapping[int, ByFold]) -> ByFold:

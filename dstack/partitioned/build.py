@@ -8,6 +8,9 @@
     then, for all but plain models
                     the sampled rows, in batches -> predictions -> a result per split
 
+Where the partitions hold different kinds of row, as in a sorted table, the rows are first dealt at
+random into as many hands as there are partitions, and copies and sequences learn from those.
+
 Models share a pass wherever they can. Under a deadline each has its own, since a slow model holds
 a shared pass back. Each round of a race has its own pass for predicting, so that the round can be
 judged before the later folds are fitted.
@@ -25,6 +28,7 @@ from typing import Any
 import numpy as np
 
 from dstack.engine.job import Job, Plan
+from dstack.engine.warnings import warn
 from dstack.partitioned import bodies
 from dstack.partitioned.bodies import Trainer
 from dstack.partitioned.boosters import libraries
@@ -44,6 +48,11 @@ _SEQUENCE_WINDOW = 3
 _LEAST_SHARE_FOR_A_COPY = 0.1
 # Small partitions are predicted together up to this many rows, as each call has a cost.
 _BATCH_ROWS = 50_000
+# One deal reads every partition, and keeps the hands that fit in this share of a thread's memory.
+_SHARE_FOR_A_DEAL = 1 / 8
+_MOST_DEALS = 16
+# Even hands that fit in one deal are divided among a few, so that several threads have work.
+_DEALS_AT_ONCE = 4
 # A model's jobs fail together, but for those of only some splits: a race may never need those.
 _APART: dict[str, Any] = {"failure_group": None}
 
@@ -53,6 +62,12 @@ def reading_of(estimator: Any) -> Reading | None:
     if isinstance(estimator, Piecewise):
         return estimator._reading()
     return libraries.reading_of(estimator) if spans_cluster(estimator) else None
+
+
+def reads_in_turn(estimator: Any) -> bool:
+    """Whether a model takes each partition for a random sample of all the rows."""
+    reading = estimator._reading() if isinstance(estimator, Piecewise) else Reading()
+    return bool(reading.passes or reading.copies)
 
 
 def plan_partitioned(pairs: Mapping[Pair, int], X: Partitioned, target: Target) -> Plan:
@@ -65,7 +80,12 @@ def plan_partitioned(pairs: Mapping[Pair, int], X: Partitioned, target: Target) 
     for (model, split), priority in pairs.items():
         splits.setdefault(model, {})[split] = priority
     readings = {m: Reading() if X.prefit else reading_of(m.estimator) for m in splits}
-    piecewise = {model: reading for model, reading in readings.items() if reading is not None}
+    # The models of a stack have one `seed`, so those with none of their own share their reads.
+    piecewise = {
+        model: reading._replace(seed=model.seed) if reading.seed is None else reading
+        for model, reading in readings.items()
+        if reading is not None
+    }
     builder = _Builder(X, target, list(piecewise.values()))
     for model, reading in piecewise.items():
         builder.add_piecewise(model, splits[model], reading)
@@ -79,22 +99,23 @@ class _Builder:
         self._X, self._target = X, target
         self._layouts = {each.partition.number: each for each in X.layouts}
         self._numbers = list(self._layouts)
+        self._starts = {each.number: each.start for each in X.scan.partitions}
         self._slots = X.scan.capacity.slots
         first = X.layouts[0].partition
         self._per_row = [name for name in (*first.given, *first.unknown) if name != "y"]
-        constants = {k: v for k, v in target.metadata.items() if k not in self._per_row}
+        own = {"sample_weight", *self._per_row}
+        constants = {k: v for k, v in target.metadata.items() if k not in own}
         self._common = replace(target, y=target.y[:0], metadata=constants)
         self._batches = _batches(X)
         self._share = X.scan.settings.deadline is None
-        # Drawn here, so that a job gives the same again, and the unseeded can share their reads.
-        self._unseeded = int(np.random.default_rng().integers(2**31))
         self._passes: dict[Any, Pass] = {}
         self._jobs: list[Job] = []
         # Models that take partitions in any order can share the pass of one that has its own
         # order. That pass holds few partitions at a time, so it keeps only a few threads busy.
         ordered = [each for each in readings if each.passes]
         few = self._slots <= _SEQUENCE_WINDOW and not any(each.sample for each in ordered)
-        self._shared_order = ordered[0] if ordered and few and self._share else None
+        shared = ordered and few and self._share and not X.is_sorted
+        self._shared_order = ordered[0] if shared else None
 
     def jobs(self) -> list[Job]:
         """Return all the jobs, each after those that it waits for."""
@@ -157,7 +178,7 @@ class _Builder:
             sample = self._sample(model, folds, reading)
             fit = libraries.fit_leading_steps if booster else bodies.fit_sample
             for fold in folds:
-                body = partial(fit, trainer, fold)
+                body = partial(fit, trainer, fold, self._X.training(fold).sum(axis=0))
                 fitted[fold] = self._add(model, f"on-sample-{fold}", body, [sample], **_APART)
         if booster:
             return {fold: self._booster(trainer, fold, fitted.get(fold)) for fold in folds}
@@ -168,7 +189,7 @@ class _Builder:
         return fitted
 
     def _sample(self, model: Model, folds: list[FoldId], reading: Reading) -> str:
-        seed, shares = self._seed(reading), {}
+        seed, shares = reading.seed or 0, {}
         for fold in folds:
             counts = self._X.training(fold)
             size = reading.sample_size(int(counts.sum()))
@@ -191,7 +212,10 @@ class _Builder:
         has_rows: dict[FoldId, Any] = {fold: self._X.training(fold).any(axis=1) for fold in folds}
         work = self._by_partition(has_rows)
         for epoch in range(reading.passes):
-            source = self._shuffled(model.name, reading, epoch)
+            if self._X.is_sorted:
+                source, work = self._dealt(model, folds, math.inf, (reading.seed or 0, epoch))
+            else:
+                source = self._shuffled(model.name, reading, epoch)
             source.after += before
             for step, run in enumerate(source.runs):
                 if own := {number: work[number] for number in run if number in work}:
@@ -205,16 +229,46 @@ class _Builder:
         return before[0]
 
     def _copies(self, trainer: Trainer, folds: list[FoldId], most: float) -> str:
-        model, used = trainer.model, {}
-        lengths = self._X.training(None).sum(axis=1)
+        model, body = trainer.model, partial(bodies.fit_copies, trainer)
+        if self._X.is_sorted:
+            source, work = self._dealt(model, folds, most, (0, 0))
+        else:
+            source, work = self._any_order(model.name), self._with_enough_rows(folds, most)
+        copies = self._map(source, work, model, "copies", body)
+        return self._add(model, "merge", partial(bodies.merge, trainer, folds), copies)
+
+    def _with_enough_rows(self, folds: list[FoldId], most: float) -> dict[int, list[FoldId]]:
+        """Return the splits that fit a copy on each partition, for at most `most` partitions."""
+        used, lengths = {}, self._X.training(None).sum(axis=1)
         chosen = _evenly_spaced(np.ones(len(lengths), dtype=bool), most)
         for fold in folds:
             rows = self._X.training(fold).sum(axis=1)
             enough = rows >= np.minimum(lengths, _LEAST_SHARE_FOR_A_COPY * rows[rows > 0].mean())
             used[fold] = enough & chosen if (enough & chosen).any() else _evenly_spaced(enough, 1)
-        source, body = self._any_order(model.name), partial(bodies.fit_copies, trainer)
-        copies = self._map(source, self._by_partition(used), model, "copies", body)
-        return self._add(model, "merge", partial(bodies.merge, trainer, folds), copies)
+        return self._by_partition(used)
+
+    def _dealt(
+        self, model: Model, folds: list[FoldId], most: float, seed: tuple[int, int]
+    ) -> tuple[Pass, dict[int, list[FoldId]]]:
+        """Return a pass over up to `most` random hands, and the splits that learn from each."""
+        scan, hands = self._X.scan, len(self._numbers)
+        fitting = max(1, int(_SHARE_FOR_A_DEAL * scan.thread_memory * hands / max(1, scan.n_bytes)))
+        used = min(hands, _MOST_DEALS * fitting)
+        if used < min(most, hands):
+            warn(
+                f"The rows are sorted, so {model.name!r} learns from random samples of them, and "
+                f"there is memory for {used / hands:.0%} of the rows. To use them all, shuffle "
+                "the rows across the files once."
+            )
+        deals = max(-(-used // fitting), min(used, self._slots, _DEALS_AT_ONCE))
+
+        def runs() -> list[list[int]]:
+            return [run.tolist() for run in np.array_split(np.arange(used), deals)]
+
+        read = partial(self._read_hands, seed)
+        source = self._pass(model.name, f"deal-{seed[0]}-{seed[1]}", read, runs)
+        source.window = min(source.window, self._slots)
+        return source, dict.fromkeys(range(int(min(most, used))), folds)
 
     def _booster(self, trainer: Trainer, fold: FoldId, steps: str | None) -> str:
         # This imports distributed, which only a fit on a cluster should pay for.
@@ -284,9 +338,6 @@ class _Builder:
         whole = present.all() or model.kind == "value" or self._X.prefit
         return None if whole else np.flatnonzero(present)
 
-    def _seed(self, reading: Reading) -> int:
-        return self._unseeded if reading.seed is None else reading.seed
-
     def _any_order(self, owner: str) -> Pass:
         if self._shared_order is not None:
             return self._shuffled(owner, self._shared_order, 0)
@@ -295,7 +346,7 @@ class _Builder:
         return self._pass(owner, "fit", self._read_blocks, runs)
 
     def _shuffled(self, owner: str, reading: Reading, epoch: int) -> Pass:
-        seed, length = self._seed(reading), self._X.scan.run_length(kept=True)
+        seed, length = reading.seed or 0, self._X.scan.run_length(kept=True)
 
         def runs() -> list[list[int]]:
             order = np.random.default_rng((seed, epoch)).permutation(self._numbers).tolist()
@@ -321,6 +372,24 @@ class _Builder:
 
     def _read_blocks(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
         return [read_job(key, self._block_reads(numbers), gather=False, **place)]
+
+    def _read_hands(
+        self, seed: tuple[int, int], key: str, hands: list[int], **place: Any
+    ) -> list[Job]:
+        scan, jobs = self._X.scan, []
+        for run in scan.sources.runs(self._numbers, scan.run_length(kept=False)):
+            reads = {
+                i: (
+                    recipe,
+                    partial(
+                        bodies.deal, read, (*seed, i), self._starts[i], len(self._numbers), hands
+                    ),
+                )
+                for i, (recipe, read) in self._block_reads(run).items()
+            }
+            jobs.append(read_job(f"{key}-{run[0]}", reads, gather=False, **place))
+        join, needs = partial(bodies.join_hands, self._per_row, hands), tuple(j.key for j in jobs)
+        return [*jobs, Job(key, join, needs, place["cost_class"], gather=False)]
 
     def _read_batch(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
         scan, jobs = self._X.scan, []

@@ -9,17 +9,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dstack.cache.fingerprint import Unfingerprintable
 from dstack.data.labels import Classes, codes_of, encode_labels
 from dstack.partitioned import cuts
-from dstack.partitioned.sampling import first_of_each, quotas, sample_rows
+from dstack.partitioned.sampling import class_weights, first_of_each, quotas, sample_rows
 from dstack.partitioned.scan import Labels, Partition, Scan, join_labels
-from dstack.plan.fit import Target
+from dstack.plan.fit import Target, strata_of
 from dstack.plan.folds import Fold, held_out, within
+from dstack.plan.row_order import class_shares_differ
 
 FoldId = Any
 """A split's `fold`: a number, a tuple for an inner fold of `evaluate`, or None for the refit."""
@@ -62,6 +63,8 @@ class Partitioned:
     definition: Any = field(repr=False)
     """What decides the folds, for the cache's keys."""
     all_rows: AllRows | None = None
+    class_weights: np.ndarray | None = None
+    """What a sampled row of each class counts for, if rare classes have more than their share."""
     prefit: bool = False
     header: Any = field(default=None, repr=False)
     """The columns of X, with no rows."""
@@ -70,6 +73,11 @@ class Partitioned:
     def indices(self) -> np.ndarray:
         """The positions of the sample's rows among all the rows."""
         return np.concatenate([each.partition.start + each.sampled for each in self.layouts])
+
+    @cached_property
+    def is_sorted(self) -> bool:
+        """Whether the partitions hold different kinds of row, so none can stand for the whole."""
+        return self.scan.columns_differ() or class_shares_differ(self.training(None))
 
     def training(self, fold: FoldId) -> np.ndarray:
         """Return the counts of a split's training rows: partitions by classes."""
@@ -87,41 +95,55 @@ class Partitioned:
         return np.array([each.counts for each in self.layouts])
 
 
-def strata_of(y: np.ndarray, classes: Classes) -> np.ndarray:
-    """Return the codes of a target that has one class per row, and zeros for any other."""
-    return y if isinstance(classes, np.ndarray) else np.zeros(len(y), dtype=np.intp)
+class Sampling(NamedTuple):
+    """How to draw the rows that level 2 learns from."""
+
+    size: int
+    seed: int
+    weighted: bool = False
+    """Whether level 2 can weigh rows. Only then may a rare class get more than its share."""
+
+    @property
+    def least(self) -> int:
+        """The fewest rows of a class."""
+        return _LEAST_OF_A_CLASS if self.weighted else 1
+
+    def class_weights(self, counts: np.ndarray, drawn: np.ndarray) -> np.ndarray | None:
+        """Return the weight of each class in the sample, if any is needed."""
+        return class_weights(counts, drawn) if self.weighted else None
 
 
 def by_list(
-    scan: Scan, target: Target, folds: list[Fold], size: int, seed: int, *, nested: bool = False
+    scan: Scan, target: Target, folds: list[Fold], sampling: Sampling, *, nested: bool = False
 ) -> Partitioned:
     """Lay out folds that were drawn on the client, from the target of all the rows.
 
     The sample is of the rows that are held out or, for `nested` folds, of any rows.
     """
-    strata, n = strata_of(target.y, target.classes), scan.n_rows
-    sample = np.arange(n)
+    strata, n, size = target.strata, scan.n_rows, sampling.size
+    sample, weights = np.arange(n), None
     if n > size:
         sample = sample if nested else held_out([test for _, test in folds], n)
-        rng = np.random.default_rng(seed)
-        sample = sample[sample_rows(strata[sample], size, rng, _LEAST_OF_A_CLASS)]
+        counts, rng = np.bincount(strata[sample]), np.random.default_rng(sampling.seed)
+        sample = sample[sample_rows(strata[sample], size, rng, sampling.least)]
+        weights = sampling.class_weights(counts, np.bincount(strata[sample]))
     shares = np.split(sample, np.searchsorted(sample, _bounds(scan)[1:-1]))
     sampled = [rows - each.start for each, rows in zip(scan.partitions, shares, strict=True)]
     everything = AllRows(target, folds, {i: train for i, (train, _) in enumerate(folds)})
     own = [(train, np.sort(test)) for train, test in within(folds, sample, n)]
     layouts = _listed(scan, everything, sampled)
     return Partitioned(
-        scan, layouts, check_sampled(own, size), range(len(folds)), folds, everything
+        scan, layouts, check_sampled(own, size), range(len(folds)), folds, everything, weights
     )
 
 
-def by_rule(scan: Scan, n_folds: int, size: int, seed: int) -> tuple[Partitioned, Labels]:
+def by_rule(scan: Scan, n_folds: int, sampling: Sampling) -> tuple[Partitioned, Labels]:
     """Lay out folds that the partitions work out for themselves; return the sample's labels too."""
-    classes, counts, first = _class_table(scan)
+    (classes, counts, first), (size, seed, _) = _class_table(scan), sampling
     rules: Sequence[cuts.Rule] = cuts.by_rank(counts, first, n_folds)
     if n_folds and scan.buckets.any():
         rules = [cuts.by_group(scan.buckets, n_folds)] * len(counts)
-    shares = quotas(counts, size, np.random.default_rng(seed), _LEAST_OF_A_CLASS)
+    shares = quotas(counts, size, np.random.default_rng(seed), sampling.least)
     functions = {
         each: partial(_sample, rule, classes, quota, (seed, each.start))
         for each, rule, quota in zip(scan.partitions, rules, shares, strict=True)
@@ -132,7 +154,8 @@ def by_rule(scan: Scan, n_folds: int, size: int, seed: int) -> tuple[Partitioned
     fold = np.concatenate(folds)
     own = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(n_folds)]
     X = Partitioned(scan, layouts, check_sampled(own, size), range(n_folds), list(rules))
-    return X, join_labels(list(labels))
+    weights = sampling.class_weights(counts.sum(axis=0), shares.sum(axis=0))
+    return replace(X, class_weights=weights), join_labels(list(labels))
 
 
 def by_time(X: Partitioned, target: Target, tests: Mapping[FoldId, np.ndarray]) -> Partitioned:
@@ -162,7 +185,7 @@ def _bounds(scan: Scan) -> np.ndarray:
 
 
 def _listed(scan: Scan, everything: AllRows, sampled: list[np.ndarray]) -> list[Layout]:
-    strata = strata_of(everything.target.y, everything.target.classes)
+    strata = everything.target.strata
     listed = cuts.listed(list(everything.trains.values()), _bounds(scan))
     layouts, width = [], int(strata.max()) + 1
     for each, cut, rows in zip(scan.partitions, listed, sampled, strict=True):

@@ -38,8 +38,8 @@ class Piecewise(Protocol):
     def _reading(self) -> Reading:
         """Check the parameters, and say which of the other methods are to be called."""
 
-    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
-        """Learn from the sample."""
+    def _fit_sample(self, X: Any, y: np.ndarray, factors: Any, **metadata: Any) -> None:
+        """Learn from the sample. Any `factors` weigh its rows back to the classes' shares."""
 
     def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
         """Learn from one partition. `classes` are the labels of all the training rows."""

@@ -17,9 +17,10 @@ from dstack.engine.job import Settings
 from dstack.engine.run import complete, runs_on_cluster
 from dstack.engine.warnings import warn
 from dstack.models.parts import fresh, parts
-from dstack.partitioned.build import plan_partitioned
+from dstack.models.seeds import is_seeded, seed_or_draw
+from dstack.partitioned.build import plan_partitioned, reads_in_turn
 from dstack.partitioned.callers_code import describe, verify
-from dstack.partitioned.layout import by_rule
+from dstack.partitioned.layout import Sampling, by_rule
 from dstack.partitioned.scan import Scan
 from dstack.partitioned.sources import open_sources
 from dstack.plan.build import placed
@@ -53,16 +54,18 @@ def fit_wrapper(wrapper: Any, X: Any, y: Any, metadata: Mapping[str, Any]) -> An
     """Return a fitted copy. The fit runs on the active client, or else on this machine's cores."""
     settings, classifier, given = Settings(), is_classifier(wrapper), {"X": X, "y": y, **metadata}
     with ExitStack() as cleanup:
+        options = {"keep": 0, "digest": False, "compare": reads_in_turn(wrapper)}
         scan, others = scan_input(
-            given, [wrapper], settings, cleanup, classifier=classifier, keep=0, digest=False
+            given, [wrapper], settings, cleanup, classifier=classifier, **options
         )
         constants = scan.add_labels(others)
         # The smallest sample has one row of every class; `repeat` spares a warning about that.
-        partitioned, labels = by_rule(scan, n_folds=0, size=1, seed=0)
+        partitioned, labels = by_rule(scan, n_folds=0, sampling=Sampling(size=1, seed=0))
         y = labels["y"]
         codes, classes = encode_labels(y.repeat(2)) if classifier else (check_values(y), None)
         route, code = {name: name for name in metadata}, own_code(unfitted := fresh(wrapper))
-        model = Model("model", unfitted, "predict", route, own_code=code)
+        seed = None if is_seeded(unfitted) and code is None else seed_or_draw(None)
+        model = Model("model", unfitted, "predict", route, own_code=code, seed=seed)
         pairs = {(model, Split(None, slice(None), None, keep=True)): 0}
         plan = plan_partitioned(pairs, partitioned, Target(codes, classes, constants, coded=False))
         try:

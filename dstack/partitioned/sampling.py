@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+_TOLERANCE = 0.05
+"""A sample needs no weights if each class's share is this close, relatively, to its true one."""
+
 
 def shares(counts: np.ndarray, size: int, least: int = 1) -> np.ndarray:
     """Divide `size` rows among strata of these sizes, in proportion.
@@ -15,6 +18,15 @@ def shares(counts: np.ndarray, size: int, least: int = 1) -> np.ndarray:
         return counts.copy()
     floor = np.minimum(counts, max(1, min(least, size // int(np.count_nonzero(counts)))))
     return floor + _apportion(counts - floor, max(0, size - int(floor.sum())), 0.5)
+
+
+def class_weights(counts: np.ndarray, drawn: np.ndarray) -> np.ndarray | None:
+    """Return the weights that give a sample's classes their true shares; None if they have them.
+
+    A class that gets more rows than its share would otherwise look more likely than it is.
+    """
+    weights = (counts / counts.sum()) / (np.maximum(drawn, 1) / drawn.sum())
+    return weights if (np.abs(weights[drawn > 0] - 1) > _TOLERANCE).any() else None
 
 
 def quotas(counts: np.ndarray, size: int, rng: np.random.Generator, least: int = 1) -> np.ndarray:

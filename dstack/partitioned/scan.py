@@ -27,6 +27,7 @@ from dstack.engine.job import Done, Settings
 from dstack.engine.run import run
 from dstack.partitioned.cuts import N_BUCKETS, buckets_of
 from dstack.partitioned.sources import Reads, Sources, read_job
+from dstack.plan.row_order import Moments, blocks_differ, moments
 
 Labels = dict[str, np.ndarray]
 
@@ -95,6 +96,7 @@ class _Summary:
     spot_check: str | None = None
     digest: str | Unfingerprintable | None = None
     indexes: dict[str, IndexDigest | None] = field(default_factory=dict)
+    moments: dict[str, Moments] = field(default_factory=dict)
     labels: Labels = field(default_factory=dict)
     classes: ClassCounts | None = None
 
@@ -110,15 +112,21 @@ class Scan:
         classifier: bool,
         keep: int,
         digest: bool,
+        compare: bool,
         gap: Any,
     ) -> None:
-        """Read every partition. Labels come back if there are about `keep` rows, or fewer."""
+        """Read every partition. Labels come back if there are about `keep` rows, or fewer.
+
+        `digest` is for the cache's keys, and `compare` for `columns_differ`.
+        """
         self.sources, self.settings, self.classifier = sources, settings, classifier
         self.capacity = capacity(settings)
         self.buckets = np.zeros(N_BUCKETS, dtype=np.int64)
         self._classes: dict[int, ClassCounts] = {}
         few = 2 * keep // len(sources.recipes)
-        look = partial(_summarize, classifier=classifier, few=few, digest=digest, gap=gap)
+        look = partial(
+            _summarize, classifier=classifier, few=few, digest=digest, compare=compare, gap=gap
+        )
         found: dict[int, _Summary] = {}
         sources.locate()
         for i, each in self._read({i: (recipe, look) for i, recipe in enumerate(sources.recipes)}):
@@ -140,6 +148,9 @@ class Scan:
         self.n_bytes = sum(each.n_bytes for each in summaries)
         self._largest = max(1, *(each.n_bytes for each in summaries))
         self.digests: list[Any] = [each.digest for each in summaries]
+        self._moments = {
+            name: [each.moments[name] for each in summaries] for name in summaries[0].moments
+        }
         self._indexes = {
             name: join_digests(each.indexes[name] for each in summaries)
             for name in sources.recipes[0].keys
@@ -155,7 +166,16 @@ class Scan:
     @property
     def run_bytes(self) -> int:
         """The most memory that several partitions may take together, to save on jobs."""
-        return int(_SHARE_OF_MEMORY * (self.capacity.thread_memory or _THREAD_MEMORY_IF_UNKNOWN))
+        return int(_SHARE_OF_MEMORY * self.thread_memory)
+
+    @property
+    def thread_memory(self) -> int:
+        """The bytes that one job can count on."""
+        return self.capacity.thread_memory or _THREAD_MEMORY_IF_UNKNOWN
+
+    def columns_differ(self) -> bool:
+        """Whether a column of X, or a regression's target, differs between the partitions."""
+        return any(map(blocks_differ, self._moments.values()))
 
     def check_order(self, values: Mapping[str, Any]) -> None:
         """Refuse labels in memory that have a collection's index in another order."""
@@ -171,6 +191,8 @@ class Scan:
                 self.digests.append((name, column))
                 for each in self.partitions:
                     each.given[name] = column[each.start : each.start + each.length]
+                if name == "y" and self._moments and not self.classifier:
+                    self._moments[name] = [moments(each.given[name]) for each in self.partitions]
             elif name in ("y", "groups", "sample_weight"):
                 raise ValueError(
                     "Found input variables with inconsistent numbers of samples: "
@@ -240,7 +262,7 @@ def _on_labels(partition: Partition, function: Callable[[Labels], Any], pieces: 
 
 
 def _summarize(
-    pieces: dict[str, Any], *, classifier: bool, few: int, digest: bool, gap: Any
+    pieces: dict[str, Any], *, classifier: bool, few: int, digest: bool, compare: bool, gap: Any
 ) -> _Summary:
     X = indexable(pieces.pop("X"))
     for name, piece in pieces.items():
@@ -254,7 +276,10 @@ def _summarize(
     labels = {name: _as_array(piece) for name, piece in pieces.items()}
     indexes = {name: digest_index(piece) for name, piece in {"X": X, **pieces}.items()}
     content = _digest(X, labels, gap) if digest else None
-    summary = _Summary(length, n_bytes(X), _spot_check(X), content, indexes)
+    # Classes are counted exactly, which also shows where the rare ones are.
+    columns = {"X": X} if classifier or "y" not in labels else {"X": X, "y": labels["y"]}
+    described = {name: moments(each) for name, each in columns.items() if compare}
+    summary = _Summary(length, n_bytes(X), _spot_check(X), content, indexes, described)
     if length <= few:
         return replace(summary, labels=labels)
     return replace(summary, classes=_count_classes(labels, classifier) if "y" in labels else None)

@@ -38,17 +38,20 @@ class CachedFits:
         """Keep a finished fit."""
         if (key := self._key(*pair)) is not None:
             entry = {name: getattr(done, name) for name in _STORED}
-            self._cache.put(key, entry, pair[0].estimator)
+            self._cache.put(key, entry | {"checked": True}, pair[0].estimator)
 
     def _get(self, model: Model, split: Split) -> Done | None:
         key = self._key(model, split)
         if key is None or (entry := self._cache.get(key, model.estimator)) is None:
             return None
         result = entry["value"]
+        # The user's code may have been another on the worker that made the fit, unless the entry
+        # says that the two were compared. A probe was only ever taken after that.
+        checked = entry.pop("checked", False) or "probe" in result or model.own_code is None
         lacking = (split.keep and result["estimator"] is None) or (
             model.out_of_bag and "out_of_bag" not in result
         )
-        if lacking or fault_in(model, result["columns"]):
+        if lacking or not checked or fault_in(model, result["columns"]):
             return None
         return Done(job_key(model, split), **entry)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import uuid
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, TypedDict
 
@@ -26,6 +25,7 @@ from dstack.models.columns import Kind, Seen, align, kind_of, to_columns
 from dstack.models.metadata import Route, consumed, is_frozen, routing_enabled
 from dstack.models.parts import fresh
 from dstack.models.relabel import recode
+from dstack.models.seeds import derive, drawing_from
 from dstack.models.threads import capped
 from dstack.plan import out_of_bag
 from dstack.plan.folds import Split
@@ -53,6 +53,12 @@ class Model:
     own_code: OwnCode | None = None
     """The user's own code in the model, if its fits have to be checked against the caller."""
     resources: Mapping[str, float] = field(default_factory=dict)
+    seed: int | None = None
+    """Stands in for NumPy's global generator, if the model may use that. No cache key holds it."""
+
+    def seed_for(self, *place: Any) -> int | None:
+        """Return the seed of one fit, which does not depend on when or where that runs."""
+        return None if self.seed is None else derive(self.seed, "/".join(map(str, place)))
 
     @property
     def kind(self) -> Kind:
@@ -82,6 +88,11 @@ class Target:
     coded: bool = True
     """Whether y holds positions in `classes`. The textbook's functions pass the labels instead."""
 
+    @property
+    def strata(self) -> np.ndarray:
+        """Each row's class code; zeros unless there is one class per row."""
+        return strata_of(self.y, self.classes)
+
     def routed(self, route: Route, rows: Any) -> dict[str, Any]:
         """Return the keywords for a call on `rows`."""
         wanted = {name: self.metadata[name] for name in route.values()}
@@ -93,6 +104,11 @@ class Target:
         return replace(
             self, y=self.y[rows], metadata=take_metadata(self.metadata, rows, len(self.y))
         )
+
+
+def strata_of(y: np.ndarray, classes: Classes) -> np.ndarray:
+    """Return the codes of a target that has one class per row, and zeros for any other."""
+    return y if isinstance(classes, np.ndarray) else np.zeros(len(y), dtype=np.intp)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,84 +157,155 @@ class OnlyClass(ClassifierMixin, BaseEstimator):
         return np.zeros(n_rows(X), dtype=int)
 
 
+def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result:
+    """Fit a model on a split's training rows, and predict its test rows.
+
+    `source` is X, or the `Transformed` rows if the pipeline's first steps are fitted already.
+    If this raises, the engine hands the error on as a value, a `Failed`.
+    """
+    sides = _Sides(model, source, target, split, probed=_needs_probe(model, source, split))
+    with config_context(**target.config):
+        estimator, route = sides.unfitted_rest()
+        y, keywords, seen = sides.fit_arguments(estimator, route)
+        if _is_one_class(seen):
+            return _only_class(sides, seen)
+        result = Result(columns=None, estimator=None, seen=seen, tokens=sides.tokens)
+        with capped(estimator), drawing_from(model.seed_for(model.name, split.name), estimator):
+            with out_of_bag.recording(estimator, wanted=model.out_of_bag) as bags:
+                estimator.fit(sides.rows("train"), y, **keywords)
+            if model.out_of_bag:
+                result["out_of_bag"] = sides.columns(bags[0], seen, "train")
+            result["columns"] = sides.predict(estimator, seen)
+            whole = sides.after_shared_steps(estimator)
+            if sides.probed:
+                result["probe"] = sides.probe(estimator, whole)
+    result["estimator"] = whole if split.keep else None
+    return result
+
+
 def fit_steps(
     model: Model, start: int, stop: int, probed: bool, source: Any, target: Target, split: Split
 ) -> Transformed:
     """Fit steps `start` to `stop` of a pipeline, as the pipeline would, and apply them."""
-    positions = _positions(split, target, probed=probed)
+    sides = _Sides(model, source, target, split, probed=probed)
     with config_context(**target.config):
         own = fresh(model.estimator.steps[start:stop])
         part = _with_steps(model.estimator, [*own, (model.estimator.steps[-1][0], "passthrough")])
         part.memory = None  # One pipeline's cache must not answer for the others.
-        y, keywords, seen = _fit_arguments(model, part, route_of(part, model.route), target, split)
+        y, keywords, seen = sides.fit_arguments(part, route_of(part, model.route))
         if _is_one_class(seen):
             part, keywords = part[-1:], {}  # `OnlyClass` will replace all the steps.
-        with capped(part):
-            X = _rows(model, source, positions, "train")
-            sides = {"train": part.fit_transform(X, y, **keywords)}
+        with capped(part), drawing_from(model.seed_for(start, split.name), part):
+            output = {"train": part.fit_transform(sides.rows("train"), y, **keywords)}
             fitted = [step for _, step in part.steps[:-1]]
-            for side in list(positions)[1:]:
-                sides[side] = _rows(model, source, positions, side)
+            for side in list(sides.positions)[1:]:
+                output[side] = sides.rows(side)
                 for step in fitted:
-                    sides[side] = apply_step(step, sides[side])
+                    output[side] = apply_step(step, output[side])
     steps = [(uuid.uuid4().hex, step if split.keep or probed else None) for step in fitted]
-    raw_probe = _raw_probe(model, source, positions) if probed else None
-    return Transformed(sides, [*_steps_of(source), *steps], raw_probe)
+    return Transformed(output, [*sides.shared, *steps], sides.raw_probe() if probed else None)
 
 
-def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result:
-    """Fit a model on a split and predict its test rows.
+class _Sides:
+    """One job's view of a split: the rows to "train" on, and any to "test" and to "probe"."""
 
-    `source` is X, or the `Transformed` rows if the pipeline's first steps are fitted already.
-    """
-    shared, whole, code = _steps_of(source), model.estimator, model.own_code
-    # A probe shows whether two processes predict alike. A second process is involved if this one
-    # is a worker, if a worker may have fitted the shared steps, or if the model is kept for later.
-    probed = code is not None and (code.process != PROCESS or bool(shared) or split.keep)
-    positions = _positions(split, target, probed=probed)
-    with config_context(**target.config):
-        rest = fresh(_with_steps(whole, whole.steps[len(shared) :]) if shared else whole)
-        route = route_of(rest, model.route) if shared else model.route
-        y, keywords, seen = _fit_arguments(model, rest, route, target, split)
-        rest = OnlyClass() if _is_one_class(seen) else rest
-        result = Result(columns=None, estimator=None, seen=seen, tokens=[t for t, _ in shared])
+    def __init__(
+        self, model: Model, source: Any, target: Target, split: Split, *, probed: bool
+    ) -> None:
+        self.model, self.split, self.probed = model, split, probed
+        self._source, self._target = source, target
+        probe = probe_rows(split.train, len(target.y)) if probed else None
+        sides = {"train": split.train, "test": split.test, "probe": probe}
+        self.positions = {side: rows for side, rows in sides.items() if rows is not None}
+        self.shared = source.steps if isinstance(source, Transformed) else []
+        self.tokens = [token for token, _ in self.shared]
 
-        def columns_of(output: Any, n: int) -> np.ndarray:
-            output = align(output, model.method, seen, target.classes)
-            return to_columns(output, model.method, target.classes, n)
+    def rows(self, side: str) -> Any:
+        """Return a copy of a side's rows, after any shared steps."""
+        if isinstance(self._source, Transformed):
+            return copy.deepcopy(self._source.sides[side])
+        rows = take(self._source, self.positions[side])
+        # The columns of a precomputed kernel are training rows too.
+        pairwise = get_tags(self.model.estimator).input_tags.pairwise
+        return rows[:, self.positions["train"]] if pairwise else rows
 
-        def arguments(side: str) -> tuple[Any, dict[str, Any]]:
-            X = _rows(model, source, positions, side)
-            return X, target.routed(model.predict_route, positions[side])
+    def size(self, side: str) -> int:
+        """Return the number of a side's rows."""
+        return len(self._target.y[self.positions[side]])
 
-        bagged = model.out_of_bag and not _is_one_class(seen)
-        recording: Any = out_of_bag.recording(rest) if bagged else nullcontext([])
-        with capped(rest):
-            with recording as bags:
-                rest.fit(_rows(model, source, positions, "train"), y, **keywords)
-            if split.test is not None:
-                X, keywords = arguments("test")
-                columns = columns_of(
-                    getattr(rest, model.method)(X, **keywords), len(target.y[split.test])
-                )
-                result["columns"] = checked(model, columns)
-            if probed:
-                X, keywords = arguments("probe")
-                there = answer(rest, model.method, X, keywords)
-        if model.out_of_bag:
-            columns = columns_of(bags[0] if bagged else np.ones((len(y), 1)), len(y))
-            result["out_of_bag"] = _without_gaps(model, columns, source, target, split)
-    estimator = rest
-    if shared and (split.keep or probed) and not _is_one_class(seen):
-        first = [(name, step) for (name, _), (_, step) in zip(whole.steps, shared, strict=False)]
-        estimator = _with_steps(whole, [*first, *rest.steps])
-    if split.keep:
-        result["estimator"] = estimator
-    if probed and not _is_one_class(seen):
-        X = _raw_probe(model, source, positions)
-        result["probe"] = Probe(
-            estimator=estimator, method=model.method, X=X, keywords=keywords, columns=there
-        )
+    def raw_probe(self) -> Any:
+        """Return the probe's rows before any step."""
+        shared = isinstance(self._source, Transformed)
+        return self._source.raw_probe if shared else self.rows("probe")
+
+    def unfitted_rest(self) -> tuple[Any, Route]:
+        """Return a copy of the model without its shared steps, and the route to that."""
+        whole = self.model.estimator
+        if not self.shared:
+            return fresh(whole), self.model.route
+        rest = fresh(_with_steps(whole, whole.steps[len(self.shared) :]))
+        return rest, route_of(rest, self.model.route)
+
+    def after_shared_steps(self, rest: Any) -> Any:
+        """Return the whole fitted model."""
+        if not self.shared:
+            return rest
+        whole = self.model.estimator
+        first = [(own[0], step) for own, (_, step) in zip(whole.steps, self.shared, strict=False)]
+        return _with_steps(whole, [*first, *rest.steps])
+
+    def fit_arguments(
+        self, estimator: Any, route: Route
+    ) -> tuple[np.ndarray, dict[str, Any], Seen]:
+        """Return a fit's y and keywords, and the classes that it sees; relabel `estimator`."""
+        target, train = self._target, self.split.train
+        y, keywords = take(target.y, train), target.routed(route, train)
+        if not (target.coded and self.model.learns_classes):
+            return y, keywords, None
+        return recode(estimator, y, keywords, target.classes)
+
+    def predict(self, estimator: Any, seen: Seen) -> np.ndarray | None:
+        """Return the columns of the test rows, if there are any."""
+        if self.split.test is None:
+            return None
+        respond = getattr(estimator, self.model.method)
+        return self.columns(respond(self.rows("test"), **self._keywords("test")), seen, "test")
+
+    def columns(self, output: Any, seen: Seen, side: str) -> np.ndarray:
+        """Return a model's output for a side as checked columns for level 2."""
+        model, classes = self.model, self._target.classes
+        output = align(output, model.method, seen, classes)
+        return checked(model, to_columns(output, model.method, classes, self.size(side)))
+
+    def probe(self, rest: Any, whole: Any) -> Probe:
+        """Record what the model answers here, for another process to compare."""
+        method, keywords = self.model.method, self._keywords("probe")
+        here = answer(rest, method, self.rows("probe"), keywords)
+        X = self.raw_probe()
+        return Probe(estimator=whole, method=method, X=X, keywords=keywords, columns=here)
+
+    def _keywords(self, side: str) -> dict[str, Any]:
+        return self._target.routed(self.model.predict_route, self.positions[side])
+
+
+def _needs_probe(model: Model, source: Any, split: Split) -> bool:
+    """Whether the user's code meets a second process: a worker, or one that loads the model."""
+    code = model.own_code
+    shared = isinstance(source, Transformed) and bool(source.steps)
+    return code is not None and (code.process != PROCESS or shared or split.keep)
+
+
+def _only_class(sides: _Sides, seen: Seen) -> Result:
+    """Return the result for training rows that are all of one class."""
+    estimator = OnlyClass().fit(None, None)
+    result = Result(
+        columns=sides.predict(estimator, seen),
+        estimator=estimator if sides.split.keep else None,
+        seen=seen,
+        tokens=[],
+    )
+    if sides.model.out_of_bag:
+        result["out_of_bag"] = sides.columns(np.ones((sides.size("train"), 1)), seen, "train")
     return result
 
 
@@ -259,59 +346,8 @@ def route_of(part: Pipeline, route: Route) -> Route:
     return {key: name for key, name in route.items() if key.partition("__")[0] in steps}
 
 
-def _fit_arguments(
-    model: Model, estimator: Any, route: Route, target: Target, split: Split
-) -> tuple[np.ndarray, dict[str, Any], Seen]:
-    """Return the y and keywords of a fit, and the classes that it sees; relabel `estimator`."""
-    y, keywords = take(target.y, split.train), target.routed(route, split.train)
-    if not (target.coded and model.learns_classes):
-        return y, keywords, None
-    return recode(estimator, y, keywords, target.classes)
-
-
-def _without_gaps(
-    model: Model, columns: np.ndarray, source: Any, target: Target, split: Split
-) -> np.ndarray:
-    """Complete a forest's out-of-bag columns, by further fits that hold the missing rows out."""
-    train = np.arange(len(target.y))[split.train]
-    plain = replace(model, out_of_bag=False, own_code=None)
-
-    def hold_out(others: np.ndarray, rows: np.ndarray) -> Any:
-        inner = source
-        if isinstance(source, Transformed):
-            X = source.sides["train"]
-            inner = replace(source, sides={"train": take(X, others), "test": take(X, rows)})
-        return fit_model(plain, inner, target, Split(None, train[others], train[rows]))["columns"]
-
-    return checked(model, out_of_bag.fill_gaps(columns, hold_out))
-
-
 def _is_one_class(seen: Seen) -> bool:
     return isinstance(seen, np.ndarray) and len(seen) == 1
-
-
-def _steps_of(source: Any) -> list[tuple[str, Any]]:
-    return source.steps if isinstance(source, Transformed) else []
-
-
-def _positions(split: Split, target: Target, *, probed: bool) -> dict[str, Any]:
-    """Return the rows of each side of the split that a job uses, the training side first."""
-    probe = probe_rows(split.train, len(target.y)) if probed else None
-    sides = {"train": split.train, "test": split.test, "probe": probe}
-    return {side: rows for side, rows in sides.items() if rows is not None}
-
-
-def _rows(model: Model, source: Any, positions: dict[str, Any], side: str) -> Any:
-    if isinstance(source, Transformed):
-        return copy.deepcopy(source.sides[side])
-    rows = take(source, positions[side])
-    # The columns of a precomputed kernel are training rows too.
-    return rows[:, positions["train"]] if get_tags(model.estimator).input_tags.pairwise else rows
-
-
-def _raw_probe(model: Model, source: Any, positions: dict[str, Any]) -> Any:
-    shared = isinstance(source, Transformed)
-    return source.raw_probe if shared else _rows(model, source, positions, "probe")
 
 
 def _with_steps(template: Pipeline, steps: list[tuple[str, Any]]) -> Pipeline:

@@ -2,13 +2,15 @@
 
 Each tree of a forest that bootstraps leaves out about a third of the rows. The mean of the trees
 that left a row out is as honest as a fold's prediction, provided that nothing else has seen the
-row's target: not a related row, and not an earlier step of the pipeline.
+row's target: not a related row, and not an earlier step of the pipeline. Level 2 compares it with
+the other models' folds, so it also has to be as easy, or as hard, as those are.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from dstack.engine.warnings import collecting, warn
 from dstack.models.metadata import last_step
 from dstack.models.parts import parts
 from dstack.plan.folds import is_count
+from dstack.plan.row_order import neighbours_are_related, rows_repeat
 
 _ATTRIBUTES = ("oob_score_", "oob_decision_function_", "oob_prediction_")
 _UNSUPERVISED = (
@@ -29,17 +32,24 @@ _UNSUPERVISED = (
     *("sklearn.pipeline", "sklearn.feature_selection._variance"),
 )
 """Where steps are defined that ignore y, unless their tags say that they need it."""
-# Rows that every tree has drawn are held out of further fits, this share of all rows at a time.
-_HELD_OUT = 0.2
+_LEAST_TREES = 11
+"""A row must be out of this many bags on average, as in a forest of 30. Fewer are too noisy."""
 
 
-def folds_allow(cv: Any, groups: Any) -> bool:
-    """Whether the user treats the rows as independent. Any other splitter may hide groups."""
+def rows_allow(cv: Any, X: Any, y: np.ndarray, strata: np.ndarray, metadata: Any) -> bool:
+    """Whether the rows are independent and equally likely to be drawn, so a bag is like a fold."""
+    # Any other splitter may hide groups.
     plain = is_count(cv) or type(cv) in (KFold, StratifiedKFold)
-    return plain and groups is None
+    # A forest draws rows by their weights, so the heavy ones are in nearly every bag.
+    weighted = np.ptp(metadata.get("sample_weight", 1)) > 0
+    if not plain or weighted or "groups" in metadata or y.ndim > 1:
+        return False
+    # Unshuffled folds hold a row out with its neighbours, which a bag does not.
+    shuffled = getattr(cv, "shuffle", False)
+    return not rows_repeat(X, y) and (shuffled or not neighbours_are_related(X, y, strata))
 
 
-def model_allows(estimator: Any, method: str) -> bool:
+def model_allows(estimator: Any, method: str, n_rows: int) -> bool:
     """Whether a model is a forest that bootstraps, after steps that cannot learn from y."""
     from sklearn import ensemble
 
@@ -52,6 +62,12 @@ def model_allows(estimator: Any, method: str) -> bool:
     if method != ("predict_proba" if is_classifier(forest) else "predict"):
         return False
     inside = [part for _, part, _ in parts(forest)]
+    if any(getattr(part, "class_weight", None) is not None for part in inside):
+        return False
+    size = forest.max_samples or 1.0
+    drawn = float(size) / (n_rows if isinstance(size, Integral) else 1)
+    if forest.n_estimators * np.exp(-drawn) < _LEAST_TREES:
+        return False
     before = [part for _, part, _ in parts(estimator) if not any(part is each for each in inside)]
     if get_tags(estimator).input_tags.pairwise or not all(map(_is_known, inside)):
         return False
@@ -79,12 +95,16 @@ def _has_opaque_step(value: Any) -> bool:
 
 
 @contextmanager
-def recording(estimator: Any) -> Iterator[list[np.ndarray]]:
+def recording(estimator: Any, *, wanted: bool) -> Iterator[list[np.ndarray]]:
     """Have a fit in this block also give its out-of-bag output, as the item of the list.
 
-    Rows that were never out of bag get NaN. The forest ends up as an ordinary fit would leave it.
+    The forest ends up as an ordinary fit would leave it. About one row in a million is in all of 30
+    bags, and gets the mean output of the other rows.
     """
     found: list[np.ndarray] = []
+    if not wanted:
+        yield found
+        return
     asked = last_step(estimator).oob_score
     last_step(estimator).oob_score = asked or True
     with collecting() as raised:
@@ -93,7 +113,7 @@ def recording(estimator: Any) -> Iterator[list[np.ndarray]]:
     name = "oob_decision_function_" if is_classifier(forest) else "oob_prediction_"
     output = np.array(getattr(forest, name), dtype=float)
     if (always_drawn := _always_drawn(forest, len(output))).size:
-        output[always_drawn] = np.nan
+        output[always_drawn] = np.delete(output, always_drawn, axis=0).mean(axis=0)
     found.append(output)
     for category, message in raised:
         # scikit-learn warns of those rows, and NumPy of dividing by their count of trees.
@@ -112,14 +132,3 @@ def _always_drawn(forest: Any, n: int) -> np.ndarray:
         if not always.any():
             break
     return np.flatnonzero(always)
-
-
-def fill_gaps(
-    columns: np.ndarray, hold_out: Callable[[np.ndarray, np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """Predict the rows that were never out of bag by `hold_out(other rows, those rows)`."""
-    gaps, n = np.flatnonzero(np.isnan(columns).any(axis=1)), len(columns)
-    count = -(-len(gaps) // max(1, int(_HELD_OUT * n)))
-    for rows in (gaps[i::count] for i in range(count)):
-        columns[rows] = hold_out(np.delete(np.arange(n), rows), rows)
-    return columns

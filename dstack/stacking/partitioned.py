@@ -14,17 +14,18 @@ from sklearn.model_selection import KFold
 from dstack.data.partitions import as_collection, header, is_lazy
 from dstack.engine.job import Settings
 from dstack.engine.run import runs_on_cluster
+from dstack.models.metadata import final_route, takes_weights
 from dstack.models.seeds import as_seed, derive
 from dstack.partitioned.boosters import estimators as boosters
-from dstack.partitioned.build import reading_of
-from dstack.partitioned.layout import Partitioned, by_list, by_rule, by_time
+from dstack.partitioned.build import reading_of, reads_in_turn
+from dstack.partitioned.layout import Partitioned, Sampling, by_list, by_rule, by_time
 from dstack.partitioned.prepare import scan_input
 from dstack.partitioned.scan import Labels, Scan
 from dstack.partitioned.time_folds import TimeFolds
 from dstack.plan.folds import DEFAULT_FOLDS, Fold, has_folds, is_count
 from dstack.stacking import input_checks
 from dstack.stacking.parameters import Parameters
-from dstack.stacking.prepare import Problem, prepare
+from dstack.stacking.prepare import Problem, prepare, without_shortcuts
 
 
 @contextmanager
@@ -33,6 +34,9 @@ def prepare_partitioned(
 ) -> Iterator[Problem]:
     """Like `prepare`. `given` has y and the metadata. Partitions can be read within the block."""
     plain, distributed = _check_models(parameters, settings)
+    # The client does not see the rows, so it cannot tell whether a forest's bags are like folds.
+    racing = "race" in parameters.shortcut_names
+    parameters = replace(parameters, shortcuts="race" if racing else False)
     if not is_lazy(X):
         # Rows in memory are paired by position, whatever their index.
         given = {k: np.asarray(v) if hasattr(v, "iloc") else v for k, v in given.items()}
@@ -47,23 +51,22 @@ def prepare_partitioned(
             classifier=parameters.classifier,
             keep=parameters.max_meta_rows,
             digest=parameters.memory is not None,
+            compare=racing or any(map(reads_in_turn, dict(parameters.models).values())),
         )
         _check_memory(plain, scan.n_bytes, scan.capacity.memory)
         boosters.check_memory(distributed, scan.n_bytes, scan.capacity.total_memory)
         if (weights := others.get("sample_weight")) is not None:
             others["sample_weight"] = input_checks.check_weights(weights, scan.n_rows)
         problem = _lay_out(parameters, settings, scan, scan.add_labels(others), gather=bool(plain))
+        if problem.parameters.shortcut_names and _has_sorted_folds(problem):
+            problem = replace(problem, parameters=without_shortcuts(problem.parameters))
         yield replace(problem, X=replace(problem.X, prefit=parameters.prefit, header=header(X)))
 
 
 def sampled(whole: Problem, scan: Scan, *, nested: bool = False) -> Problem:
     """Return the problem of the sample, given that of all the rows. See `by_list` for `nested`."""
-    size, models = whole.parameters.max_meta_rows, whole.models
-    X = by_list(scan, whole.target, whole.folds, size, _seed(whole.parameters), nested=nested)
-    if scan.n_rows > size:
-        # Out-of-bag predictions come for all the rows, and level 2 wants those of the sample.
-        models = [replace(model, out_of_bag=False) for model in models]
-    return _with_rows(replace(whole, target=whole.target.take(X.indices), models=models), X)
+    X = by_list(scan, whole.target, whole.folds, _sampling(whole.parameters), nested=nested)
+    return _with_rows(replace(whole, target=whole.target.take(X.indices)), X)
 
 
 def _lay_out(
@@ -85,7 +88,7 @@ def _lay_out(
     if scan.n_rows <= size or gather or not (counted or timed or not has_folds(cv)):
         return sampled(prepare_on(scan.labels()), scan)
     n_folds = KFold(DEFAULT_FOLDS if cv is None else cv).n_splits if counted else 0
-    X, labels = by_rule(scan, n_folds, size, _seed(parameters))
+    X, labels = by_rule(scan, n_folds, _sampling(parameters))
     problem = prepare_on(labels, X.folds)
     if timed:
         X = by_time(X, problem.target, {i: test for i, (_, test) in enumerate(problem.folds)})
@@ -94,11 +97,29 @@ def _lay_out(
 
 
 def _with_rows(problem: Problem, X: Partitioned) -> Problem:
+    """Return the problem of the sample. Its own weights go to level 2 and the scores alone."""
+    if X.class_weights is not None:
+        target = problem.target
+        weights = X.class_weights[target.y] * target.metadata.get("sample_weight", 1)
+        target = replace(target, metadata=target.metadata | {"sample_weight": weights})
+        route = final_route(problem.final, list(target.metadata))
+        problem = replace(problem, target=target, final_route=route)
     return replace(problem, X=X, folds=X.folds, partitioned=True)
 
 
-def _seed(parameters: Parameters) -> int:
-    return derive(as_seed(parameters.random_state) or 0, "max_meta_rows")
+def _sampling(parameters: Parameters) -> Sampling:
+    final, scoring = parameters.final_estimator, parameters.scoring
+    known = final is None or isinstance(final, str)
+    weighted = (known or takes_weights(final)) and not callable(scoring)
+    seed = derive(as_seed(parameters.random_state) or 0, "max_meta_rows")
+    return Sampling(parameters.max_meta_rows, seed, weighted)
+
+
+def _has_sorted_folds(problem: Problem) -> bool:
+    """Whether the folds are runs of partitions whose columns differ. `prepare` has seen only y."""
+    cv, metadata = problem.parameters.cv, problem.target.metadata
+    runs = has_folds(cv) and (is_count(cv) or not getattr(cv, "shuffle", True))
+    return runs and "groups" not in metadata and problem.X.scan.columns_differ()
 
 
 def _check_models(parameters: Parameters, settings: Settings) -> tuple[list[str], list[str]]:

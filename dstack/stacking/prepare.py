@@ -13,7 +13,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from dstack.cache.folder import Cache, open_cache
-from dstack.cache.own_code import own_code
+from dstack.cache.own_code import has_own_code, own_code
 from dstack.data.labels import Classes, check_values, encode_labels
 from dstack.data.rows import indexable
 from dstack.engine.job import Settings
@@ -23,8 +23,8 @@ from dstack.models.metadata import Route, final_route, routing_enabled
 from dstack.models.parts import parts
 from dstack.models.prepare import prepare_model
 from dstack.models.relabel import relabel_metadata
-from dstack.models.seeds import as_seed
-from dstack.plan import out_of_bag
+from dstack.models.seeds import as_seed, is_seeded, seed_or_draw
+from dstack.plan import out_of_bag, row_order
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Fold, draw_folds, is_time_ordered
 from dstack.scoring.metric import rarer_class, scoring_for_codes
@@ -116,7 +116,11 @@ def prepare(
             estimator = prepare_model(estimator, name, classes, random_state, y=given_y)
             _keep_positive_class(estimator, y, classes)
             model = replace(model, estimator=estimator, route=route)
-        models.append(with_own_code(model, parameters))
+        models.append(model)
+    models = _with_seeds([with_own_code(model, parameters) for model in models], random_state)
+    parameters = _with_safe_shortcuts(parameters, X, target, folds)
+    if "oob" in parameters.shortcut_names:
+        models = _with_bags(models, parameters.cv, X, target)
     input_checks.check_shape(parameters, models, X)
     input_checks.check_level2(parameters, models, X, target, folds)
     route = final_route(final, list(metadata))
@@ -138,16 +142,53 @@ def with_own_code(model: Model, parameters: Parameters) -> Model:
     return replace(model, own_code=own_code(model.estimator))
 
 
+def _with_seeds(models: list[Model], random_state: int | None) -> list[Model]:
+    """Give a seed to the models that may draw from NumPy's global generator.
+
+    One number is drawn whether or not the fits are cached, so the rest of a script repeats too.
+    """
+    random = [not is_seeded(m.estimator) or has_own_code(m.estimator) for m in models]
+    seed = seed_or_draw(random_state) if any(random) else None
+    return [replace(m, seed=seed) if own else m for m, own in zip(models, random, strict=True)]
+
+
+def _with_safe_shortcuts(
+    parameters: Parameters, X: Any, target: Target, folds: list[Fold]
+) -> Parameters:
+    """Leave the shortcuts out if one fold says little about the others.
+
+    The race makes its own allowance for groups and for time order.
+    """
+    related = target.metadata.keys() & {"groups", "time_ordered"}
+    if not parameters.shortcut_names or related or len(folds) < 2:
+        return parameters
+    if not row_order.folds_differ(X, target.y, [test for _, test in folds]):
+        return parameters
+    return without_shortcuts(parameters)
+
+
+def without_shortcuts(parameters: Parameters) -> Parameters:
+    """Return the parameters for folds that differ from one another, and say why."""
+    warn(
+        "No shortcut is taken, because the rows are sorted and each fold holds out another kind "
+        "of row. Unless that is meant, shuffle: cv=KFold(5, shuffle=True, random_state=0)."
+    )
+    return replace(parameters, shortcuts=False)
+
+
+def _with_bags(models: list[Model], cv: Any, X: Any, target: Target) -> list[Model]:
+    """Mark the forests whose out-of-bag predictions can stand for those of the folds."""
+    y = target.y
+    forests = [m for m in models if out_of_bag.model_allows(m.estimator, m.method, len(y))]
+    if not forests or not out_of_bag.rows_allow(cv, X, y, target.strata, target.metadata):
+        return models
+    return [replace(m, out_of_bag=True) if m in forests else m for m in models]
+
+
 def _model(
     parameters: Parameters, name: str, estimator: Any, target: Target, *, finite: bool
 ) -> Model:
     method, classes = choose_method(name, estimator, parameters.stack_method), target.classes
-    bagged = (
-        "oob" in parameters.shortcut_names
-        and target.y.ndim == 1
-        and out_of_bag.folds_allow(parameters.cv, target.metadata.get("groups"))
-        and out_of_bag.model_allows(estimator, method)
-    )
     width = len(classes) if classes is not None and len(classes) > 2 else 1
     return Model(
         name,
@@ -156,7 +197,6 @@ def _model(
         finite=finite,
         predict_route=predict_route(estimator, method, target.metadata),
         width=width if parameters.combiner else None,
-        out_of_bag=bagged,
         resources=dict((parameters.resources or {}).get(name, {})),
     )
 

@@ -16,10 +16,11 @@ from dstack.data.lazy import gather_labels, layout_of
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names, indexable, n_columns, take, take_metadata
 from dstack.models.metadata import final_route, plain_route, routing_enabled
+from dstack.models.seeds import seed_or_draw
 from dstack.models.threads import within_limit
 from dstack.partitioned.callers_code import respond_checked
 from dstack.partitioned.piecewise import Reading
-from dstack.partitioned.sampling import sample_rows
+from dstack.partitioned.sampling import class_weights, sample_rows
 from dstack.wrappers.wrapper import Wrapper
 
 
@@ -88,16 +89,19 @@ class PiecewiseWrapper(Wrapper):
             check_classification_targets(y)
             classes, strata = np.unique(y, return_inverse=True)
         if reading.sample is not None:
-            rng = np.random.default_rng(reading.seed)
+            rng = np.random.default_rng(seed_or_draw(reading.seed))
             rows = sample_rows(strata, reading.sample_size(len(y)), rng)
-            self._fit_sample(take(X, rows), y[rows], **take_metadata(metadata, rows, len(y)))
+            weights = class_weights(np.bincount(strata), np.bincount(strata[rows]))
+            factors = None if weights is None else weights[strata[rows]]
+            own = take_metadata(metadata, rows, len(y))
+            self._fit_sample(take(X, rows), y[rows], factors, **own)
         for _ in range(1 if reading.copies else reading.passes):
             self._fit_partition(take(X), y, classes, **metadata)
 
     def _reading(self) -> Reading:
         raise NotImplementedError
 
-    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
+    def _fit_sample(self, X: Any, y: np.ndarray, factors: Any, **metadata: Any) -> None:
         raise NotImplementedError
 
     def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:

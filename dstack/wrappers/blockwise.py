@@ -23,9 +23,9 @@ from dstack.wrappers.base import PiecewiseWrapper
 class Blockwise(PiecewiseWrapper):
     """Fit one copy of a model on each partition, and average the copies' predictions.
 
-    Each partition should look like the whole: shuffle data that is sorted by the target. A copy
-    gives no probability to the classes that its partition lacks. The model's size, and the time to
-    predict, grow with the number of copies.
+    If the partitions hold different kinds of row, as in a sorted table, each copy learns from a
+    random sample of the same size instead. A copy gives no probability to the classes that its rows
+    lack. The model's size, and the time to predict, grow with the number of copies.
 
     Parameters
     ----------
@@ -84,10 +84,10 @@ class Blockwise(PiecewiseWrapper):
         self._seen = [seen for each in copies for seen in each._seen]
         self.weights_ = np.concatenate([each.weights_ for each in copies])
         lacking = [seen for seen in self._seen if seen is not None]
-        if any(len(seen) == 1 for seen in lacking):
+        if 2 * sum(len(seen) == 1 for seen in lacking) > len(self._seen):
             warn(
-                "Some partitions have only one class, so Blockwise learns nothing from them but "
-                "that class's share. Shuffle the rows across the partitions, or use Subsample."
+                "Most partitions have only one class, so Blockwise learns nothing from them but "
+                "that class's share. Use larger partitions, or Subsample."
             )
         all_lack = self.max_estimators and lacking and len(lacking) == len(self._seen)
         if all_lack and len(np.unique(np.concatenate(lacking))) < len(self.classes_):

@@ -13,8 +13,8 @@ from sklearn.utils.validation import check_is_fitted, check_scalar, column_or_1d
 
 from dstack.data.labels import check_values, decode_labels, encode_labels
 from dstack.data.lazy import gather_labels
-from dstack.data.rows import Rows, indexable, take
-from dstack.models.metadata import last_step
+from dstack.data.rows import Rows, indexable, take, take_metadata
+from dstack.models.metadata import last_step, split_keywords
 from dstack.models.parts import fresh
 from dstack.models.relabel import relabel
 from dstack.wrappers.boosters import Part, class_factors, library_of
@@ -41,10 +41,11 @@ class EarlyStopping(Wrapper):
     random_state : int, RandomState or None, default=None
         Seeds the choice of those rows.
     n_splits : int or None, default=None
-        None keeps the booster that was stopped, which never learns from the validation rows. A
-        number stops it on that many disjoint validation sets, and then fits it on all the rows
-        for the mean of the best rounds. That takes `n_splits + 1` fits, and is steadier and more
-        accurate on small tables: try 3, with `validation_fraction=0.2`.
+        None keeps the booster that was stopped, which never learns from the validation rows
+        (in time order, None is the same as 1). A number stops it on that many disjoint validation
+        sets, and then fits it on all the rows for the mean of the best rounds. That takes
+        `n_splits + 1` fits, and is steadier and more accurate on small tables: try 3, with
+        `validation_fraction=0.2`.
 
     Attributes
     ----------
@@ -107,7 +108,8 @@ class EarlyStopping(Wrapper):
         groups : array-like of shape (n_samples,), optional
             No group is on both sides, unless `time_ordered` leaves no gap between groups.
         time_ordered : bool, default=False
-            Whether the rows run from oldest to newest. If so, the latest are stopped on.
+            Whether the rows run from oldest to newest. If so, the latest are stopped on, and the
+            booster is then fitted on all the rows for the rounds that were found.
         **booster_params
             For the booster's `fit`, unchanged, such as `eval_metric`.
 
@@ -135,17 +137,19 @@ class EarlyStopping(Wrapper):
             scales = [take(each, rows) for each in (weight, factors) if each is not None]
             return Part(take(X, rows), take(y, rows), np.prod(scales, axis=0) if scales else None)
 
+        related = {"groups": groups, "time_ordered": time_ordered or None}
         best = []
         for train_rows, valid_rows in self._splits(y, weight, groups, time_ordered):
-            estimator = fresh(template)
+            estimator, own = fresh(template), take_metadata(related, train_rows, len(y))
             booster, train, valid = _fit_steps(
-                estimator, part(train_rows), part(valid_rows, factors)
+                estimator, own, part(train_rows), part(valid_rows, factors)
             )
             best.append(library.stop(booster, train, valid, self.n_iter_no_change, booster_params))
         rounds = round(float(np.mean(best)))
-        if self.n_splits is not None:
+        # In time order the validation rows are the newest, which say the most about the future.
+        if self.n_splits is not None or time_ordered:
             fixed, estimator = library.fixed(booster, rounds), template
-            booster, train = _fit_steps(estimator, part(None))
+            booster, train = _fit_steps(estimator, related, part(None))
             booster.set_params(**fixed)
         elif not library.keeps_best and rounds < booster.n_iter_:
             # scikit-learn has no public way to drop the rounds after the best one.
@@ -228,15 +232,17 @@ class EarlyStopping(Wrapper):
         return last_step(self.estimator_).feature_importances_
 
 
-def _fit_steps(estimator: Any, train: Part, *others: Part) -> tuple[Any, ...]:
+def _fit_steps(
+    estimator: Any, related: dict[str, Any], train: Part, *others: Part
+) -> tuple[Any, ...]:
     """Fit a pipeline's leading steps in place; return its booster, and the parts transformed."""
     if not isinstance(estimator, Pipeline):
         return estimator, train, *others
     *steps, (name, last) = estimator.steps
     head = Pipeline([*steps, (name, "passthrough")], memory=estimator.memory)
-    train = train._replace(X=head.fit_transform(train.X, train.y))
+    train = train._replace(X=head.fit_transform(train.X, train.y, **split_keywords(head, related)))
     estimator.steps = [*head.steps[:-1], (name, last)]
     for _, step in head.steps:
         if step is not None and not isinstance(step, str):
             others = tuple(part._replace(X=step.transform(part.X)) for part in others)
-    return _fit_steps(last, train, *others)
+    return _fit_steps(last, related, train, *others)

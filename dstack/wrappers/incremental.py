@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_scalar
 
-from dstack.models.metadata import final_route, last_step, routing_enabled
+from dstack.models.metadata import final_route, fit_step, last_step, routing_enabled
 from dstack.models.parts import fresh
 from dstack.models.seeds import as_seed
 from dstack.partitioned.piecewise import STEP_SAMPLE_ROWS, Reading, leading_steps
@@ -17,6 +17,9 @@ from dstack.wrappers.base import PiecewiseWrapper
 
 class Incremental(PiecewiseWrapper):
     """Fit a model by `partial_fit`, a partition at a time, in a shuffled order.
+
+    If the partitions hold different kinds of row, as in a sorted table, the model is given random
+    batches of the same size instead. It would otherwise follow the last partition that it saw.
 
     Parameters
     ----------
@@ -62,11 +65,10 @@ class Incremental(PiecewiseWrapper):
         sample = STEP_SAMPLE_ROWS if leading_steps(self.estimator) else None
         return Reading(sample, self.max_iter, seed=as_seed(self.random_state))
 
-    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
+    def _fit_sample(self, X: Any, y: np.ndarray, factors: Any, **metadata: Any) -> None:
         self.estimator_ = fresh(self.estimator)
         for step in leading_steps(self.estimator_):
-            fused = hasattr(step, "fit_transform")
-            X = step.fit_transform(X, y) if fused else step.fit(X, y).transform(X)
+            X = fit_step(step, X, y, metadata)
 
     def _fit_partition(self, X: Any, y: np.ndarray, classes: Any, **metadata: Any) -> None:
         if not hasattr(self, "estimator_"):

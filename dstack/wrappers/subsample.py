@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from dstack.models.parts import fresh
+from dstack.models.metadata import takes_weights
+from dstack.models.parts import fresh, parts
 from dstack.models.seeds import as_seed
 from dstack.partitioned.piecewise import Reading
 from dstack.wrappers.base import PiecewiseWrapper
@@ -19,6 +20,9 @@ class Subsample(PiecewiseWrapper):
 
     In a stack each fold has its own sample, drawn from that fold's training rows in all the
     partitions. A classifier's sample is stratified and has every class. Rows keep their order.
+
+    A very rare class then has more than its share of the sample. Its rows get a lower weight or, if
+    the model takes no weights, its probabilities are scaled down.
 
     Parameters
     ----------
@@ -45,6 +49,8 @@ class Subsample(PiecewiseWrapper):
     500
     """
 
+    _prior_factors: np.ndarray | None = None
+
     def __init__(self, estimator: Any, max_samples: int | float, random_state: Any = None) -> None:
         self.estimator = estimator
         self.max_samples = max_samples
@@ -60,7 +66,25 @@ class Subsample(PiecewiseWrapper):
             )
         return Reading(sample=size, seed=as_seed(self.random_state))
 
-    def _fit_sample(self, X: Any, y: np.ndarray, **metadata: Any) -> None:
+    def _fit_sample(self, X: Any, y: np.ndarray, factors: Any, **metadata: Any) -> None:
+        self._prior_factors = None
+        # A model that balances the classes has no use for their true shares.
+        balances = any(
+            isinstance(own.get("class_weight"), str) for *_, own in parts(self.estimator)
+        )
+        if factors is not None and not balances:
+            if takes_weights(self.estimator):
+                metadata["sample_weight"] = factors * metadata.get("sample_weight", 1)
+            elif hasattr(self.estimator, "predict_proba"):
+                self._prior_factors = factors[np.unique(y, return_index=True)[1]]
         self.estimator_ = self._fit_inner(fresh(self.estimator), X, y, metadata)
         self.n_samples_ = len(y)
         self._record_input(X, y, np.unique(y) if is_classifier(self) else None)
+
+    def _output(self, method: str, X: Any) -> Any:
+        if self._prior_factors is None or method == "decision_function":
+            return super()._output(method, X)
+        scaled = super()._output("predict_proba", X) * self._prior_factors
+        if method == "predict":
+            return self.classes_[scaled.argmax(axis=1)]
+        return scaled / scaled.sum(axis=1, keepdims=True)

@@ -3,17 +3,27 @@
 import os
 import time
 import weakref
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import make_classification
 
+from dstack.engine.job import Settings
+
 NUMBERS = list("abcd")
 CRAWL_SECONDS = 0.05
+
+
+@pytest.fixture
+def one_core(monkeypatch):
+    """Have a wrapper, which takes no n_jobs, fit in the calling thread."""
+    monkeypatch.setattr("dstack.partitioned.prepare.Settings", partial(Settings, n_jobs=1))
 
 
 def table(n=360):

@@ -38,7 +38,7 @@ def test_every_scheduler_retires_the_same_models_as_in_memory(where):
     stack = racing(models, scoring="mae")
     ours = clone(stack).set_params(**where).fit(LAZY[NUMBERS], LAZY["value"])
     theirs = stack.fit(FRAME[NUMBERS], FRAME["value"])
-    assert ours.shortcuts_ == theirs.shortcuts_ and "out of bag" in ours.shortcuts_["f"]
+    assert ours.shortcuts_ == theirs.shortcuts_
     assert ours.shortcuts_["blocks"] == "retired after 1 of 3 folds"
     np.testing.assert_allclose(ours.predict(FRAME[NUMBERS]), theirs.predict(FRAME[NUMBERS]))
 

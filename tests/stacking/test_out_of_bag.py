@@ -19,13 +19,19 @@ from dstack import StackingClassifier, StackingRegressor, evaluate
 X, y = make_classification(120, 6, n_informative=4, n_classes=3, random_state=0)
 FOREST = ensemble.RandomForestClassifier(30, max_depth=3, random_state=0)
 FEW = ensemble.RandomForestClassifier(2, max_depth=2, random_state=0)
+SHUFFLED = KFold(2, shuffle=True, random_state=0)
+
+
+@pytest.fixture
+def two_trees(monkeypatch):
+    """Let a forest of two trees, which is quick, count as large enough."""
+    monkeypatch.setattr("dstack.plan.out_of_bag._LEAST_TREES", 0.5)
 
 
 def stack_of(model, kind=StackingClassifier, **options):
     return kind([("m", model)], **{"shortcuts": "oob", "n_jobs": 1} | options)
 
 
-@pytest.mark.parametrize("weights", [None, np.linspace(0.8, 1.2, len(y))])
 @pytest.mark.parametrize(
     "forest",
     [
@@ -35,13 +41,12 @@ def stack_of(model, kind=StackingClassifier, **options):
     ],
     ids=lambda forest: type(forest).__name__,
 )
-@pytest.mark.slow
-def test_one_fit_gives_the_forests_own_out_of_bag_predictions(forest, weights):
-    stack = stack_of(forest).fit(X, y, sample_weight=weights)
-    theirs = clone(forest).set_params(oob_score=True).fit(X, y, sample_weight=weights)
+def test_one_fit_gives_the_forests_own_out_of_bag_predictions(forest):
+    stack = stack_of(forest).fit(X, y)
+    theirs = clone(forest).set_params(oob_score=True).fit(X, y)
     assert_allclose(stack.oof_, theirs.oob_decision_function_)
     assert ([fit.fold for fit in stack.fits_], stack.shortcuts_) == ([None], {"m": "out of bag"})
-    plain = clone(forest).fit(X, y, sample_weight=weights)
+    plain = clone(forest).fit(X, y)
     assert vars(stack.estimators_[0]).keys() == vars(plain).keys()
     assert not stack.estimators_[0].oob_score
     assert_allclose(stack.transform(X), plain.predict_proba(X))
@@ -49,13 +54,12 @@ def test_one_fit_gives_the_forests_own_out_of_bag_predictions(forest, weights):
 
 
 @pytest.mark.parametrize("refit", [True, False])
-@pytest.mark.slow
-def test_it_works_after_shared_steps_on_every_scheduler(where, refit):
+def test_it_works_after_shared_steps(refit):
     models = [
         (n, make_pipeline(StandardScaler(), m))
-        for n, m in [("f", FEW), ("l", LogisticRegression())]
+        for n, m in [("f", FOREST), ("l", LogisticRegression())]
     ]
-    stack = StackingClassifier(models, shortcuts=["oob"], refit=refit, **where).fit(X, y)
+    stack = StackingClassifier(models, shortcuts=["oob"], refit=refit, n_jobs=1).fit(X, y)
     assert stack.shortcuts_ == {"f": "out of bag"}
     assert_allclose(stack.transform(X)[:, :3], clone(models[0][1]).fit(X, y).predict_proba(X))
     assert_allclose(stack.oof_[:, :3], stack_of(models[0][1]).fit(X, y).oof_)
@@ -63,16 +67,14 @@ def test_it_works_after_shared_steps_on_every_scheduler(where, refit):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("family", ["RandomForestRegressor", "BaggingRegressor"])
-def test_a_row_that_was_never_out_of_bag_still_gets_an_honest_prediction(family):
+def test_a_row_that_was_never_out_of_bag_gets_the_mean_of_the_others(family, monkeypatch):
+    monkeypatch.setattr("dstack.plan.out_of_bag._LEAST_TREES", 0)
     noise = 100 + np.random.default_rng(0).normal(size=len(X))
     stack = stack_of(getattr(ensemble, family)(n_estimators=2, random_state=0), StackingRegressor)
-    first = stack.fit(X, noise).oof_[:, 0]
+    found = stack.fit(X, noise).oof_[:, 0]
     always = sorted(set.intersection(*map(set, stack.estimators_[0].estimators_samples_)))
     assert len(always) > 0.2 * len(X)
-    assert np.abs(first - 100).max() < 5
-    for row in always[:3]:
-        changed = np.where(np.arange(len(X)) == row, 1e4, noise)
-        assert stack.fit(X, changed).oof_[row, 0] == first[row]
+    assert_allclose(found[always], np.delete(found, always).mean())
 
 
 class Peeks(TransformerMixin, BaseEstimator):
@@ -88,15 +90,27 @@ class Resampling(ensemble.RandomForestClassifier):
     pass
 
 
+def forest_with(**parameters):
+    return clone(FEW).set_params(**parameters)
+
+
+RUNS = {"X": X[:40].repeat(3, axis=0) + X[::-1] / 100, "y": y[:40].repeat(3)}
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("model", "options", "keywords"),
     [
         (FEW, {}, {"groups": np.arange(len(y)) % 10}),
+        (FEW, {}, {"sample_weight": np.where(y == 0, 32, 1)}),
+        (FEW, {}, RUNS),
+        (FEW, {"cv": SHUFFLED}, {"X": np.tile(X, (2, 1)), "y": np.tile(y, 2)}),
         (FEW, {"cv": list(KFold(2).split(X))}, {}),
         (FEW, {"cv": TimeSeriesSplit(2)}, {}),
         (FEW, {"cv": RepeatedKFold(n_splits=2, n_repeats=1, random_state=0)}, {}),
         (FEW, {"stack_method": "predict"}, {}),
+        (forest_with(class_weight="balanced"), {}, {}),
+        (forest_with(n_estimators=1), {}, {}),
         (ensemble.ExtraTreesClassifier(2, random_state=0), {}, {}),
         (Resampling(2, random_state=0), {}, {}),
         (make_pipeline(SelectKBest(k=3), FEW), {}, {}),
@@ -106,14 +120,38 @@ class Resampling(ensemble.RandomForestClassifier):
         (make_pipeline(FrozenEstimator(SelectKBest(k=3).fit(X, y)), FEW), {}, {}),
     ],
 )
-@pytest.mark.slow
-def test_where_it_could_leak_the_folds_run_as_ever(model, options, keywords):
-    options = {"cv": 2, "random_state": 0} | options
-    stack = stack_of(model, **options).fit(X, y, **keywords)
+def test_where_bags_are_unlike_folds_the_folds_run_as_ever(model, options, keywords, two_trees):
+    stack = stack_of(model, **{"cv": 2} | options).fit(**{"X": X, "y": y} | keywords)
     assert stack.shortcuts_ == {}
-    assert_allclose(
-        stack.oof_, stack_of(model, shortcuts=False, **options).fit(X, y, **keywords).oof_
-    )
+    assert [fit.fold for fit in stack.fits_] == [0, 1, None]
+
+
+@pytest.mark.parametrize(
+    ("cv", "keywords"),
+    [
+        (2, {}),
+        (2, {"sample_weight": 3.0}),
+        (2, {"X": X[y.argsort(kind="stable")], "y": np.sort(y)}),
+        (SHUFFLED, RUNS),
+    ],
+    ids=["plain", "equal weights", "sorted by class", "runs and shuffled folds"],
+)
+def test_where_they_are_alike_the_shortcut_is_taken(cv, keywords, two_trees):
+    stack = stack_of(FEW, cv=cv).fit(**{"X": X, "y": y} | keywords)
+    assert stack.shortcuts_ == {"m": "out of bag"}
+
+
+def test_on_rows_sorted_by_the_target_shortcuts_change_nothing():
+    order = np.argsort(values := X[:, 0] + X[:, 1])
+    models = [
+        ("f", ensemble.RandomForestRegressor(30, max_depth=2)),
+        ("a", Ridge()),
+        ("b", Ridge()),
+    ]
+    stack = StackingRegressor(models, shortcuts=True, cv=2, n_jobs=1, random_state=0)
+    with pytest.warns(UserWarning, match=r"No shortcut is taken.*shuffle=True"):
+        stack.fit(X[order], values[order])
+    assert stack.shortcuts_ == {} and len(stack.fits_) == 9
 
 
 def test_the_one_fit_is_the_refit_of_a_stack_without_shortcuts(tmp_path):

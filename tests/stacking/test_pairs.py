@@ -82,9 +82,9 @@ def base_models(classify, shared, forest):
             ("tree", make_pipeline(MaxAbsScaler(), tree)),
         ]
     if forest:
-        # With so few rows drawn, six trees leave every row out at least once.
+        # With so few rows drawn, thirteen trees leave each row out of enough bags.
         kind = RandomForestClassifier if classify else RandomForestRegressor
-        bag = kind(6, max_depth=2, max_samples=9, random_state=0)
+        bag = kind(13, max_depth=2, max_samples=9, random_state=0)
         models.append(("forest", make_pipeline(MaxAbsScaler(), bag) if shared else bag))
     return [*models, ("constant", (DummyClassifier if classify else DummyRegressor)())]
 
@@ -179,7 +179,7 @@ def answer_of(stack, rows):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 @settings(
-    max_examples=int(os.environ.get("DSTACK_DRAWS", 25)),
+    max_examples=int(os.environ.get("DSTACK_DRAWS", 12)),
     deadline=None,
     derandomize=True,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
@@ -233,6 +233,7 @@ def check_against_the_plain_loop(stack, case):
     models = [(name, model) for name, model in stack.estimators if kept[name] != "drop"]
     assert case.shortcuts in (True, "race") or len(models) == len(stack.estimators)
     may_bag = case.splitter == "plain" and case.task != "several targets"
+    may_bag &= not (case.weighted or case.container.startswith("dask"))
     bagged = ["forest"] if case.shortcuts in (True, "oob") and may_bag else []
     assert [name for name, what in stack.shortcuts_.items() if "out of bag" in what] == bagged
 

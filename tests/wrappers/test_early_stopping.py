@@ -26,6 +26,16 @@ def one_thread():
         yield
 
 
+@pytest.fixture
+def last_rows(monkeypatch):
+    """Stop on the last rows, without the refit that time order brings."""
+
+    def mask(*given, **keywords):
+        return validation_mask(*given, **keywords | {"time_ordered": True})
+
+    monkeypatch.setattr("dstack.wrappers.validation_rows.validation_mask", mask)
+
+
 def booster(library, classify, rounds=MOST, **params):
     kind, module = "Classifier" if classify else "Regressor", pytest.importorskip(library)
     params = {"learning_rate": 0.3, "max_depth": 3, "random_state": 0, **params}
@@ -57,11 +67,11 @@ def output(model, X):
 @pytest.mark.filterwarnings("error", "ignore:X does not have valid feature names, but LGBM")
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_it_is_the_booster_at_its_best_weighted_round(library, n_classes, capfd):
+def test_it_is_the_booster_at_its_best_weighted_round(library, n_classes, capfd, last_rows):
     X, y = data(n_classes)
     weight = np.random.default_rng(0).exponential(size=len(y))
     model = EarlyStopping(booster(library, n_classes), 5, 0.2)
-    model.fit(X, y, sample_weight=weight, time_ordered=True)
+    model.fit(X, y, sample_weight=weight)
 
     def plain(rounds):
         return booster(library, n_classes, rounds).fit(X[:240], y[:240], sample_weight=weight[:240])
@@ -104,15 +114,13 @@ def test_a_histogram_booster_that_takes_no_validation_set_stops_at_the_same_roun
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_a_wrapped_pipeline_learns_its_steps_without_the_validation_rows(library):
+def test_a_wrapped_pipeline_learns_its_steps_without_the_validation_rows(library, last_rows):
     X, y = data(0)
     inner = make_pipeline("passthrough", make_pipeline(StandardScaler(), booster(library, False)))
-    model = EarlyStopping(inner, 5).fit(X, y, time_ordered=True)
+    model = EarlyStopping(inner, 5).fit(X, y)
     scaler = model.estimator_[-1][0]
     assert scaler.mean_ == pytest.approx(X[:270].mean(axis=0))
-    by_hand = EarlyStopping(booster(library, False), 5).fit(
-        scaler.transform(X), y, time_ordered=True
-    )
+    by_hand = EarlyStopping(booster(library, False), 5).fit(scaler.transform(X), y)
     assert model.predict(X) == pytest.approx(by_hand.predict(scaler.transform(X)))
     assert not hasattr(inner[-1][0], "mean_")
 

@@ -11,17 +11,14 @@ from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import check_estimator
 
 from dstack import Blockwise, Incremental, Subsample
-from tests.partitioned.support import NUMBERS, Recall, divided, table
+from tests.partitioned.support import NUMBERS, Recall, divided, one_core, table  # noqa: F401
 
 FRAME = table()
 X, y = FRAME[NUMBERS], FRAME["label"]
+MIXED = FRAME.sample(frac=1, random_state=0)
 # Weights that are as good as repeated rows cannot be promised of a sample, or of SGD.
 WEIGHTS = {f"check_sample_weight_equivalence_on_{kind}_data": "" for kind in ("dense", "sparse")}
-
-
-@pytest.fixture(autouse=True)
-def in_this_thread(monkeypatch):
-    monkeypatch.setattr("dstack.engine.run.cpu_count", lambda: 1)
+pytestmark = pytest.mark.usefixtures("one_core")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -57,8 +54,9 @@ def test_blockwise_is_the_mean_of_a_copy_per_partition_weighed_by_rows():
 
 
 @pytest.mark.parametrize("model", [GaussianNB(), LinearSVC()], ids=repr)
-def test_blockwise_on_data_sorted_by_class_warns_and_still_knows_every_class(model):
-    lazy = divided(FRAME.sort_values("label"))
+def test_blockwise_whose_partitions_mostly_have_one_class_warns_and_knows_every_class(model):
+    labels = np.where(FRAME["row"].isin([0, 1]), FRAME["row"].map({0: "maybe", 1: "yes"}), "no")
+    lazy = divided(FRAME.assign(label=labels), range(0, 361, 60))
     with pytest.warns(UserWarning, match="only one class"):
         fitted = Blockwise(model).fit(lazy[NUMBERS], lazy["label"])
     scores = getattr(fitted, "predict_proba", None) or fitted.decision_function
@@ -76,14 +74,14 @@ def test_incremental_over_partitions_that_lack_classes_equals_one_fit():
 
 
 def test_incremental_shuffles_the_partitions_by_its_seed_anew_for_each_pass():
-    lazy = divided(FRAME, range(0, 361, 40))
+    lazy = divided(MIXED, range(0, 361, 40))
 
     def order(seed):
         model = Incremental(Recall(), 2, seed).fit(lazy, lazy["value"])
         return [batch[0] for batch in model.estimator_.batches_]
 
     first = order(0)
-    assert sorted(first[:9]) == sorted(first[9:]) == list(range(0, 360, 40))
+    assert sorted(first[:9]) == sorted(first[9:]) == sorted(MIXED["row"].iloc[::40])
     assert first[:9] != first[9:]
     assert first == order(0) != order(1)
 
@@ -133,9 +131,9 @@ def test_incremental_gives_weights_to_a_model_unless_it_has_refused_them(wanted)
 
 @pytest.mark.parametrize("rows", [30, 10])
 def test_max_estimators_bounds_blockwise_however_many_the_partitions(rows):
-    lazy = divided(FRAME, range(0, 361, rows))
+    lazy = divided(MIXED, range(0, 361, rows))
     model = Blockwise(Recall(), max_estimators=3).fit(lazy, lazy["value"])
-    assert [each.batches_[0][0] for each in model.estimators_] == [60, 180, 300]
+    assert [each.batches_[0][0] for each in model.estimators_] == list(MIXED["row"].iloc[60::120])
 
 
 def test_a_bounded_blockwise_warns_of_a_class_that_it_never_sees():

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 
 from dstack.engine.warnings import collecting, warn
+from dstack.models.seeds import drawing_from
 from dstack.models.threads import capped
 from dstack.partitioned.bodies import Block, ByFold, Timed, Trainer
 from dstack.partitioned.boosters.estimators import booster_of, is_lightgbm, local_class
@@ -31,13 +32,14 @@ def reading_of(estimator: Any) -> Reading:
     return Reading(STEP_SAMPLE_ROWS, seed=seed if isinstance(seed, int) else None)
 
 
-def fit_leading_steps(trainer: Trainer, fold: FoldId, sample: Block) -> ByFold:
+def fit_leading_steps(trainer: Trainer, fold: FoldId, counts: Any, sample: Block) -> ByFold:
     """Return the pipeline with every step but the booster fitted on one split's sample."""
     pipeline = trainer.unfitted(fold)
     head, timed = copy.copy(pipeline), Timed(pipeline)
     head.steps = [*pipeline.steps[:-1], (pipeline.steps[-1][0], "passthrough")]
     X, y, _, keywords = trainer.arguments(fold, sample)
-    with trainer.timing(timed, fold), capped(head):
+    seed = trainer.model.seed_for(trainer.model.name, fold)
+    with trainer.timing(timed, fold), capped(head), drawing_from(seed, head):
         head.fit(X, y, **{name: keywords[name] for name in route_of(head, trainer.model.route)})
     pipeline.steps = [*head.steps[:-1], pipeline.steps[-1]]
     trainer.probe(timed, sample.X, Steps(leading_steps(pipeline)))

@@ -1,0 +1,1 @@
+from tests.partitioned.support import one_core  # noqa: F401
