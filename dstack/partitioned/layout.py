@@ -29,6 +29,24 @@ FoldId = Any
 _LEAST_OF_A_CLASS = 10
 
 
+class Sampling(NamedTuple):
+    """How to draw the rows that level 2 learns from."""
+
+    size: int
+    seed: int
+    weighted: bool = False
+    """Whether level 2 can weigh rows. Only then may a rare class get more than its share."""
+
+    @property
+    def least(self) -> int:
+        """The fewest rows of a class."""
+        return _LEAST_OF_A_CLASS if self.weighted else 1
+
+    def class_weights(self, counts: np.ndarray, drawn: np.ndarray) -> np.ndarray | None:
+        """Return the weight of each class in the sample, if any is needed."""
+        return class_weights(counts, drawn) if self.weighted else None
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """A partition, with its share of the folds and of the sample."""
@@ -55,6 +73,7 @@ class Partitioned:
     """Partitioned rows, ready to be planned for."""
 
     scan: Scan
+    sampling: Sampling
     layouts: list[Layout]
     folds: list[Fold]
     """As positions in the sample, with the test side ascending."""
@@ -83,6 +102,16 @@ class Partitioned:
         """Return the counts of a split's training rows: partitions by classes."""
         return self._counts[:, -1 if fold is None else self.fold_ids.index(fold)]
 
+    def weighted(self, target: Target) -> Target:
+        """Return the sample's target, with any weights that restore the classes' shares.
+
+        These are for level 2 and the scores. A base model gets its weights from the partitions.
+        """
+        if self.class_weights is None:
+            return target
+        weights = self.class_weights[target.y] * target.metadata.get("sample_weight", 1)
+        return replace(target, metadata=target.metadata | {"sample_weight": weights})
+
     def content(self) -> Any:
         """Return what decides a fit's result, besides the model and the sample's own target."""
         for digest in self.scan.digests:
@@ -93,24 +122,6 @@ class Partitioned:
     @cached_property
     def _counts(self) -> np.ndarray:
         return np.array([each.counts for each in self.layouts])
-
-
-class Sampling(NamedTuple):
-    """How to draw the rows that level 2 learns from."""
-
-    size: int
-    seed: int
-    weighted: bool = False
-    """Whether level 2 can weigh rows. Only then may a rare class get more than its share."""
-
-    @property
-    def least(self) -> int:
-        """The fewest rows of a class."""
-        return _LEAST_OF_A_CLASS if self.weighted else 1
-
-    def class_weights(self, counts: np.ndarray, drawn: np.ndarray) -> np.ndarray | None:
-        """Return the weight of each class in the sample, if any is needed."""
-        return class_weights(counts, drawn) if self.weighted else None
 
 
 def by_list(
@@ -133,7 +144,14 @@ def by_list(
     own = [(train, np.sort(test)) for train, test in within(folds, sample, n)]
     layouts = _listed(scan, everything, sampled)
     return Partitioned(
-        scan, layouts, check_sampled(own, size), range(len(folds)), folds, everything, weights
+        scan,
+        sampling,
+        layouts,
+        check_sampled(own, size),
+        range(len(folds)),
+        folds,
+        everything,
+        weights,
     )
 
 
@@ -153,7 +171,7 @@ def by_rule(scan: Scan, n_folds: int, sampling: Sampling) -> tuple[Partitioned, 
     layouts = [Layout(*each) for each in zip(scan.partitions, rules, rows, tables, strict=True)]
     fold = np.concatenate(folds)
     own = [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(n_folds)]
-    X = Partitioned(scan, layouts, check_sampled(own, size), range(n_folds), list(rules))
+    X = Partitioned(scan, sampling, layouts, check_sampled(own, size), range(n_folds), list(rules))
     weights = sampling.class_weights(counts.sum(axis=0), shares.sum(axis=0))
     return replace(X, class_weights=weights), join_labels(list(labels))
 

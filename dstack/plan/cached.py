@@ -20,8 +20,9 @@ from dstack.plan.probe import agrees_here
 class CachedFits:
     """The cache's entries for fits on one set of rows."""
 
-    def __init__(self, cache: Cache, X: Any, target: Target, *, sampled: bool) -> None:
-        """If `sampled`, X is partitioned, and the target and the splits are those of its sample."""
+    def __init__(
+        self, cache: Cache, X: Any, target: Target, *, sampled: bool | None = None
+    ) -> None:
         self._cache, self._X, self._target, self._sampled = cache, X, target, sampled
         self._of_model = functools.cache(self._model_key)
         self._of_split = functools.cache(self._split_key)
@@ -63,7 +64,7 @@ class CachedFits:
 
     @functools.cached_property
     def _data_key(self) -> str:
-        X, target = self._X.content() if self._sampled else self._X, self._target
+        X, target = self._X if self._sampled is False else self._X.content(), self._target
         return keys.data_key(X, target.y, target.classes, target.config)
 
     def _model_key(self, model: Model) -> str | None:
@@ -76,6 +77,8 @@ class CachedFits:
             return None
 
     def _split_key(self, split: Split) -> str:
+        if self._sampled is None:
+            return keys.split_key(*self._X.sides(split))
         # Two folds can have the same rows within a sample, and different ones outside it.
         return keys.split_key(split.train, split.test, *([split.fold] if self._sampled else []))
 

@@ -134,7 +134,9 @@ class Result(TypedDict):
     seconds: NotRequired[float]
     """What the fit took in earlier jobs, where it was done in several."""
     out_of_bag: NotRequired[np.ndarray]
-    """The columns of the training rows, which stand for the results of all the folds."""
+    """A forest's columns for its training rows, which stand for the results of all the folds."""
+    held_out: NotRequired[np.ndarray]
+    """The same of a cross-fitted model, from fits within the folds."""
     probe: NotRequired[Probe]
 
 

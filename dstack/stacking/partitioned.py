@@ -14,12 +14,13 @@ from sklearn.model_selection import KFold
 from dstack.data.partitions import as_collection, header, is_lazy
 from dstack.engine.job import Settings
 from dstack.engine.run import runs_on_cluster
-from dstack.models.metadata import final_route, takes_weights
+from dstack.models.metadata import takes_weights
 from dstack.models.seeds import as_seed, derive
 from dstack.partitioned.boosters import estimators as boosters
 from dstack.partitioned.build import reading_of, reads_in_turn
 from dstack.partitioned.layout import Partitioned, Sampling, by_list, by_rule, by_time
 from dstack.partitioned.prepare import scan_input
+from dstack.partitioned.rows import InPartitions, no_columns
 from dstack.partitioned.scan import Labels, Scan
 from dstack.partitioned.time_folds import TimeFolds
 from dstack.plan.folds import DEFAULT_FOLDS, Fold, has_folds, is_count
@@ -81,7 +82,7 @@ def _lay_out(
 
     def prepare_on(labels: Labels, folds: list[Fold] | None = None) -> Problem:
         y = labels.pop("y")
-        return prepare(parameters, settings, np.empty((len(y), 0)), y, constants | labels, folds)
+        return prepare(parameters, settings, no_columns(y), y, constants | labels, folds)
 
     cv, size = parameters.cv, parameters.max_meta_rows
     counted, timed = is_count(cv), isinstance(cv, TimeFolds)
@@ -97,14 +98,7 @@ def _lay_out(
 
 
 def _with_rows(problem: Problem, X: Partitioned) -> Problem:
-    """Return the problem of the sample. Its own weights go to level 2 and the scores alone."""
-    if X.class_weights is not None:
-        target = problem.target
-        weights = X.class_weights[target.y] * target.metadata.get("sample_weight", 1)
-        target = replace(target, metadata=target.metadata | {"sample_weight": weights})
-        route = final_route(problem.final, list(target.metadata))
-        problem = replace(problem, target=target, final_route=route)
-    return replace(problem, X=X, folds=X.folds, partitioned=True)
+    return problem.on(InPartitions(X), X.weighted(problem.target), X.folds)
 
 
 def _sampling(parameters: Parameters) -> Sampling:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.pipeline import Pipeline
@@ -26,7 +26,8 @@ from dstack.models.relabel import relabel_metadata
 from dstack.models.seeds import as_seed, is_seeded, seed_or_draw
 from dstack.plan import out_of_bag, row_order
 from dstack.plan.fit import Model, Target
-from dstack.plan.folds import Fold, draw_folds, is_time_ordered
+from dstack.plan.folds import Fold, Training, draw_folds, is_time_ordered
+from dstack.plan.rows import InMemory, Rows
 from dstack.scoring.metric import rarer_class, scoring_for_codes
 from dstack.scoring.scorer import check_scoring_suits
 from dstack.stacking import input_checks
@@ -54,6 +55,37 @@ class Problem:
     settings: Settings
     cache: Cache | None
     partitioned: bool = False
+
+    @classmethod
+    def of_level1(
+        cls, parameters: Parameters, X: Any, target: Target, models: list[Model], settings: Settings
+    ) -> Problem:
+        """Return a problem of base models alone, with no level 2 and no cache."""
+        return cls(parameters, X, target, [], models, None, {}, None, settings, None)
+
+    @property
+    def rows(self) -> Rows:
+        """The rows that the base models learn from."""
+        if self.partitioned:
+            from dstack.partitioned.rows import InPartitions
+
+            return InPartitions(self.X)
+        return InMemory(self.X, self.parameters.prefit)
+
+    def on(self, rows: Rows, target: Target, folds: list[Fold]) -> Self:
+        """Return the same problem on other rows."""
+        route = final_route(self.final, list(target.metadata))
+        X, partitioned = getattr(rows, "layout", rows.X), rows.positions is not None
+        return replace(
+            self, X=X, partitioned=partitioned, target=target, folds=folds, final_route=route
+        )
+
+    def nested(self, draw: Callable[[Problem], list[Training]]) -> tuple[Self, list[Training]]:
+        """Draw the trainings of several stacks. Return the problem that can fit them, and them."""
+        rows, target, folds, trainings = self.rows.nested(
+            self.target, self.folds, lambda X, *rest: draw(self.on(InMemory(X), *rest))
+        )
+        return self.on(rows, target, folds), trainings
 
 
 def settings_of(parameters: Parameters) -> Settings:

@@ -6,6 +6,7 @@ The OOF matrix, the leaderboard, the race and `evaluate` all read their predicti
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,25 @@ class Results:
     def __getitem__(self, pair: Pair) -> Result:
         return self.done[pair].value
 
+    def add_cross_fitted(
+        self,
+        model: Model,
+        training: Training,
+        fits: Sequence[Done],
+        held_out: np.ndarray,
+        outer: np.ndarray | None,
+    ) -> None:
+        """Keep a fitted model that was put together, outside the plan, from `fits` in the folds.
+
+        `held_out` has its columns for the stack's own rows, each from a fit that did not learn
+        from that row. `outer` has those for the test rows of an outer fold, if there is one.
+        """
+        result = Result(
+            columns=outer, estimator=model.estimator, seen=None, tokens=[], held_out=held_out
+        )
+        seconds = sum(fit.seconds for fit in fits)
+        self.done[model, training.whole] = replace(fits[0], value=result, seconds=seconds)
+
     def records(self, pairs: Iterable[Pair]) -> list[Fit]:
         """Return a record of each of these fits."""
         records = []
@@ -67,7 +87,8 @@ class Results:
         """Return the model's predictions for the test rows of one of a stack's folds."""
         test = training.folds[fold][1]
         if model.one_result:
-            return self[model, training.whole]["out_of_bag"][test]
+            result = self[model, training.whole]
+            return (result["held_out"] if "held_out" in result else result["out_of_bag"])[test]
         return self.predictions(model, training.splits[fold], training.among_all(test))
 
     def outer_columns(self, model: Model, training: Training) -> np.ndarray:
