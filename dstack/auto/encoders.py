@@ -17,45 +17,90 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.pipeline import Pipeline
 
+from dstack.auto.text import topic_names
+from dstack.data.columns import Column
 from dstack.models.average import FoldAverage
 
 DATE_WIDTH, MAX_ONE_HOTS = 6, 48
 _MIN_ROWS_PER_ONE_HOT = 3
+_NARROW = 1e-3
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):
-    """Turn the named columns of a converted table into codes and numbers."""
+    """Turn the named columns of a converted table into codes and numbers.
+
+    Parameters
+    ----------
+    categories, numbers, dates : sequence of str
+    ranks : sequence of str
+        Ordered categories, whose codes are numbers too.
+    origins : sequence of float
+        What to subtract from each of the numbers, if from any.
+    """
+
+    ranks: Sequence[Any] = ()
+    origins: Sequence[float] = ()
 
     def __init__(
         self,
         categories: Sequence[Any] = (),
         numbers: Sequence[Any] = (),
         dates: Sequence[Any] = (),
+        ranks: Sequence[Any] = (),
+        origins: Sequence[float] = (),
     ) -> None:
         self.categories = categories
         self.numbers = numbers
         self.dates = dates
+        self.ranks = ranks
+        self.origins = origins
 
     def fit(self, X: pd.DataFrame, y: Any = None) -> Self:
         """Learn nothing: the schema has fixed the categories."""
         return self
 
     def transform(self, X: pd.DataFrame) -> np.ndarray:
-        """Return the codes, then the numbers, then the parts of the dates."""
+        """Return the codes, the numbers, the parts of the dates, and the ranks."""
         codes = [X[name].array.codes for name in self.categories]
         matrix = np.column_stack(
             [
                 *codes,
                 X[list(self.numbers)].to_numpy(float),
                 *(_date_parts(X[name].to_numpy("datetime64[s]")) for name in self.dates),
+                *(X[name].array.codes for name in self.ranks),
             ]
         ).astype(float, order="C", copy=False)
-        coded = matrix[:, : len(codes)]
-        coded[coded < 0] = np.nan
+        for coded in (matrix[:, : len(codes)], matrix[:, matrix.shape[1] - len(self.ranks) :]):
+            coded[coded < 0] = np.nan
+        matrix[:, len(codes) : len(codes) + len(self.origins)] -= self.origins
         return matrix
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
+
+
+def table_encoder(columns: Sequence[Column]) -> TableEncoder:
+    """Return the encoder for the columns of a typed table that has its texts' topics."""
+    categories, numbers, dates, texts = (
+        tuple(column.name for column in columns if column.type == kind)
+        for kind in ("category", "number", "date", "text")
+    )
+    topics = tuple(name for text in texts for name in topic_names(text))
+    ranks = tuple(column.name for column in columns if column.ordered)
+    origins = tuple(_origin(column) for column in columns if column.type == "number")
+    return TableEncoder(categories, numbers + topics, dates, ranks, origins if any(origins) else ())
+
+
+def _origin(column: Column) -> float:
+    """Return a number's middle value if it varies too little beside that, and else 0.
+
+    Boosters work in single precision, in which all the numbers near 1.7e9 are 128 apart.
+    """
+    cuts = np.array(column.summary.get("cuts", [0.0]))
+    middle = cuts[len(cuts) // 2]
+    # A code for "none", such as 0, may be far from all the real values.
+    near = np.abs(cuts - middle) < _NARROW * abs(middle)
+    return float(middle) if near.mean() > 0.5 and abs(middle) > 1 / _NARROW else 0.0
 
 
 def share_table_encoder(models: Sequence[Any]) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 
 MAX_ENCODED_CLASSES = 6
 _PRIOR_ROWS = 10  # a mean is drawn towards the overall one as if by this many rows
-_FOLDS = 10
+_FOLDS, _PERIODS = 10, 20
 _MAX_CROSSED_VALUES = 32  # a number with no more values than this is crossed like a category
 _LARGEST = 1e30  # within single precision, which trees work in
 
@@ -19,8 +20,8 @@ _LARGEST = 1e30  # within single precision, which trees work in
 class TargetMeans(TransformerMixin, BaseEstimator):
     """Add the target's mean for each value of some categories, and of random crosses of them.
 
-    In `fit_transform` a row's means come from other rows alone. A model would otherwise learn to
-    read the row's own target out of them.
+    In `fit_transform` a row's means come from other rows alone: those of other groups, or in time
+    order the earlier ones. A model would otherwise learn to read the row's own target out of them.
 
     Parameters
     ----------
@@ -34,6 +35,8 @@ class TargetMeans(TransformerMixin, BaseEstimator):
         How many pairs and triples are encoded, of categories and of numbers with few values.
     random_state : int, RandomState or None, default=None
     """
+
+    __metadata_request__fit: ClassVar = {"groups": True, "time_ordered": True}
 
     def __init__(
         self,
@@ -49,32 +52,33 @@ class TargetMeans(TransformerMixin, BaseEstimator):
         self.crosses = crosses
         self.random_state = random_state
 
-    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
+    def fit(
+        self, X: np.ndarray, y: np.ndarray, groups: Any = None, time_ordered: bool = False
+    ) -> Self:
         """Learn the means."""
-        self.fit_transform(X, y)
+        self.fit_transform(X, y, groups, time_ordered)
         return self
 
-    def fit_transform(self, X: np.ndarray, y: Any = None, **_: Any) -> np.ndarray:
+    def fit_transform(
+        self, X: np.ndarray, y: Any = None, groups: Any = None, time_ordered: bool = False
+    ) -> np.ndarray:
         """Learn the means, and return X with those that each row's fold had no part in."""
         rng = check_random_state(self.random_state)
         targets = _indicators(y) if self.classify else np.asarray(y, dtype=float)[:, None]
-        folds = rng.permutation(len(X)) % _FOLDS
-        overall = targets.mean(axis=0)
-        others = [targets[folds != fold] for fold in range(min(_FOLDS, len(X)))]
-        priors = np.array([rows.sum(axis=0) / max(1, len(rows)) for rows in others])[folds]
+        targets = targets - targets.mean(axis=0)
+        folds = _periods(len(X), groups) if time_ordered else _folds(len(X), groups, rng)
+        # The first column counts the rows.
+        values = np.column_stack([np.ones(len(X)), targets])
+        _, seen = _sums(np.zeros(len(X), int), folds, values, time_ordered)
+        priors = seen[:, 1:] / np.maximum(1, seen[:, :1])
         self.groups_ = [[j] for j in self.columns] + self._draw_crosses(X, rng)
         self.tables_, blocks = [], [X]
         for group in self.groups_:
             keys, places = np.unique(_keys(X, group), return_inverse=True)
-            cells, shape = places * _FOLDS + folds, (len(keys), _FOLDS, -1)
-            size = len(keys) * _FOLDS
-            counts = np.bincount(cells, minlength=size).reshape(shape)
-            sums = np.column_stack([np.bincount(cells, t, size) for t in targets.T]).reshape(shape)
-            count, total = counts.sum(axis=1) + _PRIOR_ROWS, sums.sum(axis=1)
-            means = (total + _PRIOR_ROWS * overall) / count - overall
+            total, seen = _sums(places, folds, values, time_ordered)
+            means = total[:, 1:] / (total[:, :1] + _PRIOR_ROWS)
             self.tables_.append((keys, means.astype(np.float32)))
-            elsewhere = total[places] - sums[places, folds] + _PRIOR_ROWS * priors
-            blocks.append(elsewhere / (count[places] - counts[places, folds]) - priors)
+            blocks.append((seen[:, 1:] - seen[:, :1] * priors) / (seen[:, :1] + _PRIOR_ROWS))
         return np.hstack(blocks)
 
     def transform(self, X: np.ndarray) -> np.ndarray:
@@ -107,6 +111,36 @@ class TargetMeans(TransformerMixin, BaseEstimator):
         widths = np.minimum(rng.choice([2, 2, 3], 3 * self.crosses), len(usable))
         drawn = (rng.choice(usable, n, replace=False, p=chance / chance.sum()) for n in widths)
         return list(map(list, dict.fromkeys(tuple(sorted(d)) for d in drawn)))[: self.crosses]
+
+
+def _folds(n: int, groups: Any, rng: np.random.RandomState) -> np.ndarray:
+    """Deal the rows, or their whole groups, to random folds."""
+    if groups is None:
+        return rng.permutation(n) % _FOLDS
+    codes, distinct = pd.factorize(np.ravel(groups), use_na_sentinel=False)
+    return rng.permutation(len(distinct))[codes] % _FOLDS
+
+
+def _periods(n: int, groups: Any) -> np.ndarray:
+    """Cut rows in time order into periods, and never between neighbours of one group."""
+    starts = np.arange(n)
+    if groups is not None:
+        codes = pd.factorize(np.ravel(groups), use_na_sentinel=False)[0]
+        starts = np.maximum.accumulate(starts * (np.diff(codes, prepend=-1) != 0))
+    return starts * _PERIODS // n
+
+
+def _sums(
+    places: np.ndarray, folds: np.ndarray, values: np.ndarray, in_time: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sum the values of each place: over all rows, and for each row over the folds it may see."""
+    width, size = folds.max() + 1, places.max() + 1
+    cells = places * width + folds
+    sums = np.column_stack([np.bincount(cells, column, size * width) for column in values.T])
+    sums = sums.reshape(size, width, -1)
+    total = sums.sum(axis=1)
+    upto = sums.cumsum(axis=1)[places, folds] if in_time else total[places]
+    return total, upto - sums[places, folds]
 
 
 def _indicators(y: np.ndarray) -> np.ndarray:
@@ -161,7 +195,7 @@ class Arithmetic(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: np.ndarray) -> np.ndarray:
-        """Return X with the new columns. What cannot be computed is a gap."""
+        """Return X with the new columns. What cannot be computed is missing."""
         added = np.empty((len(X), len(self.operations_)))
         with np.errstate(all="ignore"):
             for i, operation in enumerate([np.add, np.subtract, np.multiply, np.divide]):

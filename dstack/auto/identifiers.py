@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dstack.data.cells import tidy
 from dstack.data.columns import Column
 from dstack.data.notation import Notation
 
@@ -45,20 +46,19 @@ class Identifiers:
     def includes(self, column: Column, values: pd.Series) -> bool:
         """Whether a column, which has these converted values, only identifies a row."""
         if column.type == "number":
-            return self._is_serial(column.name, values.to_numpy())
+            return column.clock is None and self._is_serial(column.name, values.to_numpy())
         if column.type == "date":
             return False
         if column.type == "category" and len(column.categories) < min(
             len(values) / _MOST_COPIES, 1_000
         ):
             return False
-        labels = self._notation.labels(self._cells[column.name]).dropna()
-        distinct = labels.drop_duplicates()
-        if not self._one_per_row(len(distinct), labels.size) or labels.size < len(values) / 2:
-            return False
+        labels = tidy(self._cells[column.name], self._notation.missing).dropna()
         # "Order 00123" has two words, and is no text to learn from.
-        shapes = {re.sub(r"\w*\d\w*", "0", text) for text in distinct.iloc[:1_000]}
-        return column.type == "category" or len(shapes) <= 3
+        shapes = {re.sub(r"\w*\d\w*", "0", text, flags=re.ASCII) for text in labels.iloc[:1_000]}
+        if len(labels) < len(values) / 2 or (column.type == "text" and len(shapes) > 3):
+            return False
+        return self._one_per_row(labels.nunique(), len(labels))
 
     def _one_per_row(self, distinct: int, filled: int) -> bool:
         """Whether nearly every row has a value of its own, apart from the copies of a row."""

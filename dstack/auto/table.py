@@ -12,14 +12,25 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from dstack.auto import table_checks as checks
 from dstack.auto.identifiers import Identifiers
-from dstack.data.cells import as_text
-from dstack.data.columns import MAX_CATEGORIES, TYPES, Column, infer, labelled, merged_labels
+from dstack.data.cells import as_text, plain
+from dstack.data.columns import MAX_CATEGORIES, TYPES, Column, infer
 from dstack.data.convert import Converter
-from dstack.data.messages import DataError, count, note, place, quoted, record, some, warn
+from dstack.data.frames import array_names, as_pandas, records
+from dstack.data.messages import (
+    DataError,
+    Finding,
+    count,
+    place,
+    quoted,
+    record,
+    report,
+    some,
+    warn,
+)
 from dstack.data.notation import Notation
 from dstack.data.partitions import header, is_lazy
 from dstack.data.rows import column_names
-from dstack.data.schema import Schema, as_pandas, inferred_schema
+from dstack.data.schema import Schema, inferred_schema
 
 SAMPLE_CELLS = 4_000_000
 REMEDIES = (
@@ -32,8 +43,8 @@ REMEDIES = (
 class TypedTable:
     """A training table whose columns have been typed, checked and converted.
 
-    Numbers are floats, dates are datetimes, categories are pandas' with the commonest first, and
-    text is lower-case, with "" for a gap.
+    Numbers are floats, dates are datetimes, categories are pandas', and text is lower-case, with ""
+    for a missing value.
     """
 
     X: Any
@@ -70,6 +81,7 @@ def typed_table(
         return X
     if y is None:
         raise DataError("AutoStack requires y to be passed, but the target y is None.")
+    _check_target_type(y, classify)
     if is_lazy(X):
         return _typed_lazily(X, y, classify, types, time)
     cells = as_pandas(X)
@@ -80,7 +92,8 @@ def typed_table(
     table = type_columns(
         cells, list(cells.columns), Notation(), types, y=target, classify=classify, time=time
     )
-    return replace(table, schema=replace(table.schema, named=column_names(X) is not None))
+    named = column_names(X) is not None or records(X) is not None
+    return replace(table, schema=replace(table.schema, named=named))
 
 
 def type_columns(
@@ -117,8 +130,11 @@ def type_columns(
     if isinstance(types, list):
         types = dict.fromkeys(types, "category")
     types = _checked_types(types, features)
-    time = None if time is None else _feature(time, features, "The time is given as")
-    notation.settle_decimal(cells[[n for n in features if types.get(n, "number") == "number"]])
+    time = None if time is None else _feature(time, list(cells.columns), "The time is given as")
+    cells = pd.DataFrame({name: plain(column) for name, column in cells.items()}, copy=False)
+    declared = {name for name in features if cells[name].dtype == "category"}
+    guessed = [name for name in features if name not in declared and name not in types]
+    notation.settle_decimal(cells[[*guessed, *(n for n in types if types[n] == "number")]])
     columns = [infer(cells[name], notation, types.get(name)) for name in features]
     if any(c.name == time and c.type not in ("number", "date") for c in columns):
         raise DataError(
@@ -126,19 +142,33 @@ def type_columns(
             "like 2024-01-31."
         )
     if whole is not None:
-        columns = _with_all_labels(columns, whole, notation)
+        counts = _counts_of_labels(whole, [c.name for c in columns if c.type == "category"])
+        columns = [
+            infer(cells[c.name], notation, types.get(c.name), counts[c.name])
+            if c.name in counts
+            else c
+            for c in columns
+        ]
     checks.warn_of_summaries(cells, columns)
     converter = Converter(columns, notation, REMEDIES)
     X = converter(cells).reset_index(drop=True)
-    columns = _useful(columns, cells[list(features)], X, y, notation, {*types, time})
+    left_out = _useless(columns, cells[list(features)], X, y, notation, {*types, time})
+    findings = [*left_out.values(), *(f for f in converter.findings() if f.column not in left_out)]
+    columns = [column for column in columns if column.name not in left_out]
+    if not columns:
+        report(findings)
+        raise DataError(
+            f"No column is left to predict from: all {len(features)} feature(s) are constant or "
+            "ids. Add some."
+        )
+    X = X.drop(columns=list(left_out)) if left_out else X
     for column in columns:
-        if column.type in ("category", "text") and column.name not in types:
-            checks.warn_if_misread(cells[column.name], notation)
-        if column.type == "category":
-            checks.note_respellings(cells[column.name], notation)
-    converter.warn([column.name for column in columns])
-    X = X[[column.name for column in columns]] if len(columns) < len(features) else X
-    checks.warn_of_leaks(X, y, [c for c in columns if c.name != time], classify=classify)
+        if column.type in ("category", "text") and column.name in guessed:
+            findings += checks.misread(cells[column.name], notation)
+        if column.type == "category" and column.name not in declared:
+            findings += checks.respellings(column, cells[column.name], notation)
+    findings += checks.leaks(X, y, [c for c in columns if c.name != time], classify=classify)
+    report(findings)
     schema = inferred_schema(columns, X, notation, features)
     return TypedTable(X, schema, len(X), X, None if y is None else np.asarray(y))
 
@@ -187,52 +217,35 @@ def _feature(given: Any, features: Sequence[str], subject: str) -> str:
     return name
 
 
-def _useful(
+def _useless(
     columns: Sequence[Column],
     cells: pd.DataFrame,
     X: pd.DataFrame,
     y: Any,
     notation: Notation,
     kept: Collection[str | None],
-) -> list[Column]:
-    """Return the columns that are neither constant nor identifiers, and name the others."""
+) -> dict[str, Finding]:
+    """Return the constants and the identifiers, each with what to say of it."""
     identifiers = Identifiers(cells, y, notation)
     doubted = [column for column in columns if column.name not in kept]
-    constant = {c.name for c in doubted if checks.is_constant(c, X[c.name])}
-    ids = [c for c in doubted if c.name not in constant and identifiers.includes(c, X[c.name])]
-    if len(constant) + len(ids) == len(columns):
+    found = {c.name: checks.constant(c) for c in doubted if checks.is_constant(c, X[c.name])}
+    ids = [c for c in doubted if c.name not in found and identifiers.includes(c, X[c.name])]
+    if len(found) + len(ids) == len(columns):
         # A count that is all there is to predict from is meant as a measurement.
         ids = [column for column in ids if column.type != "number"]
-    for column in columns:
-        if column.name in constant:
-            note(f"Left out {quoted(column.name)}, which is empty or the same in every row.")
-        elif column in ids:
-            checks.note_identifier(column, cells[column.name])
-    if not (useful := [c for c in columns if c.name not in constant and c not in ids]):
-        raise DataError(
-            f"No column is left to predict from: all {len(columns)} feature(s) are constant or "
-            "ids. Add some."
-        )
-    return useful
+    return found | {column.name: checks.identifier(column, cells[column.name]) for column in ids}
 
 
-def _with_all_labels(columns: Sequence[Column], whole: Any, notation: Notation) -> list[Column]:
-    """Give the categories the labels of every partition, which a sample can miss."""
+def _counts_of_labels(whole: Any, names: list[str]) -> dict[str, pd.Series]:
+    """Count the labels of some columns in every partition, since a sample can miss a rare one."""
     import dask
 
-    names = [column.name for column in columns if column.type == "category"]
     if not names:
-        return list(columns)
+        return {}
     parts = [dask.delayed(_label_counts)(part) for part in whole[names].to_delayed()]
     while len(parts) > 1:
         parts = [dask.delayed(_added)(parts[i : i + 16]) for i in range(0, len(parts), 16)]
-    counts = parts[0].compute()
-    return [
-        replace(c, categories=merged_labels(labelled(counts[c.name], notation)))
-        if c.name in counts
-        else c
-        for c in columns
-    ]
+    return dict(parts[0].compute())
 
 
 def _label_counts(part: pd.DataFrame) -> dict[str, pd.Series]:
@@ -248,6 +261,30 @@ def _added(parts: list[dict[str, pd.Series]]) -> dict[str, pd.Series]:
         .nlargest(2 * MAX_CATEGORIES)
         for name in parts[0]
     }
+
+
+def _check_target_type(y: Any, classify: bool) -> None:
+    """Refuse several targets, and times as the target of a regression. No Dask row is read."""
+    y = header(y) if is_lazy(y) else y
+    values = np.asarray(y, dtype=object if isinstance(y, list) else None)
+    if values.ndim == 2 and values.shape[1] > 1:
+        raise DataError(
+            f"y has {values.shape[1]} columns, and AutoStack predicts one target. Fit one "
+            "AutoStack for each column, or give StackingClassifier or StackingRegressor models "
+            "that predict several."
+        )
+    if classify or not values.ndim:
+        return
+    name = quoted(getattr(y, "name", None) or "y")
+    kind = pd.api.types.infer_dtype(values.ravel())
+    if kind.startswith("timedelta"):
+        raise DataError(
+            f"The target {name} holds durations. Give it as a number, such as y.dt.total_seconds()."
+        )
+    if kind.startswith(("date", "time")):
+        raise DataError(
+            f"The target {name} holds dates or times. Give it as a number, such as days."
+        )
 
 
 def _checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
@@ -270,10 +307,6 @@ def _checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
         if message := checks.rare_classes(sizes, target):
             warn(*message)
         return target
-    if target.dtype.kind in "mM":
-        raise DataError(
-            f"The target {quoted(name)} holds dates. Give it as a number, such as days."
-        )
     numbers = pd.to_numeric(target, errors="coerce")
     if numbers.isna().any():
         raise DataError(
@@ -293,7 +326,9 @@ def _typed_lazily(
     import dask.dataframe as dd
 
     named = hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
-    frame = X if hasattr(X, "columns") else dd.from_dask_array(X.rechunk({1: -1}))
+    frame = X
+    if not hasattr(X, "columns"):
+        frame = dd.from_dask_array(X.rechunk({1: -1}), array_names(X.shape[1]))
     paired = isinstance(y, dd.Series) and y.npartitions == frame.npartitions
     samples = [sample_of(rows, len(frame.columns)) for rows in ([frame, y] if paired else [frame])]
     sizes, cells, *targets = dask.compute(frame.map_partitions(len), *samples)
@@ -347,5 +382,7 @@ class _Conversion:
     schema: Schema
 
     def __call__(self, part: pd.DataFrame) -> pd.DataFrame:
-        converter = Converter(self.schema.columns, self.schema.notation(), REMEDIES)
+        # Every partition must be read alike, whatever its own rows suggest.
+        notation = self.schema.notation(decimal=self.schema.decimal, dates=self.schema.dates)
+        converter = Converter(self.schema.columns, notation, REMEDIES)
         return converter(part.set_axis(self.schema.inputs, axis=1))

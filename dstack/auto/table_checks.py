@@ -1,9 +1,10 @@
-"""Data checks on a training table: totals, constants, ids, misread amounts, leaks, bad targets."""
+"""Data checks on a training table: totals, constants, misread numbers, leaks, bad targets."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,19 @@ import pandas as pd
 from sklearn.tree import DecisionTreeRegressor
 
 from dstack.data.cells import as_text, distinct_cells, is_text, key, label, matches
-from dstack.data.columns import Column
-from dstack.data.messages import DataError, count, note, place, quoted, some, warn
+from dstack.data.columns import MISSING_CODE, Column, category_of
+from dstack.data.messages import (
+    DataError,
+    DataNote,
+    DataWarning,
+    Finding,
+    count,
+    place,
+    quoted,
+    report,
+    some,
+    warn,
+)
 from dstack.data.notation import Notation
 
 MAX_CLASSES = 100
@@ -62,34 +74,44 @@ def warn_of_summaries(cells: pd.DataFrame, columns: Sequence[Column]) -> None:
 
 
 def note_respellings(cells: pd.Series, notation: Notation, counts: pd.Series | None = None) -> None:
-    """Name the labels of a column that count as missing, and those that count as one.
+    """Name the labels of a target that count as missing, and those that count as one.
 
     If the cells are a sample, `counts` has each value's rows in the table.
     """
-    spellings: dict[Any, dict[str, int]] = {}
-    for text, n in (as_text(cells).value_counts() if counts is None else counts).items():
-        if key(text):
-            found = spellings.setdefault(notation.key(text), {})
-            found[label(text)] = found.get(label(text), 0) + int(n)
-    name = quoted(cells.name)
-    gaps = spellings.pop(None, {})
-    if marks := {mark: n for mark, n in gaps.items() if mark not in notation.missing}:
-        note(
-            f"Column {name} has {some(marks)} in {count(sum(marks.values()), 'row')}; treated as "
+    report(respellings(category_of(cells, notation, counts), cells, notation, counts))
+
+
+def respellings(
+    column: Column, cells: pd.Series, notation: Notation, counts: pd.Series | None = None
+) -> Iterator[Finding]:
+    """Yield notes on the labels that count as missing, and on those that count as one."""
+    counts = as_text(cells).value_counts() if counts is None else counts
+    texts = as_text(pd.Series(counts.index))
+    spellings: dict[int, Counter[str]] = defaultdict(Counter)
+    for code, text, n in zip(column.codes_of(texts, notation), texts, counts, strict=True):
+        if key(text) and not notation.is_added_mark(text) and code >= MISSING_CODE:
+            spellings[code][label(text)] += int(n)
+    name = quoted(column.name)
+    if marks := spellings.pop(MISSING_CODE, None):
+        message = DataNote(
+            f"Column {name} has {some(marks)} in {count(marks.total(), 'row')}; treated as "
             "missing.",
-            "To keep it as a label, rename it.",
+            f"To keep it as a label, pass types={{{name}: 'category'}}.",
             f"To keep it as a label, pass --not-missing {quoted(next(iter(marks)))}.",
         )
+        yield Finding("marks", column.name, message)
     if merged := [found for found in spellings.values() if len(found) > 1]:
         more = f", and likewise for {count(len(merged) - 1, 'more label')}" * (len(merged) > 1)
-        note(
-            f"In column {name}, {some(merged[0])} are read as one label{more}. Letter case does "
-            "not count: rename labels that differ by nothing else."
+        message = DataNote(
+            f"In column {name}, {some(merged[0])} are read as one label{more}.",
+            f"To keep letter cases apart, pass types={{{name}: 'category'}}.",
+            f"To keep letter cases apart in a feature, pass --category {name}.",
         )
+        yield Finding("merged", column.name, message)
 
 
-def warn_if_misread(cells: pd.Series, notation: Notation) -> None:
-    """Warn of labels that may be numbers, or dates in a spelling that is not known."""
+def misread(cells: pd.Series, notation: Notation) -> Iterator[Finding]:
+    """Yield a warning if labels may be numbers, or dates in a spelling that is not known."""
     sample = as_text(cells.iloc[:: max(1, len(cells) // _SAMPLE)])
     if sample.nunique() <= 10:
         return
@@ -98,11 +120,12 @@ def warn_if_misread(cells: pd.Series, notation: Notation) -> None:
     patterns = {re.sub(r"\d+", "0", text) for text in labels}
     mixed = numbers.count() > len(others) / 9 and numbers.nunique() > 10
     if len(others) and (mixed or len(labels) > max(10, 2 * len(patterns))):
-        warn(
+        message = DataWarning(
             f"{place(others)}, and is read as labels. {_PLAINLY} If not,",
             f"types={{{quoted(cells.name)}: 'category'}} ends this warning.",
             f"--category {quoted(cells.name)} ends this warning.",
         )
+        yield Finding("misread", str(cells.name), message)
 
 
 def is_constant(column: Column, values: pd.Series) -> bool:
@@ -111,26 +134,35 @@ def is_constant(column: Column, values: pd.Series) -> bool:
     return same and len(column.categories) < 2
 
 
-def note_identifier(column: Column, cells: pd.Series) -> None:
+def constant(column: Column) -> Finding:
+    """Say that a column was left out as a constant."""
+    text = f"Left out {quoted(column.name)}, which is empty or the same in every row."
+    return Finding("constant", column.name, DataNote(text))
+
+
+def identifier(column: Column, cells: pd.Series) -> Finding:
     """Say that a column was left out as an identifier, and how to keep it."""
     name, plainly = quoted(column.name), f" {_PLAINLY}" * (column.type != "number")
-    note(
+    message = DataNote(
         f"Left out {name}, which looks like an id: each row has its own, such as "
         f"{quoted(cells.dropna().iloc[0])}.{plainly}",
         f"types={{{name}: {column.type!r}}} keeps it.",
         f"--type {quoted(f'{column.name}={column.type}')} keeps it.",
     )
+    return Finding("identifier", column.name, message)
 
 
 def warn_of_ids_and_leaks(
     X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool
 ) -> None:
     """Warn of leaks, for a caller that gave `type_columns` no target."""
-    warn_of_leaks(X, y, columns, classify=classify)
+    report(leaks(X, y, columns, classify=classify))
 
 
-def warn_of_leaks(X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool) -> None:
-    """Warn of day numbers and, if there is a y, of any column that predicts it by itself."""
+def leaks(
+    X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool
+) -> Iterator[Finding]:
+    """Yield warnings of day numbers and, given y, of any column that predicts it by itself."""
     rows = np.random.default_rng(0).choice(len(X), min(len(X), _SAMPLE), replace=False)
     truth = None
     if y is not None and len(rows) >= 10:
@@ -139,20 +171,22 @@ def warn_of_leaks(X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classif
         truth = (pd.get_dummies(some_y) if classify else some_y.rank().to_frame()).to_numpy(float)
     for column in columns:
         name, values = quoted(column.name), X[column.name]
-        if column.type == "number" and _may_be_day_numbers(values):
-            warn(
+        if column.type == "number" and not column.clock and _may_be_day_numbers(values):
+            message = DataWarning(
                 f"Column {name} may hold a spreadsheet's day numbers, and is read as numbers. "
                 "To have it read as dates, format it as dates before saving."
             )
+            yield Finding("days", column.name, message)
         if column.type == "date":  # A date explains any target that drifts, and that is no leak.
             values = values.isna()
         if truth is not None and (share := _explained(values.iloc[rows], truth)) >= _GIVEN_AWAY:
-            warn(
+            message = DataWarning(
                 f"Column {name} may give the target away: alone it explains {share:.0%} of it. If "
                 "it is not known at the time of predicting,",
                 "leave it out.",
                 f"leave it out with --drop {name}.",
             )
+            yield Finding("leak", column.name, message)
 
 
 def _may_be_day_numbers(values: pd.Series) -> bool:

@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 
 from dstack.auto.table import TypedTable
+from dstack.data.cells import contains
+from dstack.data.columns import UNSPACED
 from dstack.data.partitions import header
 from dstack.data.schema import Schema
 
@@ -67,8 +69,11 @@ def _learn(texts: np.ndarray) -> tuple[Any, np.ndarray]:
     texts = np.array([text for text in pd.unique(texts) if text.strip()], dtype=object)
     if len(texts) < 2:
         return None, np.empty(0)
-    vocabulary = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 4), max_features=10_000)
-    counts = vocabulary.fit_transform(texts[:: 1 + len(texts) // _MAX_TEXTS])
+    texts = texts[:: 1 + len(texts) // _MAX_TEXTS]
+    # In Chinese or Japanese, one or two letters are a word.
+    lengths = (1, 2) if contains(pd.Series(texts), UNSPACED).mean() > 0.5 else (3, 4)
+    vocabulary = TfidfVectorizer(analyzer="char_wb", ngram_range=lengths, max_features=10_000)
+    counts = vocabulary.fit_transform(texts)
     found = TruncatedSVD(min(TEXT_WIDTH, *counts.shape), random_state=0).fit(counts).components_
     return vocabulary, np.pad(found.T, [(0, 0), (0, TEXT_WIDTH - len(found))]).astype(np.float32)
 

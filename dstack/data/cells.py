@@ -1,10 +1,11 @@
-"""Cells as text: which spellings are the same label, and which mean that there is no value."""
+"""Cells of any container: their one text, which texts are alike, and which mean no value."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,32 @@ _NO_VALUE = (*MISSING, *DASHES, "none", "nil", "missing", "unknown")
 _INVISIBLE = "\0\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
 _WITHOUT_INVISIBLE = str.maketrans("", "", _INVISIBLE)
 _COMMON_GAPS = ["", "NA", "N/A", "NaN", "nan", "NULL", "null", "?"]
+_TRUTHS = {"true": "1", "false": "0"}
+_NUMBER = re.compile(r"[+-]?(\d{1,99}(,\d\d?|\.\d*)?|\.\d+)(e[+-]\d\d?)?")
+# Midnight after a date, and empty fractions, as in the band (0.0, 4.0].
+_ZEROS = re.compile(r" 00:00(:00(\.0+)?)?$|(?<=\d)\.0+(?=[,)\]]|$)")
 _WHOLE = re.compile(r"\s*(-?\d+)[.,]0{1,2}\s*")
 
 
+def spelling(text: str) -> str:
+    """Return a text without stray spaces, invisible marks or a choice of Unicode form."""
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFKC", text).translate(_WITHOUT_INVISIBLE)
+    return " ".join(text.split())
+
+
 def key(text: str) -> str:
-    """Return a name or a category without its letter case, stray spaces or Unicode spelling."""
-    plain = unicodedata.normalize("NFKC", text).translate(_WITHOUT_INVISIBLE)
-    return " ".join(plain.casefold().split())
+    """Return the spelling of a name or a label, without its letter case."""
+    return spelling(text).casefold()
+
+
+def meaning(name: str) -> str:
+    """Return one text for the keys of a value in all its types: true and 1, 007 and 7.0."""
+    if _NUMBER.fullmatch(name := _TRUTHS.get(name, name)):
+        number = Decimal(name.replace(",", "."))
+        # A fraction that was once in single precision is right to seven digits.
+        return str(int(number)) if number == int(number) else f"{float(number):.7g}"
+    return _ZEROS.sub("", re.sub(r"(?<=-\d\d)t(?=\d\d:)", " ", name))
 
 
 def label(text: str) -> str:
@@ -45,19 +65,49 @@ def label(text: str) -> str:
 
 def is_text(cells: pd.Series) -> bool:
     """Whether cells are still to be interpreted, unlike Parquet's numbers and dates."""
-    return cells.dtype.kind not in "iufmM" and not types.is_numeric_dtype(cells)
+    return cells.dtype.kind not in "iufmM" and not types.is_numeric_dtype(plain(cells))
+
+
+def plain(cells: pd.Series) -> pd.Series:
+    """Return a column in a dtype that pandas can work with, and with the same values."""
+    dtype = cells.dtype
+    if isinstance(dtype, pd.ArrowDtype):
+        if pa.types.is_string_view(dtype.pyarrow_dtype):
+            return _like(cells, pa.array(cells).cast(pa.large_string()))
+        if pa.types.is_dictionary(dtype.pyarrow_dtype):
+            return pd.Series(pa.array(cells).to_pandas().array, cells.index, name=cells.name)
+    if isinstance(dtype, pd.SparseDtype):
+        return cells.sparse.to_dense()
+    return cells.dt.to_timestamp() if isinstance(dtype, pd.PeriodDtype) else cells
+
+
+def held_as_numbers(cells: pd.Series) -> np.ndarray:
+    """Return which of a column's mixed objects are numbers, and so need no reading."""
+    if cells.dtype != object or types.infer_dtype(cells) in ("string", "empty"):
+        return np.zeros(len(cells), bool)
+    kinds = int | float | Decimal | np.integer | np.floating
+    return np.array([isinstance(v, kinds) and type(v) is not bool for v in cells.tolist()], bool)
 
 
 def as_text(cells: pd.Series) -> pd.Series:
-    """Return the cells of any plain type as text."""
+    """Return the cells of any plain type as text. A whole number is spelled alike in every type."""
     if cells.dtype == TEXT:
         return cells
-    if isinstance(cells.dtype, pd.CategoricalDtype | pd.SparseDtype):
+    cells = plain(cells)
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        labels = as_text(pd.Series(cells.dtype.categories, name=cells.name))
+        return _like(cells, labels.array.take(cells.array.codes, allow_fill=True))
+    if isinstance(cells.dtype, pd.IntervalDtype) or cells.dtype.kind == "m":
         cells = cells.astype(object)
     try:
+        values = cells
         if cells.dtype == object and types.infer_dtype(cells) not in ("string", "empty"):
-            cells = cells.map(_scalar_text, na_action="ignore").astype(object)
-        text = pc.cast(pa.array(cells), pa.string())
+            values = cells.map(_scalar_text, na_action="ignore").astype(object)
+        text = pc.cast(array := pa.array(values), pa.string())
+        if pa.types.is_floating(array.type):  # Arrow would write a long code as 1.2e+12.
+            whole = pc.and_(pc.equal(array, pc.floor(array)), pc.less(pc.abs(array), 2.0**63))
+            digits = pc.cast(pc.cast(array, pa.int64(), safe=False), pa.string())
+            text = pc.if_else(whole, digits, text)
     except (pa.ArrowException, TypeError) as error:
         raise DataError(
             f"Column {quoted(cells.name)} holds {cells.dtype}, which is not numbers, dates or "
@@ -74,15 +124,17 @@ def _scalar_text(value: Any) -> str:
         raise TypeError(f"each argument must be a string or a number, not {type(value).__name__}")
     if isinstance(value, bytes):
         return value.decode(errors="replace")
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**63:
+        return str(int(value))
     return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
 
 
 def tidy(cells: pd.Series, missing: tuple[str, ...] = ()) -> pd.Series:
     """Return lower-case text in plain characters; missing where it can be no number or date."""
-    plain = pc.utf8_normalize(pa.array(as_text(cells)), "NFKC")
-    plain = pc.utf8_lower(pc.utf8_trim(plain, " \t\r\n" + _INVISIBLE))
-    gaps = pc.is_in(plain, pa.array([*_NO_VALUE, *map(key, missing)], plain.type))
-    return _like(cells, pc.if_else(gaps, None, plain))
+    text = pc.utf8_normalize(pa.array(as_text(cells)), "NFKC")
+    text = pc.utf8_lower(pc.utf8_trim(text, " \t\r\n" + _INVISIBLE))
+    gaps = pc.is_in(text, pa.array([*_NO_VALUE, *map(key, missing)], text.type))
+    return _like(cells, pc.if_else(gaps, None, text))
 
 
 def strict_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
@@ -130,8 +182,8 @@ def map_distinct(
     if isinstance(cells.dtype, pd.CategoricalDtype):
         codes, distinct = cells.array.codes, cells.dtype.categories
     else:
-        plain = cells.dtype == object and types.infer_dtype(cells) in ("string", "empty")
-        codes, distinct = pd.factorize(cells.to_numpy() if plain else as_text(cells).array)
+        strings = cells.dtype == object and types.infer_dtype(cells) in ("string", "empty")
+        codes, distinct = pd.factorize(cells.to_numpy() if strings else as_text(cells).array)
     texts = distinct.tolist()
     if not all(isinstance(text, str) for text in texts):
         texts = as_text(pd.Series(distinct, name=cells.name)).tolist()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,15 +11,16 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from dstack.data.cells import DASHES, MISSING, as_text, is_text, key, map_distinct, matches
-from dstack.data.columns import Column
-from dstack.data.messages import DataError, count, place, quoted, some, warn
+from dstack.data.cells import DASHES, MISSING, as_text, is_text, key, map_distinct, matches, plain
+from dstack.data.columns import MISSING_CODE, UNKNOWN_CODE, Column
+from dstack.data.dates import on_clock, zone_of_dtype
+from dstack.data.durations import as_durations
+from dstack.data.messages import DataError, DataWarning, Finding, count, place, quoted, report, some
 from dstack.data.notation import Notation
 
 GAPS = {"nan": np.nan, "None": None, "<NA>": pd.NA}
 _LARGEST = float(np.finfo(np.float32).max)  # the forests work in single precision
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_UNKNOWN = -2
 
 
 class Converter:
@@ -50,6 +51,8 @@ class Converter:
         given = [(c, cells[c.name]) for c in self.columns if c.name not in ready]
         if spelled := [c.name for c, values in given if c.type == "number" and is_text(values)]:
             self.notation.settle_decimal(cells[spelled])
+        if len(dates := [values for c, values in given if c.type == "date"]) > 1:
+            self.notation.settle_dates(dates)
         ready |= {column.name: self.convert(column, values) for column, values in given}
         return pd.DataFrame({c.name: ready[c.name] for c in self.columns}, cells.index)
 
@@ -67,76 +70,73 @@ class Converter:
 
     def convert(self, column: Column, cells: pd.Series) -> Any:
         """Return one column's values, as an array or a Series."""
+        cells = plain(cells)
         if column.dtype is not None:
             return self._as_fitted(column, cells)
         if column.type == "number":
-            return self._finite(cells)
+            return self._finite(cells, column.clock)
         if column.type == "date":
-            return self._datetimes(cells)
+            return self._datetimes(cells, column.zone)
         if column.type == "text":
             return map_distinct(cells, lambda text: self.notation.key(text) or "", "")
         return self._categories(column, cells)
 
-    def warn(self, names: Collection[str] | None = None) -> None:
-        """Warn of the values that were treated as missing, in all columns or in the named ones."""
-        for tally in (self._infinite, self._dashes, self._unseen):
-            for name in set(tally) - set(tally if names is None else names):
-                del tally[name]
+    def warn(self) -> None:
+        """Warn of the values that were treated as missing."""
+        report(self.findings())
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield what there is to say of the values that were treated as missing."""
         for name, n in (+self._infinite).items():
-            warn(f"Column {quoted(name)} is infinite in {count(n, 'row')}; treated as missing.")
+            text = f"Column {quoted(name)} is infinite in {count(n, 'row')}; treated as missing."
+            yield Finding("infinite", name, DataWarning(text))
         for name, n in (+self._dashes).items():
-            warn(
+            text = (
                 f"Column {quoted(name)} has a dash in {count(n, 'row')}; treated as missing. "
                 "If it stands for zero, as in a spreadsheet's accounting format, write 0."
             )
+            yield Finding("dash", name, DataWarning(text))
         for name, n in (+self._unseen).items():
-            warn(
+            text = (
                 f"Column {quoted(name)} has a category that the model does not know in "
                 f"{count(n, 'row')}, such as {some(self._examples[name])}; treated as missing."
             )
+            yield Finding("unknown", name, DataWarning(text))
 
-    def _finite(self, cells: pd.Series) -> np.ndarray:
-        values = self._numbers(cells)
+    def _finite(self, cells: pd.Series, clock: str | None) -> np.ndarray:
+        values = self._numbers(cells, clock)
         if (infinite := np.abs(values) > _LARGEST).any():
             self._infinite[cells.name] += int(infinite.sum())
             return np.where(infinite, np.nan, values)
         return values
 
-    def _numbers(self, cells: pd.Series) -> np.ndarray:
+    def _numbers(self, cells: pd.Series, clock: str | None = None) -> np.ndarray:
         if self._is_plain(cells.dtype):
             return cells.to_numpy().astype(float, copy=False)
-        values, others = self.notation.numbers(cells)
-        self._refuse(others, f"numbers, with the decimal mark {self.notation.decimal or '.'!r}")
-        if is_text(cells) and (gaps := values.isna()).any():
+        values, others = self.notation.numbers(cells, clock, truths=True)
+        numbers = f"numbers, with the decimal mark {self.notation.mark!r}"
+        self._refuse(others, "durations or times of day, such as 1:04:35" if clock else numbers)
+        if is_text(cells) and (gaps := values.isna().to_numpy()).any():
             self._dashes[cells.name] += int(as_text(cells[gaps]).str.strip().isin(DASHES).sum())
         return values.to_numpy()
 
-    def _datetimes(self, cells: pd.Series) -> np.ndarray:
+    def _datetimes(self, cells: pd.Series, zone: str | None) -> np.ndarray:
         if isinstance(cells.dtype, np.dtype) and cells.dtype.kind == "M":
             return cells.to_numpy().astype("datetime64[us]", copy=False)
-        values, others = self.notation.datetimes(cells)
+        return on_clock(*self._moments(cells), zone)
+
+    def _moments(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+        times, offsets, others = self.notation.moments(cells)
         order = f" (in the order {self.notation.dates})" if self.notation.dates else ""
         self._refuse(others, f"dates{order}, such as 2024-01-31")
-        return values.to_numpy()
+        return times, offsets
 
     def _categories(self, column: Column, cells: pd.Series) -> Any:
         if cells.dtype is column.categorical:
             return cells.array
-
-        def code(text: str) -> int:
-            found = self.notation.key(text)
-            if found is None or found in column.codes:
-                return column.codes.get(found, -1)
-            # A model that learnt its codes from integers knows 007 as 7.
-            return (
-                column.codes.get(found.lstrip("0") or "0", _UNKNOWN)
-                if found.isdigit()
-                else _UNKNOWN
-            )
-
-        codes = map_distinct(cells, code, -1, int)
-        if (unseen := codes == _UNKNOWN).any():
-            codes[unseen] = -1
+        codes = column.codes_of(cells, self.notation)
+        if (unseen := codes == UNKNOWN_CODE).any():
+            codes[unseen] = MISSING_CODE
             self._unseen[column.name] += int(unseen.sum())
             examples = self._examples[column.name]
             examples[:] = list(dict.fromkeys([*examples, *cells[unseen].unique()[:3]]))[:3]
@@ -146,6 +146,10 @@ class Converter:
         """Give cells the dtype that the user's own models were fitted on. Text is not respelled."""
         if column.type == "category":
             return self._in_categories(column, cells)
+        if column.has_unknown_categories:
+            return cells.astype("category")
+        if column.clock is not None:
+            return self._as_fitted_durations(column, cells)
         if column.type == "number":
             return _cast(self._exact_numbers(cells), column, spelled=is_text(cells))
         if column.type == "boolean":
@@ -171,19 +175,29 @@ class Converter:
         self._refuse(cells[keys.notna() & ~keys.isin(_TRUTHS)], "True or False")
         return keys.map(_TRUTHS).astype("boolean")
 
+    def _as_fitted_durations(self, column: Column, cells: pd.Series) -> pd.Series:
+        if cells.dtype.kind != "m":
+            if not is_text(cells):  # JSON holds a duration in whatever unit its writer chose
+                self._refuse(cells.dropna(), "durations, such as 1:04:35")
+            seconds = self._numbers(cells, column.clock)
+            cells = pd.Series(as_durations(seconds), cells.index)
+        return _cast(cells, column)
+
     def _as_fitted_dates(self, column: Column, cells: pd.Series) -> pd.Series:
-        if cells.dtype.kind == "M" and isinstance(cells.dtype, np.dtype | pd.DatetimeTZDtype):
+        zone = zone_of_dtype(types.pandas_dtype(column.dtype))
+        typed = cells.dtype.kind == "M" and not isinstance(cells.dtype, pd.ArrowDtype)
+        if typed and bool(zone) == bool(zone_of_dtype(cells.dtype)):
             return _cast(cells, column)
-        times = pd.Series(self._datetimes(cells), cells.index, name=cells.name)
+        written, offsets = self._moments(cells)
+        times = pd.Series(on_clock(written, offsets, column.zone), cells.index, name=cells.name)
         if column.dtype == "object":
             return _cast(times.dt.date if (times.dropna().dt.normalize() == times.dropna()).all()
                          else times, column)  # fmt: skip
-        zone = getattr(types.pandas_dtype(column.dtype), "tz", None)
         if zone is not None:
             # A time with no offset is in the zone of the training column.
-            offset = matches(as_text(cells), r"(?i).*\d:\d\d.*(z|utc|gmt|[+-]\d\d(:?\d\d)?)\s*")
-            local = times.mask(offset).dt.tz_localize(zone, "NaT", "shift_forward")
-            times = local.mask(offset, times.dt.tz_localize("UTC").dt.tz_convert(zone))
+            local = times.dt.tz_localize(zone, np.ones(len(times), bool), "shift_forward")
+            exact = pd.Series(written - offsets, cells.index).dt.tz_localize("UTC")
+            times = local.where(np.isnat(offsets), exact.dt.tz_convert(zone))
         return _cast(times, column)
 
     def _texts(self, column: Column, cells: pd.Series) -> pd.Series:
@@ -239,9 +253,9 @@ def _cast(values: pd.Series, column: Column, *, spelled: bool = False) -> pd.Ser
     if dtype.kind == "U" or (column.dtype == "object" and column.type != "number"):
         gap = GAPS.get(str(column.gap), np.nan)
         return values.astype(object).where(values.notna(), gap)
-    plain = isinstance(values.dtype, np.dtype)
+    in_numpy = isinstance(values.dtype, np.dtype)
     if values.dtype.kind == dtype.kind == "f" and isinstance(dtype, np.dtype):
-        return values.astype(dtype) if spelled else values if plain else _floats(values)
+        return values.astype(dtype) if spelled else values if in_numpy else _floats(values)
     gaps = values.isna()
     if not (isinstance(dtype, np.dtype) and dtype.kind in "iub" and gaps.any()):
         try:
@@ -251,7 +265,7 @@ def _cast(values: pd.Series, column: Column, *, spelled: bool = False) -> pd.Ser
                 return cast
         except (TypeError, ValueError, OverflowError):
             pass
-    if plain or column.type not in ("number", "boolean"):
+    if in_numpy or column.type not in ("number", "boolean"):
         return values
     # This is what pandas.read_csv gives for such a column.
     return values.astype(object).mask(gaps, np.nan) if column.type == "boolean" else _floats(values)

@@ -6,10 +6,18 @@ and month to suit each value, and picks a century by today's date.
 
 from __future__ import annotations
 
+import zoneinfo
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dstack.data.cells import contains, distinct_cells, matches, tidy
+from dstack.data.durations import as_durations
 from dstack.data.messages import DataError, place
 
 ORDERS = {
@@ -23,6 +31,8 @@ _CLOCK = (
     r"(?P<clock>(,? +|t)\d\d?:\d\d(:\d\d([.,]\d+)?)?"
     r" ?([ap]m)? ?(z|utc|gmt|[+-]\d\d(:?\d\d)?)?)?"
 )
+WITH_OFFSET = r"(?i)\d:\d\d.*(z|utc|gmt|[+-]\d\d(:?\d\d)?)( \d{4})?\s*$"
+_OFFSET = r"^(?P<time>.*:[^+-]*?) ?(?:z|utc|gmt|(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d*))$"
 _WEEKDAY = r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _DAY = r"(?P<day>\d\d?)(st|nd|rd|th|\.)?"
 _MONTH = rf"(?P<month>{'|'.join(_MONTHS)})(r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"
@@ -68,31 +78,31 @@ def date_order(text: pd.Series, usual: str | None) -> str | None:
         return None
     fields = _fields(text)
     first, second, third = (fields[i].astype(int) for i in range(3))
-    if second.max() <= 12 and third.between(1, 31).all():
-        if usual == "ymd":
+    if usual is not None:
+        day, month = (fields[ORDERS[usual].index(name)] for name in ("day", "month"))
+        if day.astype(int).max() <= 31 and month.astype(int).max() <= 12:
             return usual
-        # A table has more different days than years.
-        if first.max() > 31 or first.nunique() < third.nunique():
-            raise DataError(
-                f"{place(text)}, and the year could come first or last.",
-                _TO_DATETIME,
-                "Give the order, with --dates ymd, --dates dmy or --dates mdy.",
-            )
+    # A table has more different days than years.
+    like_years = first.max() > 31 or first.nunique() < third.nunique()
+    if like_years and second.max() <= 12 and third.between(1, 31).all():
+        raise DataError(
+            f"{place(text)}, and the year could come first or last.",
+            _TO_DATETIME,
+            "Give the order, with --dates ymd, --dates dmy or --dates mdy.",
+        )
     if first.max() > 12 or second.max() > 12:
         return "dmy" if first.max() > 12 else "mdy"
     if matches(text, r"\d+\..*").all():
         return "dmy"
-    if usual not in ("dmy", "mdy"):
-        raise DataError(
-            f"{place(text)}, and no date shows whether the day or the month comes first.",
-            _TO_DATETIME,
-            "Say which, with --dates dmy or --dates mdy.",
-        )
-    return usual
+    raise DataError(
+        f"{place(text)}, and no date shows whether the day or the month comes first.",
+        _TO_DATETIME,
+        "Say which, with --dates dmy or --dates mdy.",
+    )
 
 
-def read_dates(text: pd.Series, order: str | None) -> pd.Series:
-    """Read tidy text as times, in UTC if they have a zone, with NaT for what is no date."""
+def read_dates(text: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the times that tidy text shows, and their offsets from UTC; NaT where it has none."""
     distinct = text.dropna().drop_duplicates()
     distinct.index = pd.Index(distinct, dtype=object)
     spelled = [distinct[matches(distinct, _YEAR_FIRST)].astype(object)]
@@ -103,7 +113,49 @@ def read_dates(text: pd.Series, order: str | None) -> pd.Series:
         spelled.append(_year_first(_fields(found).set_axis([*ORDERS[order], "clock"], axis=1)))
     known = _parse(pd.concat(spelled))
     known = known[~known.index.duplicated()]  # a text can fit two patterns
-    return known.reindex(text.astype(object)).set_axis(text.index).rename(text.name)
+    found = known.reindex(text.astype(object))
+    return found["time"].to_numpy("datetime64[us]"), found["offset"].to_numpy("timedelta64[us]")
+
+
+def on_clock(times: np.ndarray, offsets: np.ndarray, zone: str | None) -> np.ndarray:
+    """Move the times that have an offset to the clock of a zone. The others are on it already."""
+    if zone is None or not (zoned := ~np.isnat(offsets)).any():
+        return times
+    moved = pd.DatetimeIndex(times - offsets, tz="UTC").tz_convert(zone).tz_localize(None)
+    return np.where(zoned, moved.to_numpy("datetime64[us]"), times)
+
+
+def zone_of_dtype(dtype: Any) -> str | None:
+    """Return the name of a dtype's time zone, if it has one."""
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return str(pa.timestamp("us", dtype.tz).tz)
+    return getattr(getattr(dtype, "pyarrow_dtype", None), "tz", None)
+
+
+def zone_with(times: np.ndarray, offsets: np.ndarray) -> str | None:
+    """Return a time zone in which the times have these offsets; None if no one zone fits."""
+    zoned = ~np.isnat(offsets) & ~np.isnat(times)
+    times, offsets = times[zoned], offsets[zoned]
+    distinct, first = np.unique(offsets, return_index=True)
+    if len(distinct) == 1:
+        minutes = int(distinct[0] / np.timedelta64(1, "m"))
+        hours = f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
+        return hours if minutes else "UTC"
+    if len(distinct) != 2:  # A zone has one offset for winter, and one for summer.
+        return None
+    examples = list(zip(times[first].tolist(), distinct.tolist(), strict=True))
+    for name in sorted(name for name in zoneinfo.available_timezones() if "/" in name):
+        zone = zoneinfo.ZoneInfo(name)
+        if all(offset in _offsets_at(time, zone) for time, offset in examples):
+            with suppress(KeyError):  # pandas may have an older list of zones
+                if (on_clock(times, offsets, name) == times).all():
+                    return name
+    return None
+
+
+def _offsets_at(time: datetime, zone: zoneinfo.ZoneInfo) -> list[timedelta | None]:
+    """Return the offsets that a clock time can have: two, in the hour that autumn repeats."""
+    return [time.replace(tzinfo=zone, fold=fold).utcoffset() for fold in (0, 1)]
 
 
 def _fields(text: pd.Series) -> pd.DataFrame:
@@ -125,10 +177,17 @@ def _century(year: str) -> str:
     return "" if len(year) != 2 else "20" if int(year) < 69 else "19"
 
 
-def _parse(spelled: pd.Series) -> pd.Series:
-    given = spelled.str.upper()
+def _parse(spelled: pd.Series) -> pd.DataFrame:
+    """Return the `time` and the `offset` of dates that have the year first."""
+    text = pa.array(spelled, pa.string())
+    time, sign, hours, minutes = pc.extract_regex(text, _OFFSET).flatten()
+    hours, minutes = (np.array(pc.utf8_lpad(x, 1, "0").cast("double")) for x in (hours, minutes))
+    signs = np.where(pc.equal(sign, "-").fill_null(False), -1, 1)
+    offsets = as_durations(60 * signs * (60 * hours + minutes))
+    given = pd.Series(np.array(pc.utf8_upper(pc.coalesce(time, text))), spelled.index, object)
     moments = pd.to_datetime(given, format="ISO8601", errors="coerce", utc=True)
     # The slow parser knows 12-hour clocks. It must not be left to swap a day and a month.
     again = moments.isna() & given.str.match(r"\d{4}\D(0?[1-9]|1[0-2])\D").astype(bool)
     slow = pd.to_datetime(given[again], format="mixed", errors="coerce", utc=True)
-    return moments.dt.as_unit("us").fillna(slow.dt.as_unit("us")).dt.tz_localize(None)
+    times = moments.dt.as_unit("us").fillna(slow.dt.as_unit("us")).dt.tz_localize(None)
+    return pd.DataFrame({"time": times.to_numpy(), "offset": offsets}, spelled.index)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from dstack.data.columns import Column
-from dstack.data.messages import count, quoted, some, warn
+from dstack.data.messages import DataWarning, Finding, count, quoted, report, some, warn
 
 _SAMPLE = 5_000
 _COMMON = 10
@@ -63,6 +63,8 @@ def sample_rows(n: int) -> np.ndarray:
 def _filled(column: Column, values: pd.Series) -> Any:
     """Return the values that are not missing: finite floats for numbers and dates, or a Series."""
     if column.type == "number":
+        if values.dtype.kind == "m":
+            values = values.astype("timedelta64[us]").dt.total_seconds()
         numbers = values.to_numpy(float, na_value=np.nan)
         return numbers[np.isfinite(numbers)]
     if column.type == "date":
@@ -112,6 +114,15 @@ class ColumnTally:
             low, high = self._then.get("range", (-np.inf, np.inf))
             width = high - low
             self.far += int(((filled < low - width) | (filled > high + width)).sum())
+
+    def far_outside(self) -> Finding:
+        """Say how many values lie far outside the training range."""
+        low, high = self._then["range"]
+        text = (
+            f"Column {quoted(self.column.name)} ran from {low:,.7g} to {high:,.7g} in training, "
+            f"and is far outside that in {count(self.far, 'row')}. Check its unit."
+        )
+        return Finding("far", self.column.name, DataWarning(text))
 
     def drift(self) -> str | None:
         """Say how the values differ from the training values; None if chance could explain it."""
@@ -179,14 +190,7 @@ class RowChecks:
         """Warn of empty columns, of empty rows, and of numbers far outside the training range."""
         if empty := [t.column.name for t in self._tallies if t.rows and not t.filled]:
             warn(f"No row has a value that the model can use in {some(empty)}.")
-        for tally in self._tallies:
-            if tally.far > tally.filled / 2:
-                low, high = tally.column.summary["range"]
-                warn(
-                    f"Column {quoted(tally.column.name)} ran from {low:,.7g} to {high:,.7g} in "
-                    f"training, and is far outside that in {count(tally.far, 'row')}. "
-                    "Check its unit."
-                )
+        report(tally.far_outside() for tally in self._tallies if tally.far > tally.filled / 2)
         for first, n in self._blank.items():
             warn(
                 f"There is nothing to predict from in {count(n, 'row')}, the first in {first}. "

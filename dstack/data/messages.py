@@ -12,15 +12,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+_FEW_FINDINGS = 5
 
 
 class DataMessage(Exception):
     """A statement about a table, followed by what to do about it."""
 
     def __init__(self, text: str, python: str = "", command: str | None = None) -> None:
-        super().__init__(f"{text} {python}".rstrip())
-        self.for_command_line = f"{text} {python if command is None else command}".rstrip()
+        super().__init__(f"{text} {python}".strip())
+        self.for_command_line = f"{text} {python if command is None else command}".strip()
 
 
 class DataError(DataMessage, ValueError):
@@ -76,6 +78,39 @@ def note(text: str, python: str = "", command: str | None = None) -> None:
 def record(text: str, python: str = "", command: str | None = None) -> None:
     """Keep an ordinary decision in the notes, with no warning."""
     _kept(DataNote(text, python, command))
+
+
+class Finding(NamedTuple):
+    """Something to say about one column. Findings of one `kind` differ only in their details."""
+
+    kind: str
+    column: str
+    message: DataWarning
+
+
+def report(findings: Iterable[Finding]) -> None:
+    """Issue a warning for each of a few findings, and one summary for many."""
+    kinds: dict[str, list[Finding]] = {}
+    for finding in findings:
+        kinds.setdefault(finding.kind, []).append(finding)
+    every = [finding for found in kinds.values() for finding in found]
+    if len(every) <= _FEW_FINDINGS:
+        for finding in every:
+            warn_user(_kept(finding.message))
+        return
+    lines = []
+    for first, *others in kinds.values():
+        more = f"Likewise {some((each.column for each in others), 20)}." if others else ""
+        texts = (f"{first.message} {more}", f"{first.message.for_command_line} {more}")
+        lines.append(_kept(DataWarning("", *(text.rstrip() for text in texts))))
+    head = f"Notes on {count(len({finding.column for finding in every}), 'column')}:"
+    serious = not all(isinstance(finding.message, DataNote) for finding in every)
+    summary = (DataWarning if serious else DataNote)(
+        "",
+        "\n- ".join([head, *map(str, lines)]),
+        "\n- ".join([head, *(line.for_command_line for line in lines)]),
+    )
+    warn_user(summary)
 
 
 def _kept(message: DataWarning) -> DataWarning:

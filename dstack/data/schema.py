@@ -17,17 +17,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.api import types
-from sklearn.utils import check_array
 
 from dstack.data.cells import MISSING, key
 from dstack.data.columns import Column
 from dstack.data.convert import GAPS, Converter
 from dstack.data.drift import sample_rows, summarize
+from dstack.data.durations import HOURS_FIRST
+from dstack.data.frames import are_positions, as_pandas, from_records, records
 from dstack.data.messages import DataError, count, some
 from dstack.data.notation import Notation
 from dstack.data.rows import column_names, is_frame
 
-_TYPE_OF_KIND = {"i": "number", "u": "number", "f": "number", "b": "boolean", "M": "date"}
+_TYPE_OF_KIND = {**dict.fromkeys("iufm", "number"), "b": "boolean", "M": "date"}
 _TYPE_OF_OBJECTS = {
     "string": "text",
     "boolean": "boolean",
@@ -47,7 +48,7 @@ class Schema:
     inputs: tuple[str, ...] = ()
     """The names of all the training table's columns, with those that were left out."""
     named: bool = True
-    """False if the training table was an array, whose columns are known by position."""
+    """False if the training table was an array, or had column names that are not all text."""
     decimal: str | None = None
     dates: str | None = None
     missing: tuple[str, ...] = ()
@@ -69,23 +70,36 @@ class Schema:
 
         Errors call the estimator `owner`.
         """
-        X = from_records(X) if self.named else X
+        if (rows := records(X)) is not None and (self.named or self.inferred):
+            known = [*self.inputs, *filter(None, [self.source.get("target")])]
+            needed = [column.name for column in self.columns]
+            X = from_records(rows, needed, known, key if self.inferred else str)
         if self.inferred:
             converter = Converter(self.columns, self.notation())
             converted = converter(self._select(X, owner))
             converter.warn()
             return converted
         if isinstance(X, pd.DataFrame):
-            return self._restore_dtypes(X)
+            return self._restore_dtypes(X) if self.named else self._restore_order(X)
         return self._restore_arrow_types(X) if self.arrow_schema and is_frame(X) else X
 
-    def notation(self) -> Notation:
-        """Return the training table's notation, for rows that may be too few to show their own."""
+    def notation(
+        self,
+        sep: str | None = None,
+        decimal: str | None = None,
+        dates: str | None = None,
+        missing: Sequence[str] = (),
+        not_missing: Sequence[str] = (),
+    ) -> Notation:
+        """Return the training table's notation for new rows, with what the user says of those."""
         return Notation(
-            dates=self.dates,
+            sep,
+            decimal,
+            dates,
+            usual_dates=self.dates,
             usual_decimal=self.decimal,
-            missing=self.missing,
-            not_missing=self.not_missing,
+            missing=(*self.missing, *missing),
+            not_missing=(*self.not_missing, *not_missing),
         )
 
     def in_library(self, X: pd.DataFrame) -> Any:
@@ -106,7 +120,7 @@ class Schema:
         """Return what a manifest says of the schema."""
         return {
             **self.source,
-            "columns": [_entry(column) for column in self.columns],
+            "columns": [_entry(c) for c in self.columns if self.named or self.inferred],
             "dates": self.dates,
             "missing": list(self.missing),
             "not_missing": list(self.not_missing),
@@ -126,17 +140,17 @@ class Schema:
 
     def _select(self, X: Any, owner: str) -> pd.DataFrame:
         """Return a pandas frame that has the model's columns under the model's names."""
-        by_name = self.named and column_names(X) is not None
-        frame = as_pandas(X)
-        if not by_name:
+        frame, labelled = as_pandas(X), is_frame(X)
+        if labelled and all(column.name in frame.columns for column in self.columns):
+            return frame
+        numbered = column_names(X) is None and are_positions(frame.columns)
+        if numbered or (not self.named and are_positions(self.inputs)):
             if frame.shape[1] != len(self.inputs):
                 raise DataError(
                     f"X has {frame.shape[1]} features, but {owner} is expecting "
                     f"{len(self.inputs)} features as input: {some(self.inputs)}."
                 )
             return frame.set_axis(self.inputs, axis=1)
-        if all(column.name in frame.columns for column in self.columns):
-            return frame
         by_key = {key(name): name for name in frame.columns} | {n: n for n in frame.columns}
         found = {c.name: by_key.get(c.name, by_key.get(key(c.name))) for c in self.columns}
         if absent := [name for name, given in found.items() if given is None]:
@@ -145,6 +159,13 @@ class Schema:
                 f"{count(frame.shape[1], 'column')}: {some(frame.columns, 20)}."
             )
         return frame[list(found.values())].set_axis(list(found), axis=1)
+
+    def _restore_order(self, X: pd.DataFrame) -> pd.DataFrame:
+        """Put columns whose names are not text in order. scikit-learn takes them by position."""
+        names = tuple(map(str, X.columns.tolist()))
+        if names == self.inputs or sorted(names) != sorted(self.inputs):
+            return X
+        return X.iloc[:, pd.Index(names).get_indexer(self.inputs)]
 
     def _restore_dtypes(self, X: pd.DataFrame) -> pd.DataFrame:
         dtypes = dict(zip(X.columns.tolist(), X.dtypes.tolist(), strict=True))
@@ -177,8 +198,11 @@ class Schema:
 
 
 def schema_of(X: Any) -> Schema | None:
-    """Return the schema of a frame with named columns, which may have no rows; None for others."""
+    """Return the schema of a frame, which may have no rows; None for other containers."""
     names = column_names(X)
+    if names is None and isinstance(X, pd.DataFrame) and X.shape[1] and X.columns.is_unique:
+        labels = tuple(map(str, X.columns.tolist()))
+        return Schema(tuple(Column(n, None, dtype="object") for n in labels), labels, named=False)
     if names is None or len(set(names)) < len(names):
         return None
     rows = sample_rows(len(X))
@@ -211,28 +235,6 @@ def inferred_schema(
     )
 
 
-def from_records(X: Any) -> Any:
-    """Return a dict that is one row, or a list of such dicts, as a frame; others as they are."""
-    rows = [X] if type(X) is dict and not any(map(types.is_list_like, X.values())) else X
-    are_records = type(rows) is list and rows and all(type(row) is dict for row in rows)
-    return pd.DataFrame(rows) if are_records else X
-
-
-def as_pandas(X: Any) -> pd.DataFrame:
-    """Return a frame, an array or a list of rows in pandas. Nameless columns are x0, x1..."""
-    names = column_names(X)
-    if names is not None and len(set(names)) < len(names):
-        twice = pd.Index(names)[pd.Index(names).duplicated()].unique()
-        raise DataError(f"X has two columns called {some(twice)}. Rename one.")
-    if isinstance(X, list | tuple):  # NumPy would turn numbers into text beside a text
-        X = np.array(X, dtype=object)
-    if not is_frame(X):
-        X = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False)).infer_objects()
-    elif not isinstance(X, pd.DataFrame):
-        X = nw.from_native(X, eager_only=True).to_pandas()
-    return X.set_axis([f"x{i}" for i in range(X.shape[1])], axis=1) if names is None else X
-
-
 def _recorded(values: pd.Series, rows: Any) -> Column:
     """Describe a column as it is. Its summary comes from the given rows."""
     name, dtype = values.name, values.dtype
@@ -249,7 +251,9 @@ def _recorded(values: pd.Series, rows: Any) -> Column:
         column = _recorded_objects(values)
     else:
         plain = not isinstance(dtype, pd.SparseDtype) and _can_name(dtype)
-        column = Column(name, _TYPE_OF_KIND.get(dtype.kind) if plain else None, dtype=str(dtype))
+        kind = _TYPE_OF_KIND.get(dtype.kind) if plain else None
+        clock = HOURS_FIRST if kind and dtype.kind == "m" else None
+        column = Column(name, kind, dtype=str(dtype), clock=clock, zone=None)
     return replace(column, summary=summarize(column, values.iloc[rows]))
 
 
@@ -279,7 +283,7 @@ def _can_name(dtype: Any) -> bool:
 def _differs(column: Column, dtype: Any, X: pd.DataFrame) -> bool:
     """Whether a column of X, which has this dtype, is held otherwise than in training."""
     if column.type is None:
-        return False
+        return column.has_unknown_categories and not isinstance(dtype, pd.CategoricalDtype)
     if column.type == "category":
         known = column.categorical.categories
         return not (isinstance(dtype, pd.CategoricalDtype) and dtype.categories.equals(known))
@@ -304,6 +308,8 @@ def _entry(column: Column) -> dict[str, Any]:
     entry = {"name": column.name, "type": column.type, **column.summary}
     if column.type == "category":
         entry["categories"] = [str(category) for category in column.categories]
+    if column.clock is not None:
+        entry["unit"] = "seconds"
     return entry if column.dtype is None else entry | {"dtype": column.dtype}
 
 

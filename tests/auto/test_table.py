@@ -149,3 +149,18 @@ def test_a_dask_table_knows_the_labels_of_every_partition(monkeypatch):
         pairs = set(zip(table.sample["x"], table.sample_y, strict=True))
         assert pairs <= set(zip(X["x"], y, strict=True))
     assert table.X.compute()["shop"].tolist() == X["shop"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (pd.DataFrame({"a": Y, "b": Y}), "2 columns, and AutoStack predicts one target. Fit one"),
+        (pd.Series(pd.to_timedelta(Y, "h"), name="wait"), "'wait' holds durations.*total_seconds"),
+        (pd.Series(pd.to_datetime(Y)), "holds dates"),
+    ],
+)
+def test_a_target_that_is_no_single_number_is_refused_with_a_remedy(y, message):
+    X = raw()[["n"]]
+    for given in ((X, y), (dd.from_pandas(X, 2), dd.from_pandas(y, 2))):
+        with pytest.raises(DataError, match=message):
+            typed_table(*given, classify=False)

@@ -49,7 +49,6 @@ def read(*texts, **notation):
         ("007", 7), ("34.4%", 0.344), ("\u20132", -2), ("\u200e12", 12), ("$   3.00", 3),
     ],
 )  # fmt: skip
-@pytest.mark.slow
 def test_a_number_is_read_however_it_is_spelled(text, value):
     assert read(text, "1") == ("number", [value, 1])
 
@@ -68,7 +67,6 @@ def test_a_gap_among_numbers_is_missing(gap):
     st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5),
     st.sampled_from([",.", ".,", " ,", "'."]),
 )
-@pytest.mark.slow
 def test_amounts_survive_any_locale(cents, marks):
     texts = [f"{n / 100:,.2f}".translate(str.maketrans(",.", marks)) for n in cents]
     assert read(*texts, sep=";") == ("number", [n / 100 for n in cents])
@@ -103,14 +101,13 @@ def test_a_stray_word_among_numbers_is_refused_with_its_line():
     "text",
     [
         "2024-01-31", "2024/1/31", "31/01/2024", "1/31/2024", "31.01.2024", "31.01.24", "1/31/24",
-        "31 Jan 2024", "31-JAN-24", "January 31, 2024", "2024-01-31T01:00:00+01:00",
+        "31 Jan 2024", "31-JAN-24", "January 31, 2024", "2024-01-31T00:00:00+01:00",
         "1/31/2024 12:00 AM", "31.01.2024 00:00:00", "1/31/2024  12:00:00 AM", "20240131",
         "31Jan2024", "31. January 2024", "31. 01. 2024", "Jan-31-2024",
         "2024-Jan-31", "Jan 31 2024",
         "Wednesday, January 31st, 2024", "31/Jan/2024", "Wed Jan 31 00:00:00 2024",
     ],
 )  # fmt: skip
-@pytest.mark.slow
 def test_a_date_is_read_however_it_is_spelled(text):
     assert read(text, "") == ("date", [pd.Timestamp("2024-01-31"), pd.NaT])
 

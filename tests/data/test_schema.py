@@ -108,7 +108,7 @@ def test_a_dask_header_leaves_its_partitions_and_their_source_alone():
         assert schema.conform(rows) is rows
 
 
-def test_only_frames_with_names_have_a_schema_and_it_does_not_grow_with_the_rows():
-    assert schema_of(np.ones((2, 2))) is schema_of(["a"]) is schema_of(pd.DataFrame([[1]])) is None
+def test_only_frames_have_a_schema_and_it_does_not_grow_with_the_rows():
+    assert schema_of(np.ones((2, 2))) is schema_of(["a"]) is None
     X = pd.DataFrame({"x": np.arange(50_000) / 7, "name": np.arange(50_000).astype(str)})
     assert len(pickle.dumps(schema_of(X))) < 2_000
