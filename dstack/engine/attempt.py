@@ -32,13 +32,14 @@ def attempt(
     job: Job, values: Sequence[Any], worker: str, threads: int | None, *, blas: bool
 ) -> Done | Failed:
     """Call the job's body on `threads` threads. See `thread_limits.limit` for `blas`."""
-    started, clock = time.time(), time.perf_counter()
+    started, clock, cpu = time.time(), time.perf_counter(), time.process_time()
     try:
         with thread_limits.limit(threads, blas=blas), job_warnings.collecting() as raised:
             value = job.body(*values)
     except (Exception, SystemExit) as error:
         return Failed(job.key, error)
-    return Done(job.key, value, started, time.perf_counter() - clock, worker, tuple(raised))
+    seconds, cpu = time.perf_counter() - clock, time.process_time() - cpu if blas else 0.0
+    return Done(job.key, value, started, seconds, worker, tuple(raised), cpu)
 
 
 def portable(outcome: Done | Failed) -> Done | Failed:

@@ -6,13 +6,14 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
 from dstack.engine.job import Done, Event, Failed, Job, Plan, Settings
 from dstack.engine.job_queue import JobQueue
-from dstack.engine.shutdown import forget_running_jobs
+from dstack.engine.local.process import FORKS
+from dstack.engine.order import Order
 
 # Waiting in short steps lets Ctrl-C in on every platform.
 _STEP_SECONDS = 0.2
@@ -21,24 +22,28 @@ _STEP_SECONDS = 0.2
 class Run(ABC):
     """Jobs that can be added, cancelled and reordered while others run.
 
-    Use it in a `with` statement, from one thread. Leaving the block cancels everything.
+    Use it in a `with` statement, from one thread. Leaving the block cancels everything,
+    and waits for the jobs on this process's threads, which cannot be stopped.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    restart_seconds = 0.2 if FORKS else 3.0
+    """About what it takes to replace the process of a job that is stopped."""
+
+    def __init__(self, settings: Settings, order: Order) -> None:
         self._settings = settings
-        self._queue = JobQueue(settings.deadline)
+        self._queue = JobQueue(order)
         self._inputs: dict[str, Any] = {}
         self._events: list[Event] = []
         self._lock = threading.RLock()
         """Guards the run's state, where other threads take jobs."""
         self._cleanup = ExitStack()
+        self.meanwhile: Callable[[Event], None] | None = None
+        """If set, another thread passes it the events while `wait` is itself running a job."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if error[0] is KeyboardInterrupt:
-            forget_running_jobs()
         self._cleanup.__exit__(*error)
 
     @property
@@ -96,10 +101,13 @@ class Run(ABC):
             for key in keys:
                 if self._can_stop(key):
                     self._abandon(key, stop=True)
-                    self._queue.put_back(key, interrupted=True)
+                    self._queue.put_back(key, interrupted_at=time.monotonic())
 
     def wait(self, timeout: float | None = None) -> list[Event]:
-        """Return the new events, waiting up to `timeout` seconds for one unless the run is over."""
+        """Return the new events, waiting up to `timeout` seconds for one unless the run is over.
+
+        Where the calling thread runs jobs, that takes as long as one job, whatever the timeout.
+        """
         end = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             self._advance(min(_STEP_SECONDS, max(0.0, end - time.monotonic())))

@@ -23,7 +23,7 @@ class Job:
     needs: tuple[str, ...]
     """Keys of the plan's inputs, or of jobs that are not gathered."""
     cost_class: str
-    """Jobs of a cost class take about the same time per unit of size."""
+    """Names the jobs that are alike, which a run's `Order` tells apart only by their sizes."""
     size: float = 1.0
     gather: bool = True
     """False leaves the value with the workers, until the last job that needs it has ended."""
@@ -34,7 +34,10 @@ class Job:
     failure_group: str | None = None
     """The jobs of a failure group end, with no outcome, when one of them fails."""
     priority: float = 0
-    """Ready jobs of higher priority start first. A job that others need has the best of theirs."""
+    """Ready jobs of higher priority start first. A job that others need has the best of theirs.
+
+    Below zero is for jobs that may well be cancelled. The calling thread leaves those to workers.
+    """
     resources: Mapping[str, float] = field(default_factory=dict, hash=False)
     """What the job holds while it runs, as Dask's workers declare it: `{"GPU": 1}`."""
     in_caller: bool = False
@@ -74,6 +77,8 @@ class Done:
     seconds: float
     worker: str
     notices: tuple[Notice, ...] = ()
+    cpu_seconds: float = 0.0
+    """Of all its threads. Zero where other jobs shared its process."""
 
     def without_value(self) -> Done:
         """Return the outcome as reported for a job that is not gathered."""
@@ -100,8 +105,9 @@ class Settings:
     deadline: float | None = None
     """A reading of `time.monotonic`.
 
-    A run ends nothing at the deadline. It orders the jobs for it, and runs them in processes that
-    can be ended.
+    A live run only takes it to mean that every job must be in a process that can be ended.
     """
     isolate: bool = False
     """Whether a job that crashes must not take the caller with it."""
+    one_thread: bool = False
+    """Whether `n_jobs=1` also means one thread. Otherwise a job has as many as it asks for."""

@@ -1,30 +1,28 @@
 """Keep track of a run's jobs: which are waiting, ready, running and no longer needed.
 
-Every scheduler takes its jobs from a `JobQueue`, so all order work alike. It starts no thread and
-takes no lock.
+Every scheduler takes its jobs from a `JobQueue`, so all order work alike. It starts no thread,
+takes no lock and reads no clock.
 """
 
 from __future__ import annotations
 
 import itertools
-import time
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from dstack.engine.job import Done, Failed, Job
-from dstack.engine.ordering import CostClass, longest_first, most_promising
+from dstack.engine.order import JobClass, Order, Room, Running
 
 # A class can have many thousands of ready jobs; the choice is among the first few.
 _CANDIDATES = 32
-# Under a deadline a quick model runs ahead through the folds, and slow ones keep its values held.
-_MORE_HELD_UNDER_DEADLINE = 32
 
 
 @dataclass(eq=False)
 class _Entry:
     job: Job
-    cost: CostClass
+    peers: JobClass
     priority: float
     """Its own, or the best of its users'."""
     waits: set[str] = field(default_factory=set)
@@ -37,7 +35,7 @@ class _Entry:
     @property
     def bucket(self) -> tuple[object, ...]:
         """The key under which it waits. Jobs with the same key can start in the same places."""
-        return self.cost, self.job.in_caller, self.job.exclusive, *self.job.resources.items()
+        return self.peers, self.job.in_caller, self.job.exclusive, *self.job.resources.items()
 
 
 _Bucket = OrderedDict[str, _Entry]
@@ -46,14 +44,13 @@ _Bucket = OrderedDict[str, _Entry]
 class JobQueue:
     """The jobs of one run. A job is open until it has an outcome or is cancelled."""
 
-    def __init__(self, deadline: float | None = None) -> None:
-        """`deadline` is a reading of `time.monotonic`."""
-        self._deadline = deadline
+    def __init__(self, order: Order) -> None:
+        self._order = order
         self._open: dict[str, _Entry] = {}
         self._held: dict[str, _Entry] = {}
         """The jobs that have ended and whose values are still needed."""
         self._ready: dict[float, dict[tuple[object, ...], _Bucket]] = {}
-        self._classes: defaultdict[str, CostClass] = defaultdict(CostClass)
+        self._classes: dict[str, JobClass] = {}
         self._failure_groups: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)
         self._running = 0
         self._spent: list[str] = []
@@ -81,20 +78,23 @@ class JobQueue:
         """Add jobs with new keys, each after those it needs. Any other need is an input."""
         added = []
         for job in jobs:
-            entry = _Entry(job, self._classes[job.cost_class], job.priority)
+            peers = self._classes.setdefault(job.cost_class, JobClass(job.cost_class))
+            entry = _Entry(job, peers, job.priority)
             for key in dict.fromkeys(job.needs):
                 if (producer := self._open.get(key) or self._held.get(key)) is not None:
                     entry.producers.append(producer)
                     producer.users[job.key] = entry
-                    if producer.cost is not entry.cost:
-                        producer.cost.users[entry.cost] = entry.cost.producers[producer.cost] = None
+                    if producer.peers is not entry.peers:
+                        producer.peers.users[entry.peers] = entry.peers.producers[
+                            producer.peers
+                        ] = None
             entry.waits = {key for key in (*job.needs, *job.after) if key in self._open}
             for key in entry.waits:
                 self._open[key].followers.append(entry)
             if job.failure_group is not None:
                 self._failure_groups[job.failure_group][job.key] = entry
-            entry.cost.open += 1
-            entry.cost.unstarted_size += job.size
+            entry.peers.open += 1
+            entry.peers.unstarted_size += job.size
             self._open[job.key] = entry
             added.append(entry)
         self._inherit(producer for entry in added for producer in entry.producers)
@@ -112,42 +112,52 @@ class JobQueue:
 
     def take(
         self,
-        slots: int,
+        room: Room,
+        now: float,
         *,
         near: Callable[[Job], bool] = lambda job: False,
         can_start: Callable[[Job], bool] = lambda job: True,
         idle: bool = True,
-    ) -> Job | None:
-        """Start the best ready job, given that `slots` jobs can run at once.
+        lowest: float = -math.inf,
+    ) -> Running | None:
+        """Start the ready job that the order chooses, among those of the highest priority.
 
         Among equals, a job goes first whose values are `near`. `can_start` may go by a job's
-        `resources` and `in_caller` only. An exclusive job waits until the workers are `idle`.
+        `resources` and `in_caller` only. An exclusive job waits until the workers are `idle`. No
+        job starts whose priority is below `lowest`, or for which there would not be the memory.
         """
-        for priority in sorted(self._ready, reverse=True):
+        spare = math.inf
+        if self._running and room.memory < math.inf:
+            taken = sum(each.memory * len(each.running) for each in self._classes.values())
+            spare = max(0.0, room.memory - taken)
+        for priority in sorted((p for p in self._ready if p >= lowest), reverse=True):
             buckets = [
-                bucket for bucket in self._ready[priority].values() if can_start(_first(bucket))
+                bucket
+                for bucket in self._ready[priority].values()
+                if can_start(job := _first(bucket))
+                and self._classes[job.cost_class].memory <= spare
             ]
             shared = [bucket for bucket in buckets if not _first(bucket).exclusive]
             if buckets and not (shared or idle):
                 return None
             if buckets := shared or buckets:
-                entry = self._choose(buckets, slots, near)
-                self._dequeue(entry)
-                self._running += 1
-                entry.cost.running[entry.job.key] = time.monotonic()
-                entry.cost.unstarted_size -= entry.job.size
-                return entry.job
+                return self._start_one(buckets, room, now, near)
         return None
 
-    def put_back(self, key: str, *, interrupted: bool = False) -> None:
-        """Make a running job ready again, because its worker was lost or it was `interrupted`."""
+    def put_back(self, key: str, *, interrupted_at: float | None = None) -> None:
+        """Make a running job ready again: at the front, unless it was interrupted for its time."""
         entry = self._open[key]
-        cost, age = entry.cost, time.monotonic() - entry.cost.running.pop(key)
+        running = entry.peers.running.pop(key)
         self._running -= 1
-        cost.unstarted_size += entry.job.size
-        if interrupted:
-            cost.interrupted_after = max(cost.interrupted_after, age)
-        self._enqueue(entry).move_to_end(key, last=interrupted)
+        entry.peers.unstarted_size += entry.job.size
+        if interrupted_at is not None:
+            self._order.learn_interrupted(running, interrupted_at)
+        self._enqueue(entry).move_to_end(key, last=interrupted_at is not None)
+
+    def note_memory(self, job: Job, size: float) -> None:
+        """Note that a running job uses this many bytes, which each of its class then needs."""
+        peers = self._classes[job.cost_class]
+        peers.memory = max(peers.memory, size)
 
     def settle(self, outcome: Done | Failed) -> list[Done | Failed]:
         """Record an open job's outcome; return it with the failures that follow from it.
@@ -158,14 +168,13 @@ class JobQueue:
         entry = self._open[outcome.key]
         if isinstance(outcome, Failed):
             return self._fail(entry, outcome.error)
-        entry.cost.seconds += outcome.seconds
-        entry.cost.size_done += entry.job.size
+        self._order.learn(entry.peers.running[outcome.key], outcome)
         if entry.users:
             self._held[outcome.key] = entry
         elif not entry.job.gather:
             self._spent.append(outcome.key)
         self._close([entry])
-        entry.cost.complete = not entry.cost.open
+        entry.peers.complete = not entry.peers.open
         return [outcome]
 
     def cancel(self, keys: Iterable[str]) -> None:
@@ -188,33 +197,38 @@ class JobQueue:
         closed, self._closed = self._closed, []
         return closed
 
-    def _choose(self, buckets: list[_Bucket], slots: int, near: Callable[[Job], bool]) -> _Entry:
-        """Return the job to start, from buckets of equal priority."""
+    def _start_one(
+        self, buckets: list[_Bucket], room: Room, now: float, near: Callable[[Job], bool]
+    ) -> Running | None:
+        """Start a job from buckets of equal priority, unless the order would rather wait."""
         # A scarce resource must not stand idle while other jobs take every thread.
         buckets = [bucket for bucket in buckets if _first(bucket).resources] or buckets
-        more = 0 if self._deadline is None else _MORE_HELD_UNDER_DEADLINE
-        if len(self._held) > slots + more:
+        if len(self._held) > room.cores + self._order.spare_values:
             # Use up the values that wait on the workers before making more of them.
             buckets = [
                 bucket for bucket in buckets if self._frees_memory(_first(bucket))
             ] or buckets
-        by_class, sizes = {}, {}
+        by_class, ready = {}, {}
         for bucket in buckets:
             choice = list(itertools.islice(bucket.values(), _CANDIDATES))
-            by_class[choice[0].cost] = choice
-            sizes[choice[0].cost] = max([entry.job.size for entry in choice])
-        now = time.monotonic()
-        if self._deadline is None:
-            cost = longest_first(sizes, now)
-        else:
-            cost = most_promising(sizes, self._classes.values(), slots, self._deadline - now)
-        return max(by_class[cost], key=lambda e: (e.job.size, near(e.job)))
+            by_class[choice[0].peers] = choice
+            ready[choice[0].peers] = max(choice, key=lambda entry: entry.job.size).job
+        if (chosen := self._order.choose(ready, self._classes.values(), room, now)) is None:
+            return None
+        peers, threads = chosen
+        entry = max(by_class[peers], key=lambda e: (e.job.size, near(e.job)))
+        self._dequeue(entry)
+        self._running += 1
+        peers.unstarted_size -= entry.job.size
+        threads = room.cores if entry.job.exclusive else threads
+        running = peers.running[entry.job.key] = Running(entry.job, now, threads)
+        return running
 
     def _frees_memory(self, job: Job) -> bool:
         """Whether the job may start while too many values are held: it uses one of them."""
-        # A job with `after` bounds its own read-ahead. Under a deadline it must not be held back,
-        # or a quick model would wait for a slow one to use up its values.
-        paced = self._deadline is not None and bool(job.after)
+        # A job with `after` bounds its own read-ahead. An order that lets values wait wants quick
+        # jobs to run ahead of slow ones, so then such a job is not held back.
+        paced = bool(self._order.spare_values and job.after)
         return paced or any(key in self._held for key in job.needs)
 
     def _enqueue(self, entry: _Entry) -> _Bucket:
@@ -273,14 +287,14 @@ class JobQueue:
         for entry in closing:
             if not self._is_open(entry):
                 continue
-            job, cost = entry.job, entry.cost
+            job, peers = entry.job, entry.peers
             del self._open[job.key]
             self._closed.append(job.key)
             if entry.ready:
                 self._dequeue(entry)
-            cost.open -= 1
-            if cost.running.pop(job.key, None) is None:
-                cost.unstarted_size -= job.size
+            peers.open -= 1
+            if peers.running.pop(job.key, None) is None:
+                peers.unstarted_size -= job.size
             else:
                 self._running -= 1
             if job.failure_group is not None:

@@ -15,7 +15,9 @@ from joblib.parallel import get_active_backend
 from dstack.engine.base import Run
 from dstack.engine.job import Done, Failed, Notice, Plan, Settings, Started
 from dstack.engine.local.caller import CallerRun
+from dstack.engine.local.machine import cpu_limit
 from dstack.engine.local.pool import PoolRun
+from dstack.engine.order import Order
 from dstack.engine.threads import worker_threads
 from dstack.engine.warnings import warn
 
@@ -23,17 +25,19 @@ LOCAL_SCHEDULERS = ("threads", "processes")
 ADDRESS_SCHEMES = ("tcp://", "tls://")
 
 
-def start(settings: Settings) -> Run:
+def start(settings: Settings, order: Order | None = None) -> Run:
     """Return a run, for a `with` statement. Its workers start when it is first given jobs."""
-    cores = count_cores(settings.n_jobs)
+    cores, order = count_cores(settings.n_jobs), order or Order()
     if runs_on_cluster(settings):
         from dstack.engine.cluster.dispatch import ClusterRun
 
-        return ClusterRun(settings, cores)
+        return ClusterRun(settings, order, cores)
     needs_pool = cores > 1 or settings.isolate or settings.deadline is not None
     if settings.scheduler is None and (_keeps_to_caller(settings) or not needs_pool):
-        return CallerRun(settings)
-    return PoolRun(settings, cores)
+        # As in scikit-learn, n_jobs=1 is one job at a time, on as many threads as it asks for.
+        held = settings.one_thread if _configured(settings.n_jobs) == 1 else not worker_threads()
+        return CallerRun(settings, order, one_thread=held)
+    return PoolRun(settings, order, cores)
 
 
 def run(plan: Plan, settings: Settings) -> Generator[Done | Failed, None, None]:
@@ -75,9 +79,9 @@ def runs_on_cluster(settings: Settings) -> bool:
 
 
 def count_cores(n_jobs: int | None) -> int:
-    """Read `n_jobs` as joblib does: None follows its configuration, -1 is every core."""
-    n_jobs = _configured(n_jobs)
-    return max(1, cpu_count() + 1 + n_jobs) if n_jobs < 0 else n_jobs
+    """Read `n_jobs` as joblib does, but keep to the limit of a container or a Slurm job."""
+    n_jobs, limit = _configured(n_jobs), cpu_limit()
+    return max(1, min(cpu_count(), limit) + 1 + n_jobs) if n_jobs < 0 else min(n_jobs, limit)
 
 
 def _configured(n_jobs: int | None) -> int:

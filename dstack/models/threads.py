@@ -7,6 +7,7 @@ their seeds, so they run one at a time.
 
 from __future__ import annotations
 
+import math
 import numbers
 import threading
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,33 @@ def capped(estimator: Any) -> Iterator[None]:
             if excess := _excess(owner, parameters, threads):
                 stack.enter_context(_lowered(owner, excess, threads))
         yield
+
+
+def most_threads(estimator: Any) -> float:
+    """Return the most threads that a model says it can use: infinity for all that it is given.
+
+    A model with no thread parameter counts as using one, though BLAS may give it more.
+    """
+    # Imported here, as programs that only predict import this module too.
+    from sklearn.compose import ColumnTransformer
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+    from sklearn.pipeline import FeatureUnion
+
+    found = [(owner, parameters) for _, owner, parameters in parts(estimator)]
+    if _needs_lock([parameters for _, parameters in found]):
+        return 1
+    most = 1.0
+    for owner, parameters in found:
+        # These have no thread parameter, and use all the threads that OpenMP has.
+        if isinstance(owner, HistGradientBoostingClassifier | HistGradientBoostingRegressor):
+            return math.inf
+        # These two run a few steps side by side, which is seldom most of a model's work.
+        if not isinstance(owner, ColumnTransformer | FeatureUnion):
+            names = (_THREAD_PARAMETERS | _ALIASES) & (parameters.keys() | declared(owner))
+            given = [n for name in names if isinstance(n := parameters.get(name), numbers.Real)]
+            unset = [math.inf] if names and not given else []
+            most = max([most, *unset, *(float(n) if float(n) >= 1 else math.inf for n in given)])
+    return most
 
 
 def _needs_lock(parameters: list[dict[str, Any]]) -> bool:

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 
+from sklearn import config_context
+
 from dstack.cache.own_code import CodeDiffers
-from dstack.engine.job import Done, Failed, Notice, Plan, Started
+from dstack.engine.job import Done, Failed, Notice, Started
 from dstack.engine.run import Run, runs_on_cluster, start
 from dstack.engine.warnings import warn
-from dstack.models.columns import to_columns
-from dstack.plan.build import Pair, build_plan, job_key, placed
+from dstack.plan.build import Pair, job_key, placed
 from dstack.plan.cached import CachedFits
-from dstack.plan.fit import Model, Result, checked
+from dstack.plan.fit import Model
 from dstack.plan.probe import AnswersDiffer, agrees_here
-from dstack.stacking.policy import Decider, Running
+from dstack.stacking.policy import Policy, Underway
 from dstack.stacking.prepare import Problem
 from dstack.stacking.progress import Progress
 from dstack.stacking.results import Results
 
-# A cancelled fit that will be over sooner than this is left to end. Stopping it costs its worker a
-# new process, which has to import scikit-learn and the boosters again.
-_RESTART_SECONDS = 3.0
 _PREDICTS_DIFFERENTLY = (
     "predicts differently in another process than in this one, as code does that depends on the "
     "order of a set of strings (use sorted()). A saved copy will too"
@@ -32,20 +29,27 @@ _PREDICTS_DIFFERENTLY = (
 
 
 def fit_level1(
-    problem: Problem, policy: Decider, results: Results, progress: Progress | None = None
+    problem: Problem, policy: Policy, results: Results, progress: Progress | None = None
 ) -> None:
     """Add to `results` until the policy wants nothing more."""
-    if problem.parameters.prefit and not problem.partitioned:
-        _predict_prefit(problem, policy.pairs, results)
+    for pair, outcome in problem.rows.ready(policy.pairs, problem.target).items():
+        if isinstance(outcome, Exception):
+            results.failures[pair] = outcome
+        else:
+            results.done[pair] = outcome
     cache = None
     if problem.cache is not None and not problem.parameters.prefit:
-        cache = CachedFits(problem.cache, problem.X, problem.target, sampled=problem.partitioned)
+        cache = CachedFits(problem.cache, problem.rows, problem.target)
         found = cache.recall(pair for pair in policy.pairs if pair not in results.done)
         results.done |= found
         results.cached |= found.keys()
     progress = progress or Progress(bool(problem.parameters.verbose))
-    with start(problem.settings) as run, closing(progress):
-        fits = _Fits(problem, run, results, cache, progress)
+    progress.costs = policy.costs
+    for pair in results.done.keys() & policy.pairs:
+        policy.costs.observe(pair[0].name, 1.0, results.done[pair].seconds)
+    with start(problem.settings, policy.order) as run, closing(progress):
+        fits = _Fits(problem, policy, run, results, cache, progress)
+        run.meanwhile = fits.receive
         while True:
             decision = policy.decide(results, time.monotonic(), fits.running, run.slots)
             if decision.wanted is not None:
@@ -65,6 +69,7 @@ class _Fits:
     def __init__(
         self,
         problem: Problem,
+        policy: Policy,
         run: Run,
         results: Results,
         cache: CachedFits | None,
@@ -72,15 +77,14 @@ class _Fits:
     ) -> None:
         self.keys: dict[Pair, str] = {}
         """For each unfinished pair, the job that gives its result. Shared steps come before it."""
-        self.running: dict[str, Running] = {}
-        self._problem, self._run, self._results = problem, run, results
+        self.running: dict[str, Underway] = {}
+        self._problem, self._policy, self._run, self._results = problem, policy, run, results
         self._cache, self._progress = cache, progress
         self._priorities: dict[Pair, int] = {}
         self._serves: dict[str, frozenset[Pair]] = {}
         self._needs: dict[str, tuple[str, ...]] = {}
         self._exclusive: set[str] = set()
         self._notices: dict[str, tuple[Notice, ...]] = {}
-        self._seconds: dict[Model, float] = {}
         self._in_caller: set[Model] = set()
         self._n_plans = 0
 
@@ -105,7 +109,7 @@ class _Fits:
             return
         if isinstance(event, Started):
             names = frozenset(model.name for model, _ in pairs)
-            self.running[event.key] = Running(names, event.at, event.key in self._exclusive)
+            self.running[event.key] = Underway(names, event.at, event.key in self._exclusive)
             return
         self.running.pop(event.key, None)
         self._progress.end(event)
@@ -124,7 +128,8 @@ class _Fits:
                 # A cancelled fit can be wanted again, while its old job is still ending.
                 suffix = f"-again-{self._n_plans}" if self._n_plans else ""
                 priorities = {pair: self._priorities[pair] for pair in some}
-                plan, serves = placed(self._plan(some), priorities, suffix, in_caller=in_caller)
+                plan = self._problem.rows.plan(priorities, self._problem.target)
+                plan, serves = placed(plan, priorities, suffix, in_caller=in_caller)
                 self._n_plans += 1
                 self._serves |= serves
                 self._needs |= {job.key: job.needs for job in plan.jobs}
@@ -133,27 +138,19 @@ class _Fits:
                 self._progress.add(plan.jobs)
                 self._run.add(plan)
 
-    def _plan(self, pairs: list[Pair]) -> Plan:
-        if not self._problem.partitioned:
-            return build_plan(pairs, self._problem.X, self._problem.target)
-        from dstack.partitioned.build import plan_partitioned
-
-        priorities = {pair: self._priorities[pair] for pair in pairs}
-        return plan_partitioned(priorities, self._problem.X, self._problem.target)
-
     def _cancel(self, pairs: list[Pair]) -> None:
         if not pairs:
             return
         now = time.monotonic()
 
-        def seconds_left(pair: Pair) -> float:
+        def stops(pair: Pair) -> bool:
             job = self.running.get(self.keys[pair])
-            return self._seconds.get(pair[0], math.inf) - (now - job.since if job else 0)
+            elapsed = now - job.since if job else 0.0
+            return self._policy.is_worth_stopping(pair[0], elapsed, self._run.restart_seconds)
 
-        # A fit that is well past its expected end has negative seconds left, and may never end.
-        soon_over = {pair for pair in pairs if abs(seconds_left(pair)) < _RESTART_SECONDS}
+        stopped = set(filter(stops, pairs))
         for stop in (False, True):
-            keys = [self.keys.pop(pair) for pair in pairs if (pair not in soon_over) == stop]
+            keys = [self.keys.pop(pair) for pair in pairs if (pair in stopped) == stop]
             self._run.cancel(keys, stop=stop)
         unneeded = [
             key for key, served in self._serves.items() if self.keys.keys().isdisjoint(served)
@@ -165,7 +162,10 @@ class _Fits:
 
     def _finish(self, pair: Pair, done: Done) -> None:
         model, split = pair
-        if model not in self._in_caller and not agrees_here(done.value):
+        # This may not be the calling thread, and scikit-learn's configuration is per thread.
+        with config_context(**self._problem.target.config):
+            agrees = model in self._in_caller or agrees_here(done.value)
+        if not agrees:
             self._move_to_caller(model, _PREDICTS_DIFFERENTLY, always_warn=True)
             return
         if not split.keep:
@@ -177,7 +177,6 @@ class _Fits:
             done.value["estimator"] = model.estimator
         del self.keys[pair]
         self._results.done[pair] = done
-        self._seconds[model] = done.seconds
 
     def _fail(self, pairs: list[Pair], failed: Failed) -> None:
         error = failed.error
@@ -206,7 +205,7 @@ class _Fits:
         settings, code = self._problem.settings, model.own_code
         modules = ", ".join(sorted(code.modules)) if code else ""
         message = f"The base model {model.name!r} (from {modules}) {why}."
-        if self._problem.partitioned and runs_on_cluster(settings):
+        if not self._problem.rows.reach_caller:
             raise RuntimeError(message)
         apart = settings.isolate or settings.deadline is not None or settings.scheduler is not None
         if always_warn or apart or runs_on_cluster(settings):
@@ -225,20 +224,3 @@ def _noted(error: BaseException, pair: Pair, where: str | None = None) -> BaseEx
     if not any(note.startswith(named) for note in getattr(error, "__notes__", ())):
         error.add_note(f"{named}{where}.")
     return error
-
-
-def _predict_prefit(problem: Problem, pairs: Iterable[Pair], results: Results) -> None:
-    """Have each fitted model predict the caller's X, as it is, in the calling thread."""
-    for pair in pairs:
-        model, target = pair[0], problem.target
-        try:
-            keywords = target.routed(model.predict_route, None)
-            output = getattr(model.estimator, model.method)(problem.X, **keywords)
-            columns = checked(
-                model, to_columns(output, model.method, target.classes, len(target.y))
-            )
-        except Exception as error:
-            results.failures[pair] = _noted(error, pair, "while predicting the training rows")
-        else:
-            result = Result(columns=columns, estimator=model.estimator, seen=None, tokens=[])
-            results.done[pair] = Done(job_key(*pair), result, time.time(), 0.0, "caller")

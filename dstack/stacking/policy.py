@@ -1,4 +1,11 @@
-"""Decide which fits are wanted: under a deadline, after failures, and in a race.
+"""Decide which fits are wanted, in what order, and on how many threads.
+
+There is one policy, and these are its rules:
+
+    selector    which models stay, and which fits they need: all, a `Race`, or AutoStack's `Budget`
+    failures    a model that fails is dropped, as if it had never been there, or ends the fit
+    deadline    a model that overruns its share of the time gives way; a late one is dropped
+    `Schedule`  the order and the threads of the wanted fits, by the one cost model, `Costs`
 
 A policy reads the results so far and is told the time. It starts and stops nothing itself, so it
 is tested with no process and no clock.
@@ -8,20 +15,23 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from dstack.models.threads import most_threads
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
+from dstack.stacking.costs import Costs, Estimate
 from dstack.stacking.results import Results, pairs_of
+from dstack.stacking.schedule import Schedule
 
 # The priority of a model that has held a worker for too long: after anything else.
 _POSTPONED = -1000
 
 
-class Running(NamedTuple):
+class Underway(NamedTuple):
     """A job that is on a worker now."""
 
     models: frozenset[str]
@@ -62,8 +72,33 @@ class Standing:
     retired: dict[Model, Retired] = field(default_factory=dict)
 
 
-Selector = Callable[[Training, Sequence[Model], Results], Standing]
-"""Says which models stay in a stack, and which fits they need: `keep_all`, or a `Race`."""
+class Moment(NamedTuple):
+    """How a run stands when the policy is asked."""
+
+    now: float
+    running: Mapping[str, Underway]
+    slots: int
+    costs: Costs
+    late: bool
+    """Whether the deadline has passed."""
+
+
+class Selector:
+    """Says which models stay in a stack, and which fits they need. This one keeps them all."""
+
+    timed = False
+    """Whether it plans the time itself. It is then asked at every event, and its order stands."""
+
+    def observe(self, moment: Moment) -> float:
+        """Take in how the run stands, and return when to be asked again at the latest."""
+        return math.inf
+
+    def __call__(self, training: Training, models: Sequence[Model], results: Results) -> Standing:
+        """Return where these models stand. Any that the policy has dropped are not among them."""
+        return Standing(list(models), [pair for m in models for pair in pairs_of(m, training)])
+
+
+keep_all = Selector()
 
 
 class Decision(NamedTuple):
@@ -75,32 +110,6 @@ class Decision(NamedTuple):
     """The keys of running jobs that should give their workers up for now."""
     next_time: float
     """When to ask again, if no job has started or ended by then."""
-
-
-class Decider(Protocol):
-    """What running a level 1 needs of a policy: `Policy`, or AutoStack's for a budget."""
-
-    errors: dict[str, BaseException]
-    late: bool
-    standings: dict[Training, Standing]
-    needed: list[Pair]
-
-    @property
-    def pairs(self) -> list[Pair]: ...
-
-    def decide(
-        self, results: Results, now: float, running: Mapping[str, Running], slots: int
-    ) -> Decision: ...
-
-
-def late_error() -> TimeoutError:
-    """Return what `errors_` holds for a model that the deadline has cut off."""
-    return TimeoutError("It was not complete at time_limit.")
-
-
-def keep_all(training: Training, models: Sequence[Model], results: Results) -> Standing:
-    """Return the standing of a stack with no race: every fit of every model is needed."""
-    return Standing(list(models), [pair for model in models for pair in pairs_of(model, training)])
 
 
 class Policy:
@@ -115,6 +124,7 @@ class Policy:
         also: Sequence[Pair] = (),
         deadline: float | None = None,
         drop_failed: bool = False,
+        estimates: Mapping[str, Estimate] | None = None,
     ) -> None:
         """`also` are fits that are needed whether or not their models stay in a stack."""
         self.models, self.trainings = list(models), trainings
@@ -126,6 +136,12 @@ class Policy:
         self.needed: list[Pair] = []
         self._selector, self._also, self._drop_failed = selector, also, drop_failed
         self._deadline = math.inf if deadline is None else deadline
+        self._shares_time = deadline is not None and not selector.timed
+        # A model on a GPU is not held back by its threads.
+        threads = {m.name: most_threads(m.estimator) for m in self.models if not m.resources}
+        self.costs = Costs(estimates, threads)
+        self.order = Schedule(self.costs, self._deadline, timed=selector.timed)
+        """What the run asks which of the wanted fits starts next."""
         self._began: float | None = None
         self._awaited: list[list[Pair]] = [[]]
         self._unfinished: dict[str, list[Pair]] = {}
@@ -142,13 +158,15 @@ class Policy:
         return list(dict.fromkeys([*self._also, *pairs]))
 
     def decide(
-        self, results: Results, now: float, running: Mapping[str, Running], slots: int
+        self, results: Results, now: float, running: Mapping[str, Underway], slots: int
     ) -> Decision:
         """Return what to do, or raise the error of a needed fit if models are not to be dropped."""
         self._began = now if self._began is None else self._began
         overdue, next_time = self._overdue(results, now, running, slots)
         late = now >= self._deadline
-        if not (overdue or late or self._has_news(results)):
+        moment = Moment(now, running, slots, self.costs, late)
+        next_time = min(next_time, self._selector.observe(moment))
+        if not (overdue or late or self._selector.timed or self._has_news(results)):
             return Decision(None, [], next_time)
         self._postponed.update(name for key in overdue for name in running[key].models)
         self._update(results)
@@ -168,6 +186,12 @@ class Policy:
         racing = slots > 1 and any(standing.ahead for standing in self.standings.values())
         self._look_again_at = len(results.done) + queued if racing and queued > 0 else math.inf
         return Decision(wanted, overdue, next_time)
+
+    def is_worth_stopping(self, model: Model, elapsed: float, restart_seconds: float) -> bool:
+        """Whether a cancelled fit would run on for longer than it takes to replace its process."""
+        expected = self.costs.mean_seconds(model.name)
+        # A fit that is well past its expected end may never end.
+        return expected is None or abs(expected - elapsed) >= restart_seconds
 
     def _has_news(self, results: Results) -> bool:
         """Whether a fit has failed, or a stack has all or nearly all that it was waiting for."""
@@ -202,7 +226,8 @@ class Policy:
                 if retired and not any(m is model for m, _ in _missing(self._also, results)):
                     stay_retired.append(model)
                 else:
-                    self.errors[model.name], self.late = late_error(), True
+                    self.errors[model.name] = TimeoutError("It was not complete at time_limit.")
+                    self.late = True
             self._update(results, without=stay_retired)
         for model in stay_retired:
             training = self.trainings[0]
@@ -219,8 +244,8 @@ class Policy:
             for pair, rounds in standing.ahead.items():
                 wanted[pair] = max(-rounds, wanted.get(pair, -rounds))
         wanted |= dict.fromkeys(self.needed, 0)
-        if self._deadline < math.inf:
-            # Only complete models count at a deadline, so the engine must be free to finish the
+        if self._shares_time:
+            # Only complete models count at a deadline, so the schedule must be free to finish the
             # cheap ones first. Until some model of the stack is complete, the retired ones run on
             # too: otherwise the deadline could leave no model at all.
             wanted = dict.fromkeys(wanted, 0)
@@ -234,7 +259,7 @@ class Policy:
         }
 
     def _overdue(
-        self, results: Results, now: float, running: Mapping[str, Running], slots: int
+        self, results: Results, now: float, running: Mapping[str, Underway], slots: int
     ) -> tuple[list[str], float]:
         """Return the jobs that keep other models from their share of the time, and when to look.
 
@@ -242,11 +267,11 @@ class Policy:
         fit has used it all, or if one of several like fits has used half. It then waits until the
         others have had theirs. Shares shrink with the time that is lost in restarting workers.
         """
-        if self._deadline == math.inf or (began := self._began) is None:
+        if not self._shares_time or (began := self._began) is None:
             return [], self._deadline
         unserved = max(1, len(self._unfinished.keys() - self._postponed))
 
-        def end_of(job: Running) -> float:
+        def end_of(job: Underway) -> float:
             share = min(
                 (self._deadline - began) / len(self.models), (self._deadline - job.since) / unserved
             )
@@ -261,6 +286,9 @@ class Policy:
         )
         overdue = [key for key, end in ends.items() if end <= now and others_wait]
         return overdue, min([self._deadline, *(end for end in ends.values() if end > now)])
+
+
+Decider = Policy
 
 
 def _missing(pairs: Sequence[Pair], results: Results) -> list[Pair]:

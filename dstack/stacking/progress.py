@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from dstack.engine.job import Done, Failed, Job
+from dstack.stacking.costs import Costs
 
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left"
 
@@ -17,12 +18,13 @@ class Progress:
     """Shows, in a terminal or a notebook, how far a live run is. It appears with the first job."""
 
     def __init__(self, shown: bool) -> None:
+        self.costs = Costs()
+        """The run's cost model, which says what each job takes."""
         self._shown = shown
         self._bar: Any = None
         self._open: dict[str, Job] = {}
         self._left: dict[str, float] = defaultdict(float)
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._sizes: dict[str, float] = defaultdict(float)
+        self._done: dict[str, float] = defaultdict(float)
         self._fits = self._total = self._retired = 0
 
     def add(self, jobs: Iterable[Job]) -> None:
@@ -47,8 +49,7 @@ class Progress:
             self.cancel([outcome.key])
         elif (job := self._close(outcome.key)) is not None:
             self._fits += job.gather
-            self._seconds[job.cost_class] += outcome.seconds
-            self._sizes[job.cost_class] += job.size
+            self._done[job.cost_class] += job.size
             self._draw()
 
     def show_retired(self, models: Collection[Any]) -> None:
@@ -71,8 +72,9 @@ class Progress:
         return f"{self._fits}/{self._total} fits{retired}"
 
     def _share_done(self) -> float:
-        rates = {name: self._seconds[name] / size for name, size in self._sizes.items()}
-        usual, spent = fmean(rates.values() or [1.0]), sum(self._seconds.values())
+        rates = {name: rate for name in self._left if (rate := self.costs.rate(name)) is not None}
+        usual = fmean(rates.values() or [1.0])
+        spent = sum(size * rates.get(name, usual) for name, size in self._done.items())
         ahead = sum(max(0, size) * rates.get(name, usual) for name, size in self._left.items())
         return spent / (spent + ahead + 1e-12)
 

@@ -16,7 +16,7 @@ from dstack.plan.build import Pair
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training, is_time_ordered
 from dstack.scoring.losses import Loss
-from dstack.stacking.policy import Retired, Standing, keep_all
+from dstack.stacking.policy import Retired, Selector, Standing, keep_all
 from dstack.stacking.results import Results, pairs_of
 from dstack.stacking.usefulness import choose_rows, round_tolerance, useful_models
 
@@ -27,8 +27,8 @@ Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
 """Fits a combiner on some models; returns their weights, or nothing if it has none per model."""
 
 
-class Race:
-    """The `Selector` of a `Policy` under shortcuts="race"."""
+class Race(Selector):
+    """The policy's rule under shortcuts="race"."""
 
     def __init__(
         self, target: Target, loss: Loss, *, pooled: bool, weights: Weights | None = None

@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dstack.auto.budget import PATIENCE, BudgetPolicy, Estimate
+from dstack.auto.budget import PATIENCE, Budget
 from dstack.engine.job import Done
 from dstack.plan.build import job_key
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.stacking.policy import Running
+from dstack.stacking.costs import Estimate
+from dstack.stacking.policy import Policy, Underway
 from dstack.stacking.results import Results
 
 FOLDS = [(np.array([(i + 1) % 5]), np.array([i])) for i in range(5)]
@@ -22,7 +23,18 @@ class Simulation:
     `failing` holds models, or (model, fold) pairs.
     """
 
-    def __init__(self, seconds, budget, slots=2, *, guesses=None, useless=(), failing=(), **more):
+    def __init__(
+        self,
+        seconds,
+        budget,
+        slots=2,
+        *,
+        guesses=None,
+        useless=(),
+        failing=(),
+        deadline=None,
+        **more,
+    ):
         self.models = [Model(str(i), None, "predict") for i in range(len(seconds))]
         self.training = Training.of(FOLDS, 40_000, refit=False)
         estimates = {str(i): Estimate(s, str(i)) for i, s in enumerate(guesses or seconds) if s}
@@ -30,11 +42,13 @@ class Simulation:
         def useful(training, models, folds, results, tolerance):
             return [m for m in models if int(m.name) not in useless] or models[:1]
 
-        policy = BudgetPolicy(self.models, self.training, estimates, useful, end=budget, **more)
+        rule = Budget(self.models, self.training, useful, end=budget, **more)
+        options = {"deadline": deadline, "drop_failed": True, "estimates": estimates}
+        policy = Policy(self.models, [self.training], selector=rule, **options)
         self.policy, self.results, self.now = policy, Results(), 0.0
         wanted, began, self.taken_back = {}, {}, set()
         while True:
-            running = {job_key(*p): Running(frozenset([p[0].name]), t) for p, t in began.items()}
+            running = {job_key(*p): Underway(frozenset([p[0].name]), t) for p, t in began.items()}
             decision = policy.decide(self.results, self.now, running, slots)
             wanted = wanted if decision.wanted is None else decision.wanted
             if not wanted:
@@ -51,6 +65,7 @@ class Simulation:
                     self.results.failures[pair] = ValueError("broken")
                 else:
                     self.results.done[pair] = Done(job_key(*pair), None, 0, took, "")
+                    policy.costs.observe(pair[0].name, 1, took, 1)
 
     @property
     def stacked(self):

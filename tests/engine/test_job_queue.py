@@ -1,127 +1,29 @@
-"""The queue's order, played out on a simulated clock."""
+"""The queue's bookkeeping, with no process and no clock."""
 
-import heapq
 import math
-from types import SimpleNamespace
-from unittest import mock
 
-import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dstack.engine.job import Done, Failed, Job
 from dstack.engine.job_queue import JobQueue
+from dstack.engine.order import Order, Room
+from dstack.stacking.costs import Costs
+from dstack.stacking.schedule import Schedule
+from tests.simulation import play, stack_jobs
 
 
-def stack_jobs(name, source=None, *, folds=5, gather=True):
-    sizes = {f"fold-{i}": 1 - 1 / folds for i in range(folds)} | {"refit": 1.0}
-    return [
-        Job(
-            f"{name}-{split}",
-            print,
-            (f"{source}-{split}",) if source else (),
-            name,
-            size,
-            gather,
-            failure_group=name,
-        )
-        for split, size in sizes.items()
-    ]
-
-
-def play(costs, slots, deadline=None, *, jobs=None, failing=(), patience=math.inf):
-    """Run jobs that take their class's cost per unit of size.
-
-    Jobs of a class that has never been interrupted are, after `patience` seconds.
-    """
-    jobs = jobs or [job for name in costs for job in stack_jobs(name)]
-    queue = JobQueue(deadline)
-    queue.add(jobs)
-    run = SimpleNamespace(now=0.0, started=[], outcomes={}, spent=[], queue=queue)
-    running, interrupted = [], set()
-    with mock.patch("dstack.engine.job_queue.time", SimpleNamespace(monotonic=lambda: run.now)):
-        while queue:
-            while len(running) < slots and (job := queue.take(slots)):
-                assert all(need in run.outcomes and need not in run.spent for need in job.needs)
-                run.started.append(job.key)
-                seconds = costs[job.cost_class] * job.size
-                end = seconds if job.cost_class in interrupted else min(seconds, patience)
-                heapq.heappush(running, (run.now + end, job.key, seconds, end < seconds))
-            run.now, key, seconds, cut_short = heapq.heappop(running)
-            if deadline is not None and run.now > deadline:
-                break
-            ended = Failed(key, OSError()) if key in failing else Done(key, 0, 0, seconds, "")
-            if cut_short:
-                interrupted.add(key.split("-")[0])
-                queue.put_back(key, interrupted=True)
-            elif key in queue:
-                run.outcomes |= {outcome.key: outcome for outcome in queue.settle(ended)}
-            run.spent += queue.spent()
-    unfinished = {job.cost_class for job in jobs if not isinstance(run.outcomes.get(job.key), Done)}
-    run.complete = set(costs) - unfinished
-    return run
-
-
-@pytest.mark.parametrize(("models", "slots"), [(6, 2), (10, 8), (100, 64)])
-def test_unequal_models_end_close_to_the_ideal_time_in_any_order(models, slots):
-    for seed in range(5 if models < 100 else 1):
-        shuffled = np.random.default_rng(seed).permutation(np.geomspace(0.25, 6, models))
-        run = play({f"m{i}": cost for i, cost in enumerate(shuffled)}, slots)
-        assert run.now <= 1.15 * max(5 * shuffled.sum() / slots, shuffled.max())
-
-
-def test_each_group_is_tried_once_and_then_the_longest_jobs_go_first():
-    started = play({"quick": 1, "slow": 9}, slots=1).started
-    assert started[:2] == ["quick-refit", "slow-refit"]
-    assert [key.split("-")[0] for key in started[2:]] == ["slow"] * 5 + ["quick"] * 5
-
-
-@pytest.mark.parametrize(
-    ("costs", "slots", "complete"),
-    [
-        ({"endless": math.inf, "a": 0.1, "b": 0.2}, 2, {"a", "b"}),
-        ({"endless": math.inf, "a": 0.1, "b": 0.2}, 8, {"a", "b"}),
-        ({"a": 0.1, "endless": math.inf, "also": math.inf}, 2, {"a"}),
-        ({"a": 0.1, "endless": math.inf}, 1, {"a"}),
-        ({"endless": math.inf, "large": 1.8, "also": math.inf}, 2, {"large"}),
-        ({"hopeless": 3, "a": 0.5, "b": 0.5}, 1, {"a", "b"}),
-        ({"large": 1.9, "a": 0.4, "b": 0.4, "c": 0.4}, 1, {"a", "b", "c"}),
-        ({"a": 1.5, "b": 1.5, "c": 1.5, "d": 1.5}, 2, {"a", "b"}),
-    ],
-)
-def test_under_a_deadline_whole_models_complete_and_cheap_ones_first(costs, slots, complete):
-    assert play(costs, slots, deadline=10).complete == complete
-
-
-def test_an_endless_shared_step_does_not_starve_other_models():
-    jobs = [*stack_jobs("step", gather=False), *stack_jobs("user", "step"), *stack_jobs("a")]
-    run = play({"step": math.inf, "user": 1, "a": 1}, 2, deadline=10, jobs=jobs)
-    assert run.complete == {"a"}
-
-
-def test_under_a_deadline_a_cheap_model_does_not_wait_for_those_that_share_its_step():
-    costs = {"step": 0.1, "a": 2.5, "b": 2.5, "c": 2.5, "d": 2.5, "e": 2.5, "cheap": 0.2}
-    jobs = stack_jobs("step", gather=False)
-    jobs += [job for name in list(costs)[1:] for job in stack_jobs(name, "step")]
-    assert "cheap" in play(costs, 2, deadline=10, jobs=jobs).complete
-
-
-@settings(max_examples=50, deadline=None, derandomize=True)
-@given(st.data(), st.integers(1, 4), st.lists(st.floats(0.1, 30) | st.just(math.inf), max_size=7))
-def test_a_model_is_complete_whenever_one_fits_an_equal_share_of_the_time(data, slots, others):
-    share = 10 * slots / (len(others) + 1)
-    others.insert(data.draw(st.integers(0, len(others))), min(share, 10) / 5.01)
-    costs = {f"m{i}": cost for i, cost in enumerate(others)}
-    assert play(costs, slots, deadline=10, patience=min(share, 10) / 2).complete
+def next_job(queue, cores, **options):
+    running = queue.take(Room(cores, {"": 1}, 1), 0.0, **options)
+    return running and running.job
 
 
 def taken(queue):
-    return [job.key for job in iter(lambda: queue.take(99), None)]
+    return [job.key for job in iter(lambda: next_job(queue, 99), None)]
 
 
 def test_priority_comes_before_length_and_a_producer_has_the_best_of_its_users():
-    queue = JobQueue()
+    queue = JobQueue(Order())
     queue.add(
         [
             Job("first step", print, (), "steps", gather=False),
@@ -144,15 +46,17 @@ def test_priority_comes_before_length_and_a_producer_has_the_best_of_its_users()
 
 
 def test_a_long_chain_fails_to_its_end():
-    queue = JobQueue()
+    queue = JobQueue(Order())
     queue.add(Job(str(i), print, (str(i - 1),), "chain", gather=False) for i in range(3000))
-    assert len(queue.settle(Failed(queue.take(1).key, OSError()))) == 3000
+    assert len(queue.settle(Failed(next_job(queue, 1).key, OSError()))) == 3000
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
-@given(st.randoms(use_true_random=True), st.sampled_from([None, math.inf]))
-def test_any_sequence_of_changes_leaves_no_job_and_no_value_behind(chance, deadline):
-    queue, running, held, keys = JobQueue(deadline), set(), set(), list("abcdefgh")
+@given(
+    st.randoms(use_true_random=True), st.builds(Order) | st.builds(lambda: Schedule(Costs(), 1e6))
+)
+def test_any_sequence_of_changes_leaves_no_job_and_no_value_behind(chance, order):
+    queue, running, held, keys = JobQueue(order), set(), set(), list("abcdefgh")
 
     def add():
         steps = [key for key in keys[:4] if key in queue]
@@ -165,7 +69,7 @@ def test_any_sequence_of_changes_leaves_no_job_and_no_value_behind(chance, deadl
             steps += [key] * (key <= "d")
 
     def take():
-        if (job := queue.take(2)) is not None:
+        if (job := next_job(queue, 2)) is not None:
             assert job.key not in running
             assert held.issuperset(job.needs)
             running.add(job.key)
@@ -194,15 +98,15 @@ def test_any_sequence_of_changes_leaves_no_job_and_no_value_behind(chance, deadl
 
 def test_a_job_is_preferred_whose_value_is_near():
     jobs = [*stack_jobs("step", gather=False)[:3], *stack_jobs("user", "step")[:3]]
-    queue = JobQueue()
+    queue = JobQueue(Order())
     queue.add(jobs)
-    for job in [queue.take(9) for _ in range(3)]:
+    for job in [next_job(queue, 9) for _ in range(3)]:
         queue.settle(Done(job.key, None, 0, 1, ""))
-    assert queue.take(9, near=lambda job: "step-fold-1" in job.needs).key == "user-fold-1"
+    assert next_job(queue, 9, near=lambda job: "step-fold-1" in job.needs).key == "user-fold-1"
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
-@given(st.data(), st.integers(1, 9), st.sampled_from([None, 1e6]))
+@given(st.data(), st.integers(1, 9), st.sampled_from([math.inf, 1e6]))
 def test_any_plan_ends_with_each_job_started_once_and_each_value_freed(data, slots, deadline):
     jobs, costs, steps = [], {}, [None]
     for i in range(data.draw(st.integers(0, 3))):

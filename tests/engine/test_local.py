@@ -26,15 +26,15 @@ from threadpoolctl import threadpool_info
 
 from dstack import StackingRegressor
 from dstack.engine import threads as thread_limits
-from dstack.engine.job import Done, Failed, Job, Plan, Settings
-from dstack.engine.run import run
+from dstack.engine.job import Done, Job, Plan, Settings
+from dstack.engine.run import count_cores, run
 from tests.cluster_support import is_alive, wait_until
 from tests.engine.models import HoldsALock, Reports
 from tests.engine.support import mapping_of, meet
 
 X = np.random.default_rng(0).normal(size=(40, 3))
 y = X.sum(axis=1)
-LOCAL = pytest.mark.parametrize("scheduler", [None, "threads", "processes"])
+LOCAL = pytest.mark.parametrize("scheduler", ["threads", "processes"])
 
 
 def values(plan, scheduler, n_jobs=2):
@@ -43,9 +43,7 @@ def values(plan, scheduler, n_jobs=2):
     return {outcome.key: outcome.value for outcome in outcomes}
 
 
-@pytest.mark.parametrize(
-    ("scheduler", "here", "pids"), [(None, 1, 2), ("threads", 2, 1), ("processes", 0, 2)]
-)
+@pytest.mark.parametrize(("scheduler", "here", "pids"), [("threads", 2, 1), ("processes", 0, 2)])
 def test_jobs_run_side_by_side_where_the_scheduler_says(tmp_path, scheduler, here, pids):
     jobs = tuple(Job(name, partial(meet, tmp_path, name, 2), (), name) for name in "ab")
     found = list(values(Plan(jobs, {}), scheduler).values())
@@ -100,24 +98,7 @@ def test_a_value_is_released_when_its_last_user_ends():
 
 
 @LOCAL
-def test_closing_the_stream_after_a_failure_starts_nothing_more(tmp_path, scheduler):
-    def wait(name):
-        (tmp_path / name).touch()
-        wait_until((tmp_path / "go").exists)
-
-    jobs = [Job("bad", partial(int, "x"), (), "bad")]
-    jobs += [Job(f"wait-{i}", partial(wait, str(i)), (), "wait") for i in range(10)]
-    outcomes = run(Plan(tuple(jobs), {}), Settings(scheduler, 2))
-    assert isinstance(next(outcomes), Failed)
-    outcomes.close()
-    (tmp_path / "go").touch()
-    wait_until(lambda: all(thread.name != "dstack" for thread in threading.enumerate()))
-    assert len(list(tmp_path.glob("[0-9]"))) <= 2
-
-
-@LOCAL
 @pytest.mark.parametrize("own", [None, -1, 8])
-@pytest.mark.slow
 def test_with_many_jobs_a_model_gets_one_thread_and_keeps_its_parameter(scheduler, own):
     before = threadpool_info()
     models = [(name, Reports(own)) for name in "ab"]
@@ -141,6 +122,31 @@ def test_one_job_runs_in_the_calling_thread_with_no_limit(n_jobs):
     assert fitted.place_ == (os.getpid(), threading.get_ident())
     assert -1 in fitted.threads_
     assert thread_limits.current() is None
+
+
+@pytest.mark.parametrize("n_jobs", [1, None])
+def test_one_job_can_be_held_to_one_thread(n_jobs):
+    job = Job("a", lambda: Reports().fit(X, y).threads_ - {None}, (), "a")
+    (done,) = run(Plan((job,), {}), Settings(n_jobs=n_jobs, one_thread=True))
+    assert done.value == {1}
+
+
+@pytest.mark.parametrize("variable", ["SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"])
+def test_a_fit_keeps_to_the_cores_of_its_slurm_job(variable, monkeypatch):
+    monkeypatch.setattr("dstack.engine.run.cpu_count", lambda: 64)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setenv(variable, "4")
+    assert [count_cores(n_jobs) for n_jobs in (-1, -2, 2, 16)] == [4, 3, 2, 4]
+    monkeypatch.setenv(variable, "1")
+    assert StackingRegressor([("a", Reports(-1))], cv=2).fit(X, y).estimators_[0].threads_ == {1}
+
+
+def test_n_jobs_keeps_to_the_limit_of_a_container_but_may_exceed_a_whole_machine(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    for machine, cores in [(64, 4), (4, 16)]:
+        monkeypatch.setattr("os.cpu_count", lambda count=machine: count)
+        assert count_cores(16) == cores
 
 
 @pytest.mark.slow
@@ -244,7 +250,7 @@ def test_on_one_cpu_the_default_still_uses_a_client_and_can_end_a_fit(cluster, m
         stack = StackingRegressor([("a", Ridge())], cv=2, **options).fit(X, y)
         return {fit.worker.partition("-")[0] for fit in stack.fits_}
 
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    monkeypatch.setattr("dstack.engine.run.cpu_count", lambda: 1)
     assert places() == places(n_jobs=1, time_limit=1e6) == {"caller"}
     assert places(time_limit=1e6) == {"process"}
     with Client(cluster.address):

@@ -12,7 +12,7 @@ from sklearn.model_selection import KFold
 from dstack.engine.job import Done
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training
-from dstack.stacking.policy import Policy, Running
+from dstack.stacking.policy import Policy, Underway
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results
 from dstack.stacking.train import report
@@ -82,7 +82,7 @@ def test_at_the_deadline_incomplete_models_are_dropped():
 def test_a_job_gives_way_after_half_its_models_share_but_only_to_a_model_that_waits():
     policy, results = policy_of("a", "b", "noise", deadline=12), Results()
     pairs = wanted(policy, results)
-    running = {name: Running(frozenset([name]), 0) for name in ("a", "b")}
+    running = {name: Underway(frozenset([name]), 0) for name in ("a", "b")}
     assert policy.decide(results, 3.9, running, 2)[1:] == ([], 4)
     decision = policy.decide(results, 4, running, 2)
     assert decision.interrupt == ["a", "b"]
@@ -101,7 +101,7 @@ def test_a_model_with_one_fit_has_its_whole_share_and_shares_shrink_with_lost_ti
 
     def next_time(name, since):
         return policy.decide(
-            results, since, {"job": Running(frozenset([name]), since)}, 1
+            results, since, {"job": Underway(frozenset([name]), since)}, 1
         ).next_time
 
     assert [next_time("bagged", 0), next_time("a", 0), next_time("a", 50)] == [20, 10, 55]
@@ -110,7 +110,7 @@ def test_a_model_with_one_fit_has_its_whole_share_and_shares_shrink_with_lost_ti
 def test_a_job_that_holds_every_worker_uses_its_share_that_much_sooner():
     policy = policy_of("a", "b", deadline=100)
     policy.decide(Results(), 0, {}, 4)
-    jobs = [{"job": Running(frozenset("a"), 0, exclusive)} for exclusive in (False, True)]
+    jobs = [{"job": Underway(frozenset("a"), 0, exclusive)} for exclusive in (False, True)]
     assert [policy.decide(Results(), 0, job, 4).next_time for job in jobs] == [100, 25]
 
 

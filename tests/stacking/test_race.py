@@ -142,7 +142,7 @@ def test_with_many_rows_a_round_gives_up_less():
 def test_a_forest_that_is_out_of_bag_costs_nothing_more_and_stays():
     from sklearn.ensemble import BaggingRegressor
 
-    models = [*MODELS, ("bag", seeing([3], BaggingRegressor(Ridge(), 5, max_samples=9)))]
+    models = [*MODELS, ("bag", seeing([3], BaggingRegressor(Ridge(), 12, max_samples=9)))]
     assert race(models, shortcuts=True).fit(X, y).shortcuts_["bag"] == "out of bag"
 
 

@@ -25,6 +25,7 @@ from dstack.engine.cluster.running import InCaller, OnWorker
 from dstack.engine.cluster.workarounds import Backlog
 from dstack.engine.cluster.workers import Worker, Workers
 from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Settings, Started
+from dstack.engine.order import Order, Room, Running
 from dstack.engine.overlap import restoring_filters
 
 _TICK_SECONDS = 0.05
@@ -41,9 +42,9 @@ class ClusterRun(Run):
     _workers: Workers
     _backlog: Backlog
 
-    def __init__(self, settings: Settings, cores: int) -> None:
+    def __init__(self, settings: Settings, order: Order, cores: int) -> None:
         """Up to `cores` jobs run in the calling process at once, if they ask to."""
-        super().__init__(settings)
+        super().__init__(settings, order)
         self._cores = cores
         self._connected = self._changed = False
         self._on_workers: list[OnWorker] = []
@@ -126,8 +127,9 @@ class ClusterRun(Run):
     def _cancel_caller_jobs(self) -> None:
         for running in self._in_caller:
             running.cancel()
-            if running.job.exclusive and running.thread.is_alive():
-                running.thread.join(_STOP_SECONDS)
+        for running in self._in_caller:
+            if running.thread.is_alive():
+                running.thread.join(_STOP_SECONDS if running.job.exclusive else None)
 
     def _dispatch(self) -> None:
         """Take in the outcomes, look after the workers, and start what can be started."""
@@ -171,22 +173,25 @@ class ClusterRun(Run):
         """Start jobs until no worker, or no job, is left."""
         while not self._cluster_is_held():
             free = [] if self._unsent else self._workers.free()
-            waiting = self._queue.unstarted
-            job = self._queue.take(
-                self.slots,
+            largest = max([1, *(w.threads for w in self._workers.all if not w.unusable)])
+            taken = self._queue.take(
+                Room(self.slots, {worker.address: worker.free for worker in free}, largest),
+                time.monotonic(),
                 near=functools.partial(_is_near, free),
                 can_start=functools.partial(self._can_start, free),
                 idle=bool(free) and not (self._on_workers or self._in_caller),
             )
-            if job is None:
+            if taken is None:
                 self._look_for_stuck_jobs(free)
                 return
-            self._events.append(Started(job.key, time.monotonic()))
+            job = taken.job
+            self._events.append(Started(job.key, taken.since))
             try:
                 if job.in_caller:
+                    taken.threads = 1
                     self._start_in_caller(job)
                 else:
-                    self._start_on_worker(job, free, sum(w.free for w in free) // waiting)
+                    self._start_on_worker(taken, free)
             except serialize.Unportable as error:
                 error.add_note(serialize.PICKLING_ADVICE)
                 self._settle(Failed(job.key, error))
@@ -208,20 +213,23 @@ class ClusterRun(Run):
         self._in_caller.append(InCaller(self._connection, job, local, remote))
         self._running[job.key] = self._in_caller[-1]
 
-    def _start_on_worker(self, job: Job, free: list[Worker], share: int) -> None:
-        worker = max(
-            (worker for worker in free if worker.has_free(job.resources)),
+    def _start_on_worker(self, taken: Running, free: list[Worker]) -> None:
+        job = taken.job
+
+        def merit(worker: Worker) -> tuple[int, ...]:
+            held = len(worker.holds.intersection(job.needs))
             # Other things being equal, a worker with resources is left to the jobs that need them.
-            key=lambda w: (len(w.holds.intersection(job.needs)), not w.resources, w.free),
-        )
+            return min(worker.free, taken.threads), held, not worker.resources, worker.free
+
+        worker = max((worker for worker in free if worker.has_free(job.resources)), key=merit)
+        taken.worker, taken.threads = worker.address, min(taken.threads, worker.free)
         needs = [self._remote_values.get(k) or self._uploads[k].future(k) for k in job.needs]
         in_child = (
             self._settings.deadline is not None
             or not self._is_safe.get(_crash_scope(job), not self._settings.isolate)
             or _crash_scope(job) in self._suspects.values()
         )
-        threads = max(1, min(share, worker.free))
-        running = OnWorker(self._connection, job, needs, worker, threads, in_child=in_child)
+        running = OnWorker(self._connection, job, needs, worker, taken.threads, in_child=in_child)
         self._on_workers.append(running)
         self._running[job.key] = running
         worker.holds.update(key for key in job.needs if key in self._remote_values)

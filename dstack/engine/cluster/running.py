@@ -17,7 +17,6 @@ from dstack.engine.cluster.connection import Connection
 from dstack.engine.cluster.inputs import Inputs
 from dstack.engine.cluster.workers import Worker
 from dstack.engine.job import Done, Failed, Job
-from dstack.engine.shutdown import awaited_at_exit
 
 
 class OnWorker:
@@ -129,8 +128,7 @@ class InCaller:
         CANCELLED.set(self.cancelled)
         values = [self._values[key] for key in self.job.needs]
         try:
-            with awaited_at_exit():
-                self.outcome = attempt(self.job, values, "caller", 1, blas=True)
+            self.outcome = attempt(self.job, values, "caller", 1, blas=True)
         except BaseException as error:
             self._connection.fail(error)
         self._connection.wake()

@@ -10,6 +10,7 @@ from dstack.engine.attempt import attempt
 from dstack.engine.base import Run
 from dstack.engine.job import Done, Job, Settings, Started
 from dstack.engine.local.dask_tasks import DaskTasks
+from dstack.engine.order import Order, Room
 from dstack.engine.overlap import restoring_filters
 from dstack.engine.threads import limit_blas, worker_threads
 
@@ -17,8 +18,9 @@ from dstack.engine.threads import limit_blas, worker_threads
 class CallerRun(Run):
     """A run in which each call of `wait` runs one job, whatever its timeout."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, order: Order, *, one_thread: bool) -> None:
+        super().__init__(settings, order)
+        self._one_thread = one_thread
         self._tasks = DaskTasks(self._cleanup)
         self._values: dict[str, Any] = {}
 
@@ -30,11 +32,12 @@ class CallerRun(Run):
         self._tasks.add(jobs)
 
     def _advance(self, seconds: float) -> None:
-        if (job := self._queue.take(slots=1)) is None:
+        if (running := self._queue.take(Room(1, {"": 1}, 1), time.monotonic())) is None:
             return
-        self._events.append(Started(job.key, time.monotonic()))
+        job, threads = running.job, 1 if self._one_thread else worker_threads()
+        self._events.append(Started(job.key, running.since))
         values = [(self._values if key in self._values else self._inputs)[key] for key in job.needs]
-        call = partial(attempt, job, values, "caller", worker_threads(), blas=False)
+        call = partial(attempt, job, values, "caller", threads, blas=self._one_thread)
         with restoring_filters(), limit_blas(None):
             outcome = self._tasks.execute(job.key, call)
         if isinstance(outcome, Done) and not job.gather:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from dstack.engine import serialize
 from dstack.engine.attempt import attempt
 from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job
+from dstack.engine.local.machine import private_memory
 from dstack.engine.local.process import Process, ProcessLost
 from dstack.engine.local.shared_memory import Folder, Shared
 
@@ -25,14 +26,29 @@ class RunningJob:
         """Whether it runs in a worker process, which can be ended."""
         self.abandoned = False
         self._lock = threading.Lock()
-        self._kill: Callable[[], None] | None = None
+        self._process: Process | None = None
+        self._measured: tuple[int, int] | None = None
 
     def abandon(self, *, stop: bool) -> None:
         """Do not start the job again. With `stop`, end its process if it is in one."""
         with self._lock:
             self.abandoned = True
-            if stop and self._kill is not None:
-                self._kill()
+            if stop and self._process is not None:
+                self._process.kill()
+
+    def memory(self) -> int:
+        """Return the bytes that the job has taken; zero unless it is being `measured`."""
+        pid, before = self._measured or (0, 0)
+        return max(0, private_memory(pid) - before) if pid else 0
+
+    @contextmanager
+    def measured(self, pid: int | None) -> Iterator[None]:
+        """Mark the time during which whatever memory this process takes is the job's."""
+        self._measured = (pid, private_memory(pid)) if pid else None
+        try:
+            yield
+        finally:
+            self._measured = None
 
     @contextmanager
     def inside(self, process: Process) -> Iterator[None]:
@@ -40,12 +56,13 @@ class RunningJob:
         with self._lock:
             if self.abandoned:
                 raise ProcessLost("the job was cancelled")
-            self._kill = process.kill
+            self._process = process
         try:
-            yield
+            with self.measured(process.pid):
+                yield
         finally:
             with self._lock:
-                self._kill = None
+                self._process = None
 
 
 class ThreadSlot:
@@ -56,10 +73,6 @@ class ThreadSlot:
 
     def start(self) -> None:
         """Wait until the slot can run jobs."""
-
-    def current(self) -> ThreadSlot:
-        """Return the slot that does this one's work just now."""
-        return self
 
     def perform(self, running: RunningJob) -> Result:
         """Run a job."""
@@ -73,9 +86,8 @@ class ThreadSlot:
 class ProcessSlot:
     """Runs jobs in a worker process, which first imports what the pickled `samples` need.
 
-    With a `fallback`, a job that cannot get to the process, or back, runs there instead. With
-    `start_on_fallback`, so do all the slot's jobs for as long as the process is starting.
-    An unused process ends after `idle_seconds`, and gives its memory back.
+    With a `fallback`, a job that cannot get to the process, or back, runs there instead. An unused
+    process ends after `idle_seconds`, and gives its memory back.
     """
 
     def __init__(
@@ -85,28 +97,17 @@ class ProcessSlot:
         samples: serialize.Samples,
         fallback: ThreadSlot | None = None,
         *,
-        start_on_fallback: bool = False,
         idle_seconds: float = 300.0,
     ) -> None:
-        self._idle_seconds = idle_seconds
         self._process, self._folder, self._samples = process, folder, samples
-        self._fallback = fallback
-        self._on_fallback = start_on_fallback and not process.warm
+        self._fallback, self._idle_seconds = fallback, idle_seconds
         self._closed = self._prepared = False
         self._running: RunningJob | None = None
-        self._starting: threading.Thread | None = None
 
     def start(self) -> None:
-        """Wait until the slot can run jobs."""
-        if self._on_fallback and self._starting is None:
-            self._starting = threading.Thread(target=self._try_to_prepare, daemon=True)
-            self._starting.start()
-        if self.current() is self:
-            self._try_to_prepare()
-
-    def current(self) -> ProcessSlot | ThreadSlot:
-        """Return the slot that does this one's work just now."""
-        return self._fallback if self._fallback and self._on_fallback else self
+        """Wait until the slot can run jobs. A failure is met again, and reported, by the next."""
+        with suppress(ProcessLost):
+            self._prepare()
 
     def perform(self, running: RunningJob) -> Result:
         """Run a job, and start it again if the process dies."""
@@ -130,12 +131,6 @@ class ProcessSlot:
         if self._prepared and self._process.warm:
             with suppress(ProcessLost):
                 self._process.ask("forget")
-
-    def _try_to_prepare(self) -> None:
-        # A failure is met again, and reported, by the next job.
-        with suppress(ProcessLost):
-            self._prepare()
-            self._on_fallback = False
 
     def _prepare(self) -> None:
         if self._prepared and self._process.warm:

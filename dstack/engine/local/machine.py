@@ -1,16 +1,20 @@
-"""Share out this machine's resources: a card of CUDA_VISIBLE_DEVICES for each GPU job.
-
-Of any other resource nothing is known, so the jobs that name it take turns.
-"""
+"""What this machine has for jobs: cores, memory, and a card for each job that needs a GPU."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import joblib
+import psutil
 
 from dstack.engine.job import Job
 
+_CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 CARDS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _GPU = "GPU"
 
@@ -18,8 +22,53 @@ Unit = tuple[str, str]
 """A resource's name, and which one: a card, or "" for the only one."""
 
 
+def cpu_limit() -> int:
+    """Return the most cores that a container, a CPU affinity or a Slurm job lets a program use."""
+    allowed = joblib.cpu_count()
+    limits = [allowed if allowed < (os.cpu_count() or 1) else sys.maxsize]
+    # Slurm binds a job to its cores only if the site has set that up.
+    slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return max(1, min([*limits, int(slurm)] if slurm.isdigit() else limits))
+
+
+def private_memory(pid: int) -> int:
+    """Return a process's bytes in RAM, without the files that it shares; zero if it has ended."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def available_memory() -> int:
+    """Return the bytes that this program can still take, on the machine and in its control group.
+
+    A container's limit and a Slurm job's are both those of a control group, of version 1 or 2.
+    """
+    available = [psutil.virtual_memory().available]
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit = "memory.limit_in_bytes" if controllers else "memory.max"
+        # The cache of files counts towards the limit too, but gives way.
+        kept = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
+        own = Path(group.lstrip("/"))
+        for folder in (_CONTROL_GROUPS / controllers / each for each in (own, *own.parents)):
+            # A folder may be hidden from a container, and a limit may be "max".
+            with suppress(OSError, ValueError):
+                most = int((folder / limit).read_text())
+                if most < psutil.virtual_memory().total:
+                    use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    available.append(most - sum(int(use.get(name, 0)) for name in kept))
+    return max(0, min(available))
+
+
 class Resources:
-    """The units that one run's jobs hold."""
+    """The units that one run's jobs hold: a card of CUDA_VISIBLE_DEVICES for each GPU job.
+
+    Of any other resource nothing is known, so the jobs that name it take turns.
+    """
 
     def __init__(self, *, processes: bool) -> None:
         """Only in worker `processes` can jobs be given different cards."""
