@@ -93,7 +93,7 @@ class Budget(Selector):
         for model in self._models:
             self._elapsed[model] = [now - j.since for j in running if j.models == {model.name}]
             moment.costs.observe_unfinished(model.name, max(self._elapsed[model], default=0.0))
-        return min(time for time in (now + _LOOK_EVERY, self._end) if time > now)
+        return min(now + _LOOK_EVERY, self._end if self._end > now else math.inf)
 
     def __call__(self, training: Training, models: Sequence[Model], results: Results) -> Standing:
         """Return the complete models, and rank the fits that should run now."""
