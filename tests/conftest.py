@@ -1,6 +1,5 @@
 import os
 import signal
-import threading
 
 import pytest
 
@@ -28,20 +27,6 @@ def pytest_collection_modifyitems(items):
         places = {str(parameters.get(name)) for name in ("where", "scheduler")}
         if places & _SLOW_PLACES or _SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-
-
-@pytest.fixture(autouse=True)
-def _no_fit_outlives_its_test():
-    """Wait for the fits that a test has abandoned on threads, which cannot be stopped.
-
-    scikit-learn saves and restores the process's warning hooks during a fit. Across the start of
-    the next test's `pytest.warns`, that would take the warnings away from it.
-    """
-    before = set(threading.enumerate())
-    yield
-    for thread in set(threading.enumerate()) - before:
-        if thread.name == "dstack":
-            thread.join(timeout=5)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from dstack.auto.configurations import Configuration
-from dstack.auto.encoders import DATE_WIDTH, MAX_ONE_HOTS, DenseEncoder, TableEncoder
+from dstack.auto.encoders import DATE_WIDTH, MAX_ONE_HOTS, DenseEncoder, TableEncoder, table_encoder
 from dstack.auto.features import MAX_ENCODED_CLASSES, Arithmetic, TargetMeans
 from dstack.auto.forest import Forest
 from dstack.auto.kernel import Kernel
@@ -24,7 +24,7 @@ from dstack.auto.learner import LogTarget, StandardTarget, validation_fraction
 from dstack.auto.network import Network
 from dstack.auto.sizing import Shape
 from dstack.auto.table import TypedTable
-from dstack.auto.text import TEXT_WIDTH, topic_names
+from dstack.auto.text import TEXT_WIDTH
 from dstack.data.partitions import is_lazy
 from dstack.models.parts import parts
 from dstack.scoring.losses import Loss
@@ -224,7 +224,7 @@ class Recipes:
     def n_numbers(self) -> int:
         """The number of columns that the numbers, dates and texts become."""
         widths = {"number": 1, "date": DATE_WIDTH, "text": TEXT_WIDTH}
-        return sum(widths.get(column.type, 0) for column in self.columns)
+        return sum(widths.get(column.type, 0) + column.ordered for column in self.columns)
 
     @property
     def _kind(self) -> str:
@@ -240,12 +240,7 @@ class Recipes:
         return round(_MAX_ROUNDS / self._rate_factor**3) + 100
 
     def table_encoder(self) -> TableEncoder:
-        categories, numbers, dates, texts = (
-            tuple(column.name for column in self.columns if column.type == kind)
-            for kind in ("category", "number", "date", "text")
-        )
-        topics = tuple(name for text in texts for name in topic_names(text))
-        return TableEncoder(categories, numbers + topics, dates)
+        return table_encoder(self.columns)
 
     def _generated(self, settings: dict[str, Any]) -> Steps:
         """Return the steps that add columns, and take their entries out of `settings`."""

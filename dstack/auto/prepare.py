@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dstack.auto import sizing
-from dstack.auto.budget import Estimate
 from dstack.auto.configurations import BY_NAME, DEFAULT, LIBRARIES, PORTFOLIO, Configuration
 from dstack.auto.folds import check_time, choose_folds, may_follow_time, time_name
 from dstack.auto.portfolio import Recipes
@@ -31,6 +30,7 @@ from dstack.models.seeds import as_seed
 from dstack.plan.folds import DEFAULT_FOLDS, is_count, is_time_ordered
 from dstack.scoring.scorer import Scorer
 from dstack.stacking.base import prepared
+from dstack.stacking.costs import Estimate
 from dstack.stacking.parameters import Parameters, is_dropped
 from dstack.stacking.prepare import Problem, settings_of
 from dstack.wrappers.subsample import Subsample
@@ -223,6 +223,7 @@ def _n_folds(cv: Any) -> int:
 
 def _where(settings: Settings, budget: float | None, *, own: bool) -> Settings:
     """Under a budget, run the fits in processes of their own, which can be ended in time."""
+    settings = replace(settings, one_thread=True)
     if budget is None or not (own or budget >= _SECONDS_FOR_PROCESSES):
         return replace(settings, isolate=False)
     in_caller = (settings.scheduler, settings.n_jobs, worker_threads()) == (None, 1, None)

@@ -27,7 +27,7 @@ def recurring_key(table: TypedTable, classify: bool) -> str | None:
     rows, y = table.sample[::step], pd.Series(table.sample_y[::step])
     truth = (pd.get_dummies(y) if classify else y.rank().to_frame()).to_numpy(float)
     shared = {}
-    for name, codes in key_codes(rows[[column.name for column in table.columns]]):
+    for name, codes in key_codes(rows[[c.name for c in table.columns if not c.clock]]):
         known = codes >= 0
         sizes = np.bincount(codes[known])
         numbered = rows[name].dtype != "category"

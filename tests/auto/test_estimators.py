@@ -28,7 +28,6 @@ from dstack.combine.auto import AutoClassifier, AutoRegressor
 from dstack.data.messages import DataNote
 from dstack.engine.capacity import Capacity
 from dstack.stacking import level1
-from dstack.stacking.policy import Policy
 from tests.auto.support import QUICK, numbers, raw_table
 
 AMPLE = 1e4
@@ -180,7 +179,7 @@ def test_evaluate_scores_what_a_fit_on_each_outer_fold_would_predict(budget):
 
 def test_time_limit_also_ends_the_last_fits_of_an_evaluation_under_a_budget(monkeypatch):
     def late_at_the_end(problem, policy, *rest):
-        if isinstance(policy, Policy):
+        if not policy.trainings:
             monkeypatch.setattr(level1, "time", SimpleNamespace(monotonic=lambda: float("inf")))
         level1.fit_level1(problem, policy, *rest)
 
