@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dstack import moved as _moved  # noqa: F401
+from dstack import legacy as _legacy  # noqa: F401
 
 if TYPE_CHECKING:
     from dstack.auto.estimators import AutoStackClassifier, AutoStackRegressor

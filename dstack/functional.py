@@ -65,7 +65,7 @@ def fit(estimators: Pairs, X: Any, y: Any) -> Pairs:
         with_own_code(Model(n, fresh(m), "predict"), parameters) for n, m in parameters.models
     ]
     target, settings = Target(y, None, coded=False), settings_of(parameters)
-    problem = Problem(parameters, X, target, [], models, None, {}, None, settings, None)
+    problem = Problem.of_level1(parameters, X, target, models, settings)
     whole = Split(None, slice(None), None, keep=True)
     policy, results = Policy(models, [Training(len(y), [], [], whole, refit=True)]), Results()
     fit_level1(problem, policy, results)

@@ -7,6 +7,7 @@ that an older release would misread.
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import inspect
 import json
@@ -28,6 +29,7 @@ from typing import IO, Any
 import cloudpickle
 
 import dstack
+from dstack import legacy
 
 __all__ = ["load", "save"]
 
@@ -40,7 +42,7 @@ _REQUIRED = {"libraries": dict, "python": str, "holds_code": bool, "model": str}
 _KNOWN_AS = {"sklearn": "scikit-learn"}
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+def save(model: Any, path: str | os.PathLike[str], keep_rows: bool | None = None) -> None:
     """Write a fitted model to a file.
 
     An existing file is replaced only once the new one is complete. Classes and functions that
@@ -52,6 +54,11 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         A fitted stack, or any other scikit-learn estimator.
     path : str or path
         By convention it ends in `.dstack`.
+    keep_rows : bool, optional
+        Whether a stack's file also holds each training row's target, weight, index label and
+        held-out predictions, which `predictions()` and `oof_` need. By default it does not, unless
+        the stack was loaded from a file that held them. The default leaderboard, `cv_score_`, the
+        contributions, the threshold and the intervals are kept either way.
 
     Examples
     --------
@@ -65,7 +72,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     from sklearn.utils.validation import check_is_fitted
 
     check_is_fitted(model)
-    write(model, Path(path), describe(model))
+    write(model, Path(path), describe(model), keep_rows=keep_rows)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -112,11 +119,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             f"The model in {path} cannot be rebuilt here: {error!r}. It needs the libraries and "
             f"modules that it was saved with{f' ({changes})' if changes else ''}."
         ) from error
-    # Version 0.1.0 kept the types that `dstack fit` chose in the manifest alone.
-    if "target" in manifest and getattr(model, "_schema", None) is None:
-        from dstack.data.schema import Schema
-
-        model._schema = Schema.from_manifest(manifest)
+    legacy.upgrade_file(model, manifest)
     return model
 
 
@@ -137,41 +140,43 @@ def describe(model: Any) -> Manifest:
         "columns": None if names is None else [{"name": str(n), "type": None} for n in names],
         "classes": [str(label) for label in model.classes_] if hasattr(classes, "dtype") else None,
         **(_describe_stack(model) if is_stack(model) else {"leaderboard": None, "weights": None}),
-        **(schema.to_manifest() if (schema := getattr(model, "_schema", None)) else {}),
+        **(schema.to_manifest() if (schema := getattr(model, "schema_", None)) else {}),
     }
 
 
 def _describe_stack(stack: Any) -> Manifest:
-    board, metric = None, stack._metric(None, list(stack._kinds.values()))
-    # A stack that is slim, or has no folds, or has a model that its scorer cannot score, has no
-    # leaderboard, and is still worth saving.
+    board, scores, metric = None, None, stack.fitted_.metric()
+    # A stack that has no folds, or has a model that its scorer cannot score, is still worth saving.
     with suppress(Exception):
-        table = stack.leaderboard().rename_axis("model").reset_index()
+        table = stack.fitted_.leaderboard().rename_axis("model").reset_index()
         board = json.loads(table.to_json(orient="records", double_precision=15))
-    shares = None
-    with suppress(Exception):  # Nor need level 2 give numbers, or take a part of its rows.
-        shares = stack.contributions_
-        if stack._passed is not None:  # Those rows are not pickled, so they are used now.
-            _ = stack._cross_fitted
+    with suppress(Exception):
+        found = stack.cv_scores().rename({"single model": "single_model"})
+        scores = json.loads(found.to_json(double_precision=15))
+        scores |= {key: found.attrs[key] for key in ("model", "rows", "scoring")}
+    factors = getattr(stack, "class_factors_", None)
     return {
         "leaderboard": board,
+        "cv_scores": scores,
         "metric": stack.scoring if isinstance(stack.scoring, str) else None,
         "scoring": metric.name,
         "positive": None if metric.positive is None else str(metric.positive),
         "threshold": getattr(stack, "threshold_", None),
+        "class_factors": None if factors is None else [float(factor) for factor in factors],
         "weights": getattr(stack, "weights_", None),
-        "contributions": shares,
+        "contributions": getattr(stack, "contributions_", None),
+        "notes": list(getattr(stack, "notes_", ())),
     }
 
 
-def write(model: Any, path: Path, description: Manifest) -> None:
-    """Write a model file whose manifest holds `description`."""
+def write(model: Any, path: Path, description: Manifest, keep_rows: bool | None = None) -> None:
+    """Write a model file whose manifest holds `description`. `keep_rows` is as for `save`."""
     with (
         replacing(path) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         with archive.open(_MODEL, "w", force_zip64=True) as member:
-            pickler = _Pickler(member)
+            pickler = _Pickler(member, keep_rows)
             pickler.dump(model)
         versions = {name: _version(sys.modules.get(name)) for name in sorted(pickler.packages)}
         manifest = {
@@ -180,6 +185,7 @@ def write(model: Any, path: Path, description: Manifest) -> None:
             "python": platform.python_version(),
             "libraries": {_KNOWN_AS.get(name, name): v for name, v in versions.items() if v},
             "holds_code": pickler.holds_code,
+            "holds_rows": pickler.holds_rows,
             **description,
         }
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
@@ -215,14 +221,29 @@ def check_writable(path: Path) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Notes the packages that a model is made of, and whether any code is stored by value."""
+    """Notes the packages that a model is made of, and whether any code is stored by value.
 
-    def __init__(self, file: IO[bytes]) -> None:
+    It also leaves out, or keeps, the rows of every stack, however deep inside the model that is.
+    """
+
+    def __init__(self, file: IO[bytes], keep_rows: bool | None) -> None:
+        from dstack.stacking.fitted.held_out import HeldOut
+        from dstack.stacking.fitted.stack import FittedStack
+
         super().__init__(file, protocol=5)
         self.packages = {"dstack"}
-        self.holds_code = False
+        self.holds_code = self.holds_rows = False
+        self._keep_rows, self._stack, self._rows = keep_rows, FittedStack, HeldOut
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, self._stack) and obj.held_out is not None:
+            keep = obj.held_out.from_file if self._keep_rows is None else self._keep_rows
+            kept = obj.with_findings() if keep else obj.without_rows()
+            return copyreg.__newobj__, (type(obj),), vars(kept)  # type: ignore[attr-defined]
+        if isinstance(obj, self._rows):
+            self.holds_rows = True
+            state = obj.__getstate__() | {"labels": obj.labels, "from_file": True}
+            return copyreg.__newobj__, (type(obj),), state  # type: ignore[attr-defined]
         reduced = super().reducer_override(obj)
         if not isinstance(obj, type | FunctionType):
             return reduced

@@ -1,4 +1,4 @@
-"""The two AutoStack estimators. Pickled stacks name these classes, so they stay here."""
+"""The two AutoStack estimators."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Self
 
-import numpy as np
 from sklearn import config_context
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -16,16 +15,15 @@ from sklearn.utils import Tags, TransformerTags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from dstack.auto.configurations import NAMES
-from dstack.auto.encoders import share_table_encoder
 from dstack.auto.prepare import AutoProblem, Choices, prepared_table
-from dstack.auto.second_layer import SecondLayer
-from dstack.auto.train import rows_learnt, train_portfolio
+from dstack.auto.train import fitted_portfolio, rows_learnt, train_portfolio
 from dstack.data.messages import taking_notes
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.fitted.stack import FittedStack
 from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters
 from dstack.stacking.prepare import Problem
 from dstack.stacking.regressor import StackingRegressor
@@ -87,7 +85,7 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         self.cv = cv
         self.time = time
         self.types = types
-        self.refit = refit  # type: ignore[assignment]
+        self.refit = refit
         self.time_limit = time_limit
         self.scheduler = scheduler
         self.n_jobs = n_jobs
@@ -163,50 +161,11 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         assert isinstance(problem, AutoProblem)
         return train_portfolio(problem, trainings, also)
 
-    def _store(self, problem: Problem, trained: Trained) -> None:
+    def _assemble(self, problem: Problem, trained: Trained) -> FittedStack:
         assert isinstance(problem, AutoProblem)
-        tried = {model for model, _ in trained.pairs}
-        models = [m for m in problem.models if m in tried or m.name in trained.errors]
-        models += dict.fromkeys(m for m, _ in trained.pairs if m not in problem.models)
-        parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
-        super()._store(replace(problem, models=models, parameters=parameters), trained)
-        share_table_encoder(self.estimators_)
+        fitted = fitted_portfolio(problem, trained)
         self.n_samples_ = rows_learnt(problem, trained)
-        self._schema, inputs = problem.table.schema, problem.table.schema.inputs
-        self.n_features_in_ = len(inputs)
-        self.__dict__.pop("feature_names_in_", None)
-        if problem.table.schema.named:
-            self.feature_names_in_ = np.asarray(inputs, dtype=object)
-        if problem.sample is not None:
-            self.oof_indices_ = problem.sample
-
-    def _second_layer(self, names: Sequence[str]) -> dict[str, SecondLayer]:
-        models = {name: self.named_estimators_[name] for name in names}
-        return {name: model for name, model in models.items() if isinstance(model, SecondLayer)}
-
-    def _with_inputs(self, names: Sequence[str]) -> list[str]:
-        """Return these models and those whose predictions they need, in the stack's order."""
-        inputs = {name for layer in self._second_layer(names).values() for name in layer.inputs}
-        return [name for name in self._model_names if name in names or name in inputs]
-
-    @property
-    def _used(self) -> list[str]:
-        return self._with_inputs(super()._used)
-
-    def _level1(
-        self, X: Any, names: Sequence[str], **metadata: Any
-    ) -> tuple[dict[str, np.ndarray], Any]:
-        layers = self._second_layer(names)
-        first = [name for name in self._with_inputs(names) if name not in layers]
-        blocks, X = super()._level1(X, first, **metadata)
-        blocks |= {name: layer.columns(layer.matrix(blocks, X)) for name, layer in layers.items()}
-        return {name: blocks[name] for name in names}, X
-
-    def _named(self) -> dict[str, Any]:
-        try:
-            return dict(self.estimators)
-        except (TypeError, ValueError):
-            return {}
+        return fitted
 
     def get_metadata_routing(self) -> Any:
         """Ask for `groups` and `sample_weight`, which AutoStack hands to its models itself."""

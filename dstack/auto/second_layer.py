@@ -4,8 +4,6 @@ The usual second layer learns from the other folds' held-out predictions. Those 
 that have seen this fold's targets, and a flexible model can read the targets back out of them. Here
 every member stays inside one fold: it learns from two thirds of that fold's rows and predicts the
 rest, and no model behind any of its inputs has seen any of them. New rows get the members' mean.
-
-Pickled stacks name `SecondLayer`.
 """
 
 from __future__ import annotations
@@ -13,7 +11,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -33,9 +30,10 @@ from dstack.engine.run import run
 from dstack.engine.threads import current
 from dstack.engine.warnings import warn
 from dstack.models.columns import to_columns
-from dstack.plan.fit import Model, Result
+from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring.losses import default_losses
+from dstack.stacking.fitted.predictor import LaterLayer
 from dstack.stacking.results import Results
 
 PREFIX = "layer2-"
@@ -58,7 +56,7 @@ def kinds_for(shape: Shape) -> dict[str, float]:
     return {kind: size * seconds for kind, seconds in _SECONDS_PER_ROW.items() if usable[kind]}
 
 
-class SecondLayer(Learner):
+class SecondLayer(LaterLayer, Learner):
     """The mean of members that each correct the pooled prediction.
 
     Its X is the columns of the models in `inputs`, followed by a `TableEncoder`'s matrix.
@@ -101,9 +99,9 @@ class SecondLayer(Learner):
         rows = self.encoder_.transform(X[:, self.width_ :])
         return base, np.concatenate([base, distances, rows], axis=1, dtype=np.float32)
 
-    def columns(self, X: np.ndarray) -> np.ndarray:
+    def columns_from(self, blocks: Mapping[str, np.ndarray], X: pd.DataFrame) -> np.ndarray:
         """Return the model's columns for level 2."""
-        return self.as_columns(self._outputs(X))
+        return self.as_columns(self._outputs(self.matrix(blocks, X)))
 
     def as_columns(self, output: np.ndarray) -> np.ndarray:
         """Return probabilities or values as the columns that level 2 takes."""
@@ -174,15 +172,13 @@ def fit_second_layer(
         output[np.concatenate(tests)] = np.concatenate([fit.value[1] for fit in fits])
         if not _is_better(output, pooled, scaled, weight, units):
             continue
-        result = Result(columns=None, estimator=layer, seen=None, tokens=[])
-        result["out_of_bag"] = layer.as_columns(layer.in_units(output))
+        outer = None
         if training.whole.test is not None:
-            test = np.asarray(training.whole.test)
             blocks = {model.name: results.outer_columns(model, training) for model in models}
-            result["columns"] = layer.columns(layer.matrix(blocks, problem.X.iloc[test]))
+            outer = layer.columns_from(blocks, problem.X.iloc[np.asarray(training.whole.test)])
         found.append(Model(name, layer, problem.parameters.stack_method, cross_fitted=True))
-        seconds = sum(fit.seconds for fit in fits)
-        results.done[found[-1], training.whole] = replace(fits[0], value=result, seconds=seconds)
+        held_out = layer.as_columns(layer.in_units(output))
+        results.add_cross_fitted(found[-1], training, fits, held_out, outer)
     return found
 
 

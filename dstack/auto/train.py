@@ -12,6 +12,7 @@ import numpy as np
 
 from dstack.auto import sizing
 from dstack.auto.budget import BudgetPolicy
+from dstack.auto.encoders import share_table_encoder
 from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
 from dstack.auto.prepare import AutoProblem, scorer_of
 from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
@@ -20,12 +21,13 @@ from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
+from dstack.stacking.fitted.stack import FittedStack
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.policy import Policy
 from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.train import Stack, Trained, report, stack_of, train
+from dstack.stacking.train import Stack, Trained, fitted_stack, report, stack_of, train
 
 _SECOND_LAYERS_SHARE = 0.1  # of the budget: the most that is kept back for it
 
@@ -107,7 +109,7 @@ def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str,
     """Return how long each kind of second-layer model would take, where there can be one."""
     held = np.concatenate([test for _, test in training.folds])
     once_each = len(held) == len(np.unique(held)) == training.n_rows
-    if problem.partitioned or not once_each:
+    if problem.rows.positions is not None or not once_each:
         return {}
     kinds = kinds_for(problem.recipes.shape._replace(rows=training.n_rows))
     folds = len(training.folds)
@@ -120,6 +122,26 @@ def _affordable(costs: dict[str, float], seconds: float) -> dict[str, float]:
     return {
         name: costs[name] for name, total in zip(costs, totals, strict=True) if total <= seconds
     }
+
+
+def fitted_portfolio(problem: AutoProblem, trained: Trained) -> FittedStack:
+    """Return what is kept of a fit: the models that were tried, and the user's table's schema."""
+    tried = {model for model, _ in trained.pairs}
+    models = [m for m in problem.models if m in tried or m.name in trained.errors]
+    models += dict.fromkeys(m for m, _ in trained.pairs if m not in problem.models)
+    parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
+    fitted = fitted_stack(replace(problem, models=models, parameters=parameters), trained)
+    share_table_encoder(fitted.predictor.estimators)
+    schema, held = problem.table.schema, fitted.rows("A fit")
+    predictor = replace(
+        fitted.predictor,
+        schema=schema,
+        n_features=len(schema.inputs),
+        feature_names=np.asarray(schema.inputs, dtype=object) if schema.named else None,
+    )
+    if (positions := problem.sample) is not None:
+        held = replace(held, positions=positions, sampled=positions.max() >= len(positions))
+    return replace(fitted, predictor=predictor, held_out=held)
 
 
 def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:

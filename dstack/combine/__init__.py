@@ -1,7 +1,4 @@
-"""The level-2 combiners that a stack's `final_estimator` can name.
-
-Saved stacks refer to these classes by module and name, so neither may change.
-"""
+"""The level-2 combiners that a stack's `final_estimator` can name."""
 
 from __future__ import annotations
 

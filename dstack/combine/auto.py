@@ -53,9 +53,6 @@ class _Auto(Combiner):
         Only where the winner has one weight per model.
     """
 
-    # Combiners that were pickled before these existed find them here.
-    choice: str | None = None
-    drifts_ = False
     losses_: dict[str, float]
 
     def __init__(

@@ -13,6 +13,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from dstack import legacy
 from dstack.scoring.metric import Metric
 
 
@@ -51,13 +52,15 @@ def check_combiner_weights(sample_weight: np.ndarray) -> None:
 
 class Combiner(BaseEstimator):
     n_models: int
-    # Combiners that were pickled before these existed find them here.
-    metric: Metric | None = None
+    metric: Metric | None
     floor_: float | None = None
     """The least prediction, where the metric is defined for no lower one."""
 
     # A combiner is chosen by name, so nobody has the chance to request weights for it.
     __metadata_request__fit = {"sample_weight": True}  # noqa: RUF012
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(legacy.upgraded(type(self), state))
 
     def _check_fit(
         self, Z: Any, y: Any, sample_weight: Any

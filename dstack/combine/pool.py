@@ -43,8 +43,6 @@ class PoolClassifier(ClassCombiner):
     intercept_ : ndarray of shape (n_classes,)
     """
 
-    prior = False  # Combiners that were pickled before it existed find it here.
-
     def __init__(self, n_models: int, prior: bool = False) -> None:
         self.n_models = n_models
         self.prior = prior

@@ -16,9 +16,10 @@ from dstack.models.columns import Kind
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring import predictions
+from dstack.scoring.decision_rule import DecisionRule, tuned_rule
 from dstack.scoring.scorer import Scorer, mean_and_std
 from dstack.stacking.base import BaseStacking
-from dstack.stacking.level2 import features_of
+from dstack.stacking.fit.level2 import features_of, metric_of
 from dstack.stacking.prepare import Problem
 from dstack.stacking.results import Results
 from dstack.stacking.train import Stack, Trained
@@ -69,12 +70,7 @@ def evaluate(
     _check_stack(stack)
     with stack._prepared(X, y, metadata) as problem:
         _check_problem(problem)
-        if problem.partitioned:
-            from dstack.evaluation.partitioned import nest_partitioned
-
-            problem, trainings = nest_partitioned(problem)
-        else:
-            trainings = nested_trainings(problem)
+        problem, trainings = problem.nested(nested_trainings)
         scorer = _scorer(problem, problem.parameters.scoring if scoring is None else scoring)
         # Every base model is scored on the outer folds, even where a stack's race retires it.
         outer = [(model, each.whole) for model in problem.models for each in trainings]
@@ -87,10 +83,11 @@ def evaluate(
     for each in trained.stacks:
         split = each.training.whole
         test = np.asarray(split.test)
-        picks[split.fold] = _pick(problem, scorer, trained, each, models)
+        rules = {m: _rule(problem, trained, each, m) for m in models}
+        picks[split.fold] = _pick(problem, scorer, trained, each, rules)
         scores[split.fold] = {
             m.name: _score_model(
-                problem, scorer, m, trained.results.predictions(m, split, test), test
+                problem, scorer, m, trained.results.predictions(m, split, test), test, rules[m]
             )
             for m in models
         } | {"stack": _score_stack(problem, scorer, trained.results, each)}
@@ -142,33 +139,62 @@ def _scorer(problem: Problem, scoring: Any) -> Scorer:
     return scorer
 
 
+def _rule(problem: Problem, trained: Trained, stack: Stack, model: Model) -> DecisionRule:
+    """Tune a base model's decisions on an outer fold's training rows, as the stack did."""
+    training, metric, target = stack.training, metric_of(problem), problem.target
+    # A model that a race has retired is tuned on the folds that it has run.
+    done = [model.one_result or (model, split) in trained.pairs for split in training.splits]
+    if metric is None or not stack.level2.rule or not any(done):
+        return DecisionRule()
+    folds = np.flatnonzero(done).tolist()
+    rows = training.among_all(np.concatenate([training.folds[i][1] for i in folds]))
+    columns = np.concatenate([trained.results.fold_columns(model, training, i) for i in folds])
+    weight = target.metadata.get("sample_weight")
+    weight = None if weight is None else weight[rows]
+    return tuned_rule(metric, model.kind, columns, target.y[rows], weight)
+
+
 def _score_model(
-    problem: Problem, scorer: Scorer, model: Model, columns: np.ndarray, rows: np.ndarray
+    problem: Problem,
+    scorer: Scorer,
+    model: Model,
+    columns: np.ndarray,
+    rows: np.ndarray,
+    rule: DecisionRule | None,
 ) -> float:
-    classes = problem.target.classes
-    columns = predictions.in_codes(model.estimator, model.kind, columns, classes)
-    return scorer.score(repr(model.name), predictions.for_model(model.kind, classes), columns, rows)
+    columns = predictions.in_codes(model.estimator, model.kind, columns, problem.target.classes)
+    answers = (rule or DecisionRule()).for_model(model.kind, scorer.metric)
+    return scorer.score(repr(model.name), answers, columns, rows)
 
 
 def mean_score(
-    problem: Problem, scorer: Scorer, results: Results, model: Model, training: Training
+    problem: Problem,
+    scorer: Scorer,
+    results: Results,
+    model: Model,
+    training: Training,
+    rule: DecisionRule | None = None,
 ) -> float:
     """Return a model's mean score on a stack's folds. One that has no score gets the lowest."""
     scores = []
     for fold, (_, test) in enumerate(training.folds):
         columns = results.fold_columns(model, training, fold)
-        scores.append(_score_model(problem, scorer, model, columns, training.among_all(test)))
+        scores.append(_score_model(problem, scorer, model, columns, training.among_all(test), rule))
     return float(np.nan_to_num(mean_and_std(scores)[0], nan=-np.inf))
 
 
 def _pick(
-    problem: Problem, scorer: Scorer, trained: Trained, stack: Stack, among: list[Model]
+    problem: Problem,
+    scorer: Scorer,
+    trained: Trained,
+    stack: Stack,
+    rules: dict[Model, DecisionRule],
 ) -> str:
-    """Return the model that would head the leaderboard of an outer fold's stack."""
-    if not (models := [model for model in stack.models if model in among]):
+    """Return, of the models in `rules`, the one that would head an outer fold's leaderboard."""
+    if not (models := [model for model in stack.models if model in rules]):
         raise next(trained.errors[m.name] for m in stack.models if m.name in trained.errors)
-    score = partial(mean_score, problem, scorer, trained.results, training=stack.training)
-    return max(models, key=score).name
+    score = partial(mean_score, problem, scorer, trained.results)
+    return max(models, key=lambda model: score(model, stack.training, rules[model])).name
 
 
 def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stack) -> float:
@@ -176,7 +202,4 @@ def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stac
     training, level2 = stack.training, stack.level2
     test = np.asarray(training.whole.test)
     blocks = {model.name: results.outer_columns(model, training) for model in stack.models}
-    fitted = predictions.for_level2(
-        level2.final, level2.seen, problem.target.classes, level2.threshold
-    )
-    return scorer.score("the stack", fitted, features_of(problem, blocks, test), test)
+    return scorer.score("the stack", level2.for_scorers(), features_of(problem, blocks, test), test)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,7 +73,8 @@ def correlation(stack: Any, *, ax: Axes | None = None) -> Axes:
     -------
     matplotlib.axes.Axes
     """
-    table = stack._error_correlation()
+    check_is_fitted(stack)
+    table = stack.fitted_.error_correlation()
     values, places = table.to_numpy(), np.arange(len(table))
     if ax is None:
         side = min(3 + 0.4 * len(table), 14)

@@ -2,7 +2,6 @@
 
 A small model says how large a row's error tends to be, from the prediction and from how far the
 base models disagree. The held-out errors, divided by that size, give the quantile to multiply by.
-Slim stacks name this class.
 """
 
 from __future__ import annotations
@@ -51,8 +50,9 @@ class Intervals:
     def around(self, predicted: np.ndarray, columns: np.ndarray, level: float) -> np.ndarray:
         """Return a low and a high end for each prediction."""
         reach = np.interp(level, self.levels, self.scores) * self._sizes(predicted, columns)
-        low = np.minimum(np.maximum(predicted - reach, self.least), predicted)
-        return np.column_stack([low, predicted + reach])
+        # A negative prediction is for a row unlike the training rows, whose target may be so too.
+        floor = np.where(predicted >= self.least, self.least, -np.inf)
+        return np.column_stack([np.maximum(predicted - reach, floor), predicted + reach])
 
     def check_level(self, level: Any) -> None:
         """Refuse a level that is no probability, or that so few held-out errors cannot give."""

@@ -8,24 +8,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.optimize import minimize_scalar
 
 from dstack.data.labels import Classes, check_values, codes_of
-from dstack.models.columns import Kind
 from dstack.scoring.predictions import Precomputed, for_model
 from dstack.scoring.scorer import Scorer, mean_and_std
+
+_MOST_CONSTANT_CLASSES = 20
 
 
 def by_fold_table(
     scorer: Scorer,
-    by_fold: Mapping[str, tuple[Kind, Mapping[int, np.ndarray]]],
+    by_fold: Mapping[str, tuple[Precomputed, Mapping[int, np.ndarray]]],
     tests: Sequence[np.ndarray],
     seconds: Mapping[str, float],
     retired: Collection[str],
 ) -> pd.DataFrame:
     """Return a row per model, best first, from its columns for each fold that it has run."""
     rows = []
-    for name, (kind, folds) in by_fold.items():
-        model = for_model(kind, scorer.metric.classes)
+    for name, (model, folds) in by_fold.items():
         scores = [
             scorer.score(repr(name), model, columns, tests[i])
             for i, columns in folds.items()
@@ -48,6 +49,37 @@ def new_rows_table(
     scores = [scorer.score(repr(name), *each, slice(None)) for name, each in answers.items()]
     table = pd.DataFrame({"score": scores}, pd.Index(answers, name="model"))
     return _named(table.sort_values("score", ascending=False, kind="stable"), scorer)
+
+
+def constant_score(scorer: Scorer) -> float:
+    """Return the score of the best answer that is the same for all the scorer's rows."""
+    metric, y, weight, classes = scorer.metric, scorer.y, scorer.weight, scorer.metric.classes
+
+    def loss(answer: Any) -> float:
+        return metric.loss_of(np.repeat([answer], len(y), axis=0), y, weight)
+
+    if isinstance(classes, list):
+        shares = np.tile(np.average(y, axis=0, weights=weight), (len(y), 1))
+        return scorer.score("a constant", for_model("probability", classes), shares, slice(None))
+    if classes is not None:
+        mass = np.bincount(y, weight, len(classes))
+        if not metric.of_labels:
+            return -loss(mass / mass.sum())
+        # A metric such as F1, or a cost, may favour a rare class.
+        codes = np.argsort(-mass)[:_MOST_CONSTANT_CLASSES]
+        return -min(metric.loss_of_codes(np.full(len(y), code), y, weight) for code in codes)
+    mean = np.average(y, axis=0, weights=weight)
+    if y.ndim > 1 or metric.loss == "squared":
+        return -min(loss(mean), loss(np.median(y, axis=0)))
+    # A quantile loss, a percentage error or a logarithmic one is least far from the mean.
+    values = np.sort(y).astype(float)
+
+    def at(share: float) -> float:
+        return min(loss(np.interp(share * (len(y) - 1), np.arange(len(y)), values)), 1e300)
+
+    with np.errstate(all="ignore"):
+        found = minimize_scalar(at, bounds=(0, 1), method="bounded", options={"maxiter": 30})
+    return -min(loss(mean), at(0.5), at(0), float(found.fun))
 
 
 def _named(table: pd.DataFrame, scorer: Scorer) -> pd.DataFrame:

@@ -147,9 +147,16 @@ class Metric:
 
         It is infinite where the score is undefined, so that such an output is never chosen.
         """
+        return self._loss(for_output(self.classes), output, y, weight)
+
+    def loss_of_codes(self, codes: np.ndarray, y: np.ndarray, weight: Any = None) -> float:
+        """Like `loss_of`, for a metric of labels and each row's predicted class."""
+        return self._loss(Precomputed({"predict": np.asarray}, self.classes), codes, y, weight)
+
+    def _loss(self, model: Precomputed, X: np.ndarray, y: np.ndarray, weight: Any) -> float:
         try:
             with collecting():  # A metric warns of the poor outputs that a search tries.
-                score = self.score(for_output(self.classes), output, y, weight)
+                score = self.score(model, X, y, weight)
         except ValueError:
             return np.inf
         return np.inf if np.isnan(score) else -score

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 
 from dstack.data.labels import Classes, codes_of, decode_labels
-from dstack.models.columns import Kind, Seen, align, per_label
+from dstack.models.columns import Kind, per_label
 from dstack.models.metadata import is_frozen
 
 Method = Callable[[Any], Any]
@@ -72,25 +72,6 @@ def for_output(classes: Classes) -> Precomputed:
     )
 
 
-def for_level2(
-    final: Any, seen: Seen, classes: Classes, threshold: float | None = None
-) -> Precomputed:
-    """Return an estimator that answers as a whole stack does. Its X is all the meta-features."""
-
-    def respond(method: str, features: Any) -> Any:
-        if method == "predict" and threshold is not None:
-            return above(respond(score_method(final), features), threshold)
-        output = align(getattr(final, method)(features), method, seen, classes)
-        if isinstance(classes, list) and method == "predict_proba":
-            return per_label(output, classes)
-        return output
-
-    names = ("predict", "predict_proba", "decision_function")
-    return Precomputed(
-        {name: partial(respond, name) for name in names if hasattr(final, name)}, classes
-    )
-
-
 def for_stack(method: str, width: int, classes: Classes) -> Precomputed:
     """Return an estimator whose X is `width` columns from `scores_of`, then any predicted codes."""
     if classes is None:
@@ -102,21 +83,10 @@ def for_stack(method: str, width: int, classes: Classes) -> Precomputed:
     return Precomputed(methods, classes)
 
 
-def scores_of(final: Any, seen: Seen, classes: Classes, features: Any) -> np.ndarray:
-    """Return, as a matrix, the output of level 2's `score_method`, in terms of all the classes."""
-    output = for_level2(final, seen, classes).methods[score_method(final)](features)
-    return np.asarray(output, dtype=float).reshape(len(output), -1)
-
-
 def score_method(estimator: Any) -> str:
     """Return the name of the estimator's most informative method."""
     names = ("predict_proba", "decision_function")
     return next((name for name in names if hasattr(estimator, name)), "predict")
-
-
-def above(scores: np.ndarray, threshold: float) -> np.ndarray:
-    """Return code 1 where the second class's probability, or the margin, reaches the threshold."""
-    return (scores.reshape(len(scores), -1)[:, -1] >= threshold).astype(np.intp)
 
 
 def in_codes(estimator: Any, kind: Kind, columns: np.ndarray, classes: Classes) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ Splits = list[tuple[np.ndarray, np.ndarray]]
 
 MAX_SPLITS = 20
 """More splits than these, as of leave-one-out, cost fits and tell no more."""
-_MERGED = 10
+_MERGED, _DEALT = 10, 5
 
 
 def fewer_splits(splits: Splits, n: int) -> Splits:
@@ -32,16 +33,35 @@ def fewer_splits(splits: Splits, n: int) -> Splits:
     return merged
 
 
-def cross_fit_splits(tests: Sequence[np.ndarray], rows: np.ndarray) -> Splits:
+def forward_order(folds: Splits) -> list[int] | None:
+    """Return the folds' numbers from the earliest to the latest; None unless they go forward.
+
+    They do if each learns only from rows before its own or, where the rows are not sorted by time,
+    from none that the next fold holds out.
+    """
+    numbers = [i for i, (train, test) in enumerate(folds) if len(train) and len(test)]
+    if numbers and all(folds[i][0].max() < folds[i][1].min() for i in numbers):
+        return sorted(numbers, key=lambda i: folds[i][1].min())
+    pairs = list(itertools.pairwise(numbers))
+    looks_ahead = any(np.isin(folds[later][1], folds[i][0]).any() for i, later in pairs)
+    return numbers if pairs and not looks_ahead else None
+
+
+def cross_fit_splits(
+    tests: Sequence[np.ndarray],
+    rows: np.ndarray,
+    groups: np.ndarray | None = None,
+    forward: Sequence[int] | None = None,
+) -> Splits:
     """Return splits that predict each of the held-out `rows` once, as positions among them.
 
-    A row belongs to the first fold that holds it out. If the folds run in time order, each learns
-    from the earlier ones only, and the first is not predicted. With one fold or none, the rows are
-    dealt into five.
+    A row belongs to the first fold that holds it out. With one fold or none, the rows are dealt
+    into five, by whole `groups` (a code for each of `rows`). Given the folds' `forward_order`, each
+    learns from the earlier ones only, and the first is not predicted.
     """
-    tests = [test for test in tests if len(test)]
+    tests = [test for test in ([tests[i] for i in forward] if forward else tests) if len(test)]
     if len(tests) < 2:
-        fold_of = np.random.default_rng(0).permutation(len(rows)) % 5
+        fold_of = _dealt(np.arange(len(rows)) if groups is None else groups, bool(forward))
     else:
         first = np.zeros(rows.max() + 1, dtype=np.intp)
         for fold in reversed(range(len(tests))):
@@ -49,10 +69,16 @@ def cross_fit_splits(tests: Sequence[np.ndarray], rows: np.ndarray) -> Splits:
         fold_of = np.unique(first[rows], return_inverse=True)[1]
     if (count := fold_of.max() + 1) > MAX_SPLITS:
         fold_of = fold_of * _MERGED // count
-    # Folds in time order never hold out the first rows, and then go forward.
-    forward = len(tests) > 1 and rows[0] > 0 and (np.diff(fold_of) >= 0).all()
     splits = [
         (np.flatnonzero(fold_of < k if forward else fold_of != k), np.flatnonzero(fold_of == k))
         for k in range(fold_of.max() + 1)
     ]
-    return [(train, test) for train, test in splits if len(train)]
+    return [(train, test) for train, test in splits if len(train) and len(test)]
+
+
+def _dealt(groups: np.ndarray, in_order: bool) -> np.ndarray:
+    """Return each row's part, which is that of its group: at random, or by the group's start."""
+    _, starts, codes = np.unique(groups, return_index=True, return_inverse=True)
+    if in_order:
+        return starts[codes] * _DEALT // len(groups)
+    return np.random.default_rng(0).permutation(len(starts))[codes] % _DEALT

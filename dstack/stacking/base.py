@@ -1,40 +1,108 @@
-"""Stacking itself: what the classifier and the regressor have in common."""
+"""What the stacks' estimators have in common: parameters, `fit`, and methods that hand on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils import Bunch
+import pandas as pd
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, TransformerMixin, is_classifier
+from sklearn.utils import Bunch, Tags, get_tags
+from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, process_routing
+from sklearn.utils.validation import check_is_fitted
 
+from dstack import legacy
 from dstack.data.lazy import gather_labels
 from dstack.data.partitions import is_lazy
-from dstack.data.rows import column_names, n_columns
-from dstack.data.schema import schema_of
+from dstack.data.rows import is_frame
+from dstack.data.sklearn_private import visual_block, wants_frames
+from dstack.models.average import separate
+from dstack.models.metadata import consumed, routing_enabled
 from dstack.partitioned.boosters.estimators import has_distributed
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
-from dstack.scoring.metric import rarer_class
-from dstack.stacking.lazy import lazy_on_dask
-from dstack.stacking.parameters import Parameters
-from dstack.stacking.prepare import Problem, prepare, settings_of
-from dstack.stacking.shipping import Shipping
-from dstack.stacking.train import Trained, train
-
-# What a fit does not always set, and so must not keep from the fit before it.
-_OPTIONAL_ATTRIBUTES = (
-    *("n_features_in_", "feature_names_in_", "oof_indices_", "weights_", "threshold_"),
-    *("contributions_", "_cross_fitted", "_passed", "_intervals", "_no_intervals", "_all_widths"),
+from dstack.stacking.fitted import lazy
+from dstack.stacking.fitted.lazy import lazy_on_dask
+from dstack.stacking.fitted.stack import FittedStack, Unavailable
+from dstack.stacking.parameters import (
+    CONSTRAINTS,
+    Parameters,
+    check_parameters,
+    is_dropped,
+    is_stack,
 )
+from dstack.stacking.prepare import Problem, prepare, settings_of
+from dstack.stacking.routing import router_of
+from dstack.stacking.train import Trained, fitted_stack, train
 
 
-# `set_output` would compute a lazy answer, so it wraps only the `transform` of `Responses`.
-class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class FittedAttribute:
+    """An estimator's fitted attribute: a part of its `FittedStack`, absent while that is None."""
+
+    def __init__(self, path: str, on_read: Callable[[Any], None] | None = None) -> None:
+        self._path, self._read, self._on_read = path.split("."), attrgetter(path), on_read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stack: Any, owner: type | None = None) -> Any:
+        if stack is None:
+            return self
+        state = vars(stack)
+        value = self._read(state["fitted_"]) if "fitted_" in state else state.get(self._name)
+        if value is None:
+            raise AttributeError(f"{type(stack).__name__!r} object has no attribute {self._name!r}")
+        if self._on_read is not None:
+            self._on_read(value)
+        return value
+
+    def __set__(self, stack: Any, value: Any) -> None:
+        if "fitted_" in vars(stack):
+            stack.fitted_ = stack.fitted_.with_part(self._path, value)
+        else:  # A subclass may set it on its way to `fit`.
+            vars(stack)[self._name] = value
+
+    def __delete__(self, stack: Any) -> None:
+        self.__set__(stack, None)
+
+
+class _Transformer(TransformerMixin):
+    """Has the `transform` that `set_output` wraps. Around a lazy answer, that would compute it."""
+
+    def transform(self: Any, X: Any) -> Any:
+        features = self._fitted.predictor.transform(X, self.n_jobs)
+        return np.asarray(features) if is_frame(features) and not wants_frames(self) else features
+
+
+class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """A stack. See `StackingClassifier` for the parameters."""
 
-    refit: bool
+    estimators: list[tuple[str, Any]]
+    final_estimator: Any
+    cv: Any
+    refit: Any
+    n_jobs: int | None
+    scoring: Any
+    fitted_: FittedStack
+    _default_final: Callable[[], Any]
+
+    # Pipelines share the steps that they have in common, until the user could fit one again.
+    estimators_ = FittedAttribute("predictor.estimators", on_read=separate)
+    stack_method_ = FittedAttribute("predictor.methods")
+    final_estimator_ = FittedAttribute("predictor.level2.final")
+    weights_ = FittedAttribute("predictor.level2.weights")
+    schema_ = FittedAttribute("predictor.schema")
+    n_features_in_ = FittedAttribute("predictor.n_features")
+    feature_names_in_ = FittedAttribute("predictor.feature_names")
+    oof_ = FittedAttribute("oof")
+    oof_indices_ = FittedAttribute("oof_indices")
+    fits_ = FittedAttribute("log.fits")
+    errors_ = FittedAttribute("log.errors")
+    shortcuts_ = FittedAttribute("log.shortcuts")
 
     def fit(
         self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None, **metadata: Any
@@ -60,68 +128,30 @@ class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-a
         """
         metadata = {"groups": groups, "sample_weight": sample_weight, **metadata}
         with self._prepared(X, y, metadata) as problem:
-            training = Training.of(problem.folds, len(problem.target.y), refit=self.refit)
+            refit = problem.parameters.refit
+            training = Training.of(problem.folds, len(problem.target.y), refit=refit)
             trained = self._train(problem, [training])
         # Nothing is stored until here, so a fit that fails leaves the earlier one whole.
-        self._store(problem, trained)
-        self._keep_index(X)
+        self.fitted_ = self._assemble(problem, trained).labelled_by(X)
         return self
+
+    # AutoStack and the blends differ from a plain stack in these three steps.
 
     def _prepared(
         self, X: Any, y: Any, metadata: Mapping[str, Any]
     ) -> AbstractContextManager[Problem]:
-        """Check the input and draw the folds, for `fit` and `evaluate`. AutoStack overrides it."""
+        """Check the input and draw the folds, for `fit` and `evaluate`."""
         return prepared(self._parameters(), X, y, metadata)
 
     def _train(
         self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
     ) -> Trained:
-        """Train a stack for each of `trainings`. AutoStack overrides it to spend its budget."""
         return train(problem, trainings, also)
 
-    def _store(self, problem: Problem, trained: Trained) -> None:
-        """Set the fitted attributes."""
-        (stack,), target = trained.stacks, problem.target
-        for name in _OPTIONAL_ATTRIBUTES:
-            self.__dict__.pop(name, None)
-        self.estimators_ = trained.results.fitted(stack.models, stack.training, target.classes)
-        by_name = dict(zip(stack.oof, self.estimators_, strict=True))
-        names = [name for name, _ in problem.parameters.estimators]
-        self.named_estimators_ = Bunch(**{name: by_name.get(name, "drop") for name in names})
-        self.stack_method_ = [model.method for model in stack.models]
-        self.final_estimator_, self._final_seen = stack.level2.final, stack.level2.seen
-        if stack.level2.weights:
-            self.weights_ = stack.level2.weights
-        if stack.level2.threshold is not None:
-            self.threshold_ = stack.level2.threshold
-        self.oof_ = np.hstack(list(stack.oof.values()))
-        self.errors_ = trained.errors
-        self.fits_ = [] if problem.parameters.prefit else trained.records(problem.models)
-        self.shortcuts_ = stack.shortcuts(problem.models)
-        self._model_names = list(stack.oof)
-        self._n_feature_outs = [block.shape[1] for block in stack.oof.values()]
-        self._predict_routes = {m.name: m.predict_route for m in stack.models if m.predict_route}
-        self._prefit = problem.parameters.prefit
-        self._target_shape, self._rarer = target.y.shape[1:], rarer_class(target.y, target.classes)
-        if target.classes is not None:
-            self.classes_ = target.classes
-        X = problem.X
-        if problem.partitioned:
-            X, self.oof_indices_ = X.header, X.indices
-        self._schema = schema_of(X)
-        if (width := n_columns(X)) is not None:
-            self.n_features_in_ = width
-        if (columns := column_names(X)) is not None:
-            self.feature_names_in_ = columns
-        self._store_held_out(problem, stack.beyond_oof(trained.results, target.classes))
+    def _assemble(self, problem: Problem, trained: Trained) -> FittedStack:
+        return fitted_stack(problem, trained)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Supply what stacks that were pickled by an earlier release lack."""
-        if "estimators_" in state and "_rarer" not in state:
-            y = state["_held_out"]["y"]
-            rarer = rarer_class(y, state.get("classes_"))
-            state = {"shortcuts_": {}, "_target_shape": y.shape[1:], "_rarer": rarer, **state}
-        super().__setstate__(state)
+    # Predicting
 
     @lazy_on_dask
     def transform(self, X: Any) -> Any:
@@ -131,6 +161,282 @@ class BaseStacking(Shipping, auto_wrap_output_keys=None):  # type: ignore[call-a
     def fit_transform(self, X: Any, y: Any = None, **metadata: Any) -> Any:
         """Fit, then transform the same rows. The features that do not leak y are `oof_`."""
         return self.fit(X, y, **metadata).transform(X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the names of the columns of `transform`."""
+        return self._fitted.predictor.feature_names_out(input_features)
+
+    def _respond(self, method: str, X: Any, **params: Any) -> Any:
+        """Share `params` out between the base models and level 2, and return level 2's answer."""
+        predictor = self._fitted.predictor
+        routed = {name for route in predictor.routes.values() for name in route.values()}
+        metadata = {name: params[name] for name in routed & params.keys()}
+        if params and routing_enabled():
+            shared = consumed(self, metadata, method)
+            params = {k: v for k, v in params.items() if k not in metadata or k in shared}
+        if params and routing_enabled():
+            params = process_routing(self, method, **params)["final_estimator_"][method]
+        return predictor.respond(method, X, self.n_jobs, metadata, params)
+
+    # Inspecting
+
+    def predictions(self, X: Any = None) -> Any:
+        """Return each base model's predictions, and then the stack's.
+
+        Parameters
+        ----------
+        X : optional
+            New rows. By default the training rows, as they were predicted while held out. "stack"
+            is then level 2 cross-fitted on the folds, which is slightly optimistic.
+
+        Returns
+        -------
+        pandas.DataFrame
+            With the index of X. A column per model, then "stack", of values or of the second
+            class's probability; `<name>_<class>` with more classes or targets. A Dask collection
+            is answered with one.
+        """
+        self._fitted.predictor.check_names()
+        if is_lazy(X):
+            return lazy.predictions(self.fitted_, X)
+        return self.fitted_.predictions(X, self.n_jobs)
+
+    def leaderboard(
+        self, scoring: Any = None, *, X: Any = None, y: Any = None, sample_weight: Any = None
+    ) -> pd.DataFrame:
+        """Score each base model on its out-of-fold predictions, or on new rows. Nothing is fitted.
+
+        If the stack has tuned `threshold_` or `class_factors_`, each base model gets its own too.
+
+        Parameters
+        ----------
+        scoring : str or scorer, optional
+            Greater is better. By default the stack's own `scoring`; without one, negative log loss
+            (accuracy, if any model lacks probabilities) or negative RMSE.
+        X, y, sample_weight : optional
+            New rows, which may be Dask collections. Only then is there a row "stack".
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per model, best first, with `score`; over the folds also `std` and `fit_seconds`.
+            `attrs["scoring"]` names the metric, and `attrs["positive"]` its positive class.
+        """
+        fitted, scoring = self._fitted, self.scoring if scoring is None else scoring
+        if X is None and y is None and sample_weight is None:
+            return fitted.leaderboard(scoring)
+        if X is None or y is None:
+            raise ValueError("A leaderboard of new rows needs both X and y.")
+        fitted.predictor.check_names()
+        fitted.metric(scoring)  # A wrong name should cost no predictions.
+        if is_lazy(X):
+            return lazy.leaderboard(fitted, X, y, scoring, sample_weight)
+        given = gather_labels(X, {"y": y, "sample_weight": sample_weight})
+        outputs = fitted.outputs(X, self.n_jobs)
+        return fitted.score_outputs(outputs, given["y"], scoring, given["sample_weight"])
+
+    def cv_scores(self) -> pd.Series:
+        """Score the stack, its best base model and the best constant answer on held-out rows.
+
+        All three are scored by the stack's metric on the same rows: those for which
+        `predictions()` has a value of "stack". Greater is better.
+
+        Returns
+        -------
+        pandas.Series
+            The scores "stack", "single model" and "constant". `attrs` has the name of the
+            "scoring", its "positive" class, the name of the best "model", and the number of "rows".
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import Ridge
+        >>> from dstack import StackingRegressor
+        >>> stack = StackingRegressor([("a", Ridge(0.1)), ("b", Ridge(10))], scoring="r2")
+        >>> stack.fit(*load_diabetes(return_X_y=True)).cv_scores().round(1).to_dict()
+        {'stack': 0.5, 'single model': 0.5, 'constant': 0.0}
+        """
+        return self._fitted.cv_scores()
+
+    @property
+    def cv_score_(self) -> float:
+        """The stack's own held-out score, by its metric. It is worked out when first read."""
+        with _absent_on_error("cv_score_"):
+            return float(self.cv_scores()["stack"])
+
+    @property
+    def contributions_(self) -> dict[str, float]:
+        """Each model's share of the change in the stack's answer as its columns are shuffled."""
+        with _absent_on_error("contributions_"):
+            return self._fitted.contributions()
+
+    @property
+    def named_estimators_(self) -> Bunch:
+        """The fitted base models by name, with "drop" for those that are not in the stack."""
+        predictor = self._fitted.predictor
+        models = dict(zip(predictor.names, self.estimators_, strict=True))
+        return Bunch(**{name: models.get(name, "drop") for name in predictor.listed})
+
+    # Shipping
+
+    def slim(self) -> Self:
+        """Return a copy that only predicts, and does not grow with the training rows.
+
+        It holds no target, no out-of-fold predictions and no model without weight. It keeps the
+        schema, the threshold, the intervals and the default scores. The fitted models are shared
+        with this stack.
+        """
+        twin, fitted = copy.copy(self), self._fitted.slim()
+        # With cv="prefit" the parameters hold fitted models, and some splitters list the rows.
+        estimators = [(n, m if n in fitted.predictor.names else "drop") for n, m in self.estimators]
+        own: dict[str, Any] = {"estimators": estimators, "memory": None}
+        own["cv"] = self.cv if isinstance(self.cv, int | str) else None
+        if is_stack(self.final_estimator):
+            own["final_estimator"] = fitted.predictor.level2.final
+        twin.__dict__.update({name: own[name] for name in own.keys() & vars(twin)}, fitted_=fitted)
+        return twin
+
+    def to_sklearn(self) -> Any:
+        """Return a fitted estimator that predicts the same, with nothing of dstack in it.
+
+        It has no schema and no intervals.
+
+        Raises
+        ------
+        ValueError
+            Naming the part that scikit-learn's classes cannot express.
+        """
+        from dstack.stacking.fitted.export import to_sklearn
+
+        return to_sklearn(self._fitted.predictor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), legacy.VERSION_KEY: legacy.STATE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(legacy.upgraded(type(self), state))
+
+    @property
+    def _fitted(self) -> FittedStack:
+        """scikit-learn's check reads every model's tags, which is felt when predicting one row."""
+        if "fitted_" not in vars(self):
+            check_is_fitted(self, "fitted_")
+        return self.fitted_
+
+    _schema = FittedAttribute("predictor.schema")
+    _labels = property(lambda self: self.fitted_.labels)
+    _outputs = property(lambda self: self.fitted_.outputs)
+    _score_outputs = property(lambda self: self.fitted_.score_outputs)
+    _metric = property(lambda self: self.fitted_.predictor.metric)
+    _cross_fitted = property(lambda self: self.fitted_.cross_fitted())
+
+    @property
+    def _held_out(self) -> dict[str, Any]:
+        held = self.fitted_.rows("This")
+        return {"y": held.y, "sample_weight": held.weight, "tests": held.tests}
+
+    # What scikit-learn expects of an estimator that is made of named models
+
+    # The stack only passes these on, so it has no requests of its own.
+    __metadata_request__fit = {"groups": UNUSED, "sample_weight": UNUSED}  # noqa: RUF012
+
+    _parameter_constraints = CONSTRAINTS
+
+    def _parameters(self) -> Parameters:
+        """Check all that can be checked without data, and return the parameters as a value."""
+        self._validate_params()
+        own = self.get_params(deep=False)
+        names = [name for name in (*CONSTRAINTS, "scheduler", "memory") if hasattr(self, name)]
+        parameters = Parameters(
+            owner=type(self).__name__,
+            classifier=is_classifier(self),
+            default_final=self._default_final,
+            **{name: getattr(self, name) for name in names},
+        )
+        check_parameters(parameters, set(own))
+        return parameters
+
+    @property
+    def named_estimators(self) -> Bunch:
+        """The unfitted base models, by name."""
+        return Bunch(**dict(self.estimators))
+
+    def _named(self) -> dict[str, Any]:
+        """Parameters are checked in `fit`, so until then `estimators` may be anything."""
+        try:
+            return dict(self.estimators) if isinstance(self.estimators, list | tuple) else {}
+        except (TypeError, ValueError):
+            return {}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the parameters; with `deep`, each base model and its parameters too."""
+        parameters = super().get_params(deep=deep)
+        for name, model in self._named().items() if deep else ():
+            parameters[name] = model
+            if hasattr(model, "get_params") and not isinstance(model, type):
+                parameters.update({f"{name}__{k}": v for k, v in model.get_params().items()})
+        return parameters
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. `name=model` replaces a base model, and `name="drop"` leaves it out."""
+        if "estimators" in params.keys() & vars(self):
+            self.estimators = params.pop("estimators")
+        if replaced := {name: params.pop(name) for name in self._named() if name in params}:
+            self.estimators = [(name, replaced.get(name, old)) for name, old in self.estimators]
+        return super().set_params(**params)
+
+    def _final_template(self) -> Any:
+        """Return the estimator that says what level 2 can do, fitted if there is one."""
+        if hasattr(self, "final_estimator_"):
+            return self.final_estimator_
+        unnamed = self.final_estimator is None or isinstance(self.final_estimator, str)
+        return self._default_final() if unnamed else self.final_estimator
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Route `fit`'s metadata to the base models and the splitter, `predict`'s to level 2."""
+        return router_of(type(self).__name__, self.estimators, self.cv, self._final_template())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        # An invalid model is for `fit` to report.
+        with suppress(AttributeError, TypeError, ValueError):
+            inputs = [get_tags(m).input_tags for _, m in self.estimators if not is_dropped(m)]
+            tags.input_tags.allow_nan = all(each.allow_nan for each in inputs)
+            tags.input_tags.sparse = all(each.sparse for each in inputs)
+        return tags
+
+    def _sk_visual_block_(self) -> Any:
+        names, models = zip(*self.estimators, strict=True)
+        final = self._default_final() if self.final_estimator is None else self.final_estimator
+        levels = (
+            visual_block("parallel", models, names=names, dash_wrapped=False),
+            visual_block("parallel", [final], names=["final_estimator"], dash_wrapped=False),
+        )
+        return visual_block("serial", levels, dash_wrapped=False)
+
+
+def final_has(method: str) -> Callable[[BaseStacking], bool]:
+    """Return a check, for `available_if`, that level 2 has a method."""
+
+    def check(stack: BaseStacking) -> bool:
+        if stack.final_estimator is None:  # A stack's methods should not depend on its `scoring`.
+            return True
+        if isinstance(stack.final_estimator, str) and not hasattr(stack, "final_estimator_"):
+            return method != "decision_function"
+        return bool(getattr(stack._final_template(), method))
+
+    return check
+
+
+@contextmanager
+def _absent_on_error(name: str) -> Iterator[None]:
+    """Notebooks and debuggers read every attribute, and expect only an `AttributeError`."""
+    try:
+        yield
+    except AttributeError:
+        raise
+    except Exception as error:
+        raise Unavailable(f"This stack has no {name}: {error}") from error
 
 
 @contextmanager

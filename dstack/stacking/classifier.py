@@ -1,4 +1,4 @@
-"""The stack for classification. Pickled stacks name this class, so it stays here."""
+"""The stack for classification."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ from sklearn.utils.metaestimators import available_if
 
 from dstack.data.labels import decode_labels
 from dstack.data.lazy import score_model
-from dstack.models.columns import per_label
-from dstack.stacking.base import BaseStacking
-from dstack.stacking.lazy import lazy_on_dask
-from dstack.stacking.responses import final_has
+from dstack.stacking.base import BaseStacking, FittedAttribute, final_has
+from dstack.stacking.fitted.lazy import lazy_on_dask
 
 
 class StackingClassifier(ClassifierMixin, BaseStacking):
@@ -28,7 +26,8 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     estimators : list of (str, estimator)
         The base models. "drop" in place of a model leaves it out.
     final_estimator : estimator or {"pool", "greedy", "auto"}, optional
-        Level 2, or the name of a combiner. By default `LogisticRegression()`.
+        Level 2, or the name of a combiner. By default `LogisticRegression()`; with `scoring`,
+        "auto" wherever a combiner is allowed.
     cv : int, splitter, iterable of (train, test), "prefit" or "in-sample", optional
         By default five stratified folds, which keep groups whole if `fit` is given any.
     stack_method : {"auto", "predict_proba", "decision_function", "predict"}, default="auto"
@@ -57,7 +56,7 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     scoring : str or scorer, optional
         What the stack is judged by: a scikit-learn scorer, its name, or a plain name such as "auc".
         It is the default of `leaderboard`, `evaluate` and the race, and "greedy" and "auto" choose
-        by it. With two classes, a scorer of labels sets `threshold_`.
+        by it. A scorer of labels sets `threshold_` or, with more classes, `class_factors_`.
     shortcuts : bool, or some of "race" and "oob", default=False
         Less work, for an answer within noise. "race" retires, after each fold, the models that add
         nothing to the others. "oob" fits a forest once, and uses its out-of-bag predictions.
@@ -94,6 +93,15 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     threshold_ : float
         With two classes and a scorer of labels: `predict` gives `classes_[1]` from this
         probability, or else margin, upwards.
+    class_factors_ : ndarray
+        With more classes and a scorer of labels: `predict` gives the class with the greatest
+        probability times factor.
+    cv_score_ : float
+        The stack's own held-out score, by its metric. `cv_scores()` compares it with others.
+    schema_ : Schema
+        The training table's columns and their types, if X was a table with named columns.
+    fitted_ : FittedStack
+        The value that holds all of the above.
 
     Examples
     --------
@@ -107,6 +115,10 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     """
 
     _default_final = LogisticRegression
+
+    classes_ = FittedAttribute("predictor.level2.classes")
+    threshold_ = FittedAttribute("predictor.level2.rule.threshold")
+    class_factors_ = FittedAttribute("predictor.level2.rule.factors")
 
     def __init__(
         self,
@@ -157,13 +169,12 @@ class StackingClassifier(ClassifierMixin, BaseStacking):
     @lazy_on_dask
     def predict_proba(self, X: Any, **predict_params: Any) -> Any:
         """Return each class's probability or, if multilabel, that of each label being present."""
-        output = self._respond("predict_proba", X, **predict_params)
-        return per_label(output, self.classes_) if isinstance(self.classes_, list) else output
+        return self._respond("predict_proba", X, **predict_params)
 
     @available_if(final_has("decision_function"))
     @lazy_on_dask
     def decision_function(self, X: Any, **predict_params: Any) -> Any:
-        """Return the final estimator's margins."""
+        """Return level 2's margins. Where `scoring` has made it "auto", they are log-odds."""
         return self._respond("decision_function", X, **predict_params)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -38,9 +38,6 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "resources": [None, Mapping],
 }
 
-# Programs from before these parameters existed may have base models of the same names.
-_ALSO_MODELS_NAMES = {"scoring", "shortcuts", "resources"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Parameters:
@@ -124,7 +121,7 @@ def check_parameters(given: Parameters, own_names: set[str]) -> None:
             f"shortcuts has {unknown[0]!r}, which is no shortcut. Give True, False, or some of "
             f"{list(SHORTCUTS)}."
         )
-    _check_estimators(given, own_names - _ALSO_MODELS_NAMES)
+    _check_estimators(given, own_names)
     _check_resources(given)
     role, final = "classifier" if given.classifier else "regressor", given.final_estimator
     if not (final is None or given.combiner or get_tags(final).estimator_type == role):

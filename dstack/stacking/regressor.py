@@ -1,4 +1,4 @@
-"""The stack for regression. Pickled stacks name this class, so it stays here."""
+"""The stack for regression."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from sklearn.linear_model import RidgeCV
 from sklearn.utils.metaestimators import available_if
 
 from dstack.data.lazy import score_model
-from dstack.stacking.base import BaseStacking
-from dstack.stacking.lazy import lazy_on_dask
-from dstack.stacking.responses import final_has
+from dstack.data.partitions import is_lazy
+from dstack.stacking.base import BaseStacking, final_has
+from dstack.stacking.fitted import lazy
+from dstack.stacking.fitted.lazy import lazy_on_dask
 
 
 class StackingRegressor(RegressorMixin, BaseStacking):
@@ -20,7 +21,8 @@ class StackingRegressor(RegressorMixin, BaseStacking):
 
     A drop-in for scikit-learn's class of this name, which also takes several targets. The
     parameters and attributes are those of `StackingClassifier`, without `stack_method` and
-    `classes_`. By default level 2 is `RidgeCV()`, and the five folds are not stratified.
+    `classes_`. By default level 2 is `RidgeCV()`, or "auto" with `scoring`, and the five folds
+    are not stratified.
 
     Examples
     --------
@@ -89,7 +91,10 @@ class StackingRegressor(RegressorMixin, BaseStacking):
         array of shape (rows, 2)
             A Dask collection is answered with one.
         """
-        return self._predict_interval(X, confidence_level)
+        self._fitted.intervals().check_level(confidence_level)
+        if is_lazy(X):
+            return lazy.interval(self.fitted_, X, confidence_level)
+        return self.fitted_.interval(X, confidence_level, self.n_jobs)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², whatever `scoring` is. Any input may be a Dask collection."""

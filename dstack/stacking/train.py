@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from dstack.data.labels import Classes
+from dstack.data.rows import column_names, indexable, is_per_row, n_columns, take
+from dstack.data.schema import schema_of
 from dstack.engine import serialize
-from dstack.engine.warnings import warn
+from dstack.engine.warnings import collecting, warn
 from dstack.models.columns import Kind
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
-from dstack.plan.folds import Training
+from dstack.plan.folds import Training, held_out
+from dstack.scoring.metric import rarer_class
 from dstack.scoring.predictions import in_codes
 from dstack.scoring.scorer import race_loss
+from dstack.scoring.splits import forward_order
+from dstack.stacking.fit.level2 import Level2, fit_level2, has_own_folds
+from dstack.stacking.fitted.held_out import MOST_CELLS_KEPT, HeldOut, group_codes
+from dstack.stacking.fitted.predictor import Predictor
+from dstack.stacking.fitted.stack import FitLog, FittedStack
 from dstack.stacking.level1 import fit_level1
-from dstack.stacking.level2 import Level2, fit_level2
 from dstack.stacking.policy import Decider, Policy, Retired, keep_all
 from dstack.stacking.prepare import Problem
 from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Fit, Results
+
+_CONTRIBUTION_ROWS_IN_FIT = 200
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ def train(
         return stack_of(problem, training, models, results)
 
     def weights(training: Training, models: Sequence[Model]) -> dict[str, float]:
-        return stack(training, *models).level2.weights
+        return stack(training, *models).level2.weights or {}
 
     loss = race_loss(parameters.scoring, problem.target.classes)
     pooled = parameters.combiner is not None
@@ -130,6 +141,68 @@ def stack_of(
     """Gather the models' results into the OOF matrix, and fit level 2 on it."""
     oof = {model.name: results.oof(model, training) for model in models}
     return Stack(training, list(models), oof, fit_level2(problem, training, oof))
+
+
+def fitted_stack(problem: Problem, trained: Trained) -> FittedStack:
+    """Return what is kept of a fit."""
+    (stack,), target, parameters = trained.stacks, problem.target, problem.parameters
+    X = problem.rows.X
+    predictor = Predictor(
+        owner=parameters.owner,
+        names=list(stack.oof),
+        estimators=trained.results.fitted(stack.models, stack.training, target.classes),
+        methods=[model.method for model in stack.models],
+        routes={m.name: m.predict_route for m in stack.models if m.predict_route},
+        listed=[name for name, _ in parameters.estimators],
+        level2=stack.level2,
+        level2_widths={name: block.shape[1] for name, block in stack.oof.items()},
+        passthrough=parameters.passthrough,
+        prefit=parameters.prefit,
+        scoring=parameters.scoring,
+        target_shape=target.y.shape[1:],
+        rarer=rarer_class(target.y, target.classes),
+        schema=schema_of(X),
+        n_features=n_columns(X),
+        feature_names=column_names(X),
+    )
+    fits = [] if parameters.prefit else trained.records(problem.models)
+    log = FitLog(fits, trained.errors, stack.shortcuts(problem.models))
+    held, findings = _held_out(problem, trained), {}
+    if parameters.passthrough:  # These need X, which the stack cannot always keep.
+        X = indexable(X)
+        # What level 2 predicts is its own affair, and must not make a finished fit fail.
+        with suppress(Exception), collecting():
+            findings["contributions"] = held.contributions(predictor, _CONTRIBUTION_ROWS_IN_FIT, X)
+        cells = getattr(X, "nnz", len(target.y) * (n_columns(X) or 1))
+        if cells <= MOST_CELLS_KEPT and not has_own_folds(stack.level2.final):
+            held.passed = take(X, held.rows)
+    return FittedStack(predictor, held, log, findings)
+
+
+def _held_out(problem: Problem, trained: Trained) -> HeldOut:
+    (stack,), target = trained.stacks, problem.target
+    tests, groups = [test for _, test in problem.folds], target.metadata.get("groups")
+    if groups is not None:
+        groups = group_codes(groups)
+        target = replace(target, metadata=target.metadata | {"groups": groups})
+    rows = held_out(tests, len(target.y))
+    return HeldOut(
+        y=target.y.copy(),
+        weight=copy.copy(target.metadata.get("sample_weight")),
+        groups=groups,
+        tests=tests,
+        forward=forward_order(problem.folds),
+        oof=np.hstack(list(stack.oof.values())),
+        by_fold=stack.beyond_oof(trained.results, target.classes),
+        # Others, such as callbacks or a validation set, may be large or may not pickle.
+        keywords={
+            name: value
+            for name, value in target.routed(problem.final_route, rows).items()
+            if np.isscalar(value) or is_per_row(name, value, len(rows))
+        },
+        positions=problem.rows.positions,
+        sampled=problem.rows.positions is not None,
+    )
 
 
 def report(policy: Decider, results: Results) -> dict[str, BaseException]:

@@ -317,10 +317,6 @@ def test_scikit_learns_estimator_checks_pass(estimator, check):
 
 
 @pytest.mark.parametrize("name", ["scoring", "shortcuts", "resources"])
-def test_a_base_model_may_have_the_name_of_a_parameter_that_the_first_release_lacked(name):
-    X = np.random.default_rng(0).normal(size=(20, 2))
-    stack = dstack.StackingRegressor([(name, Ridge())], cv=2, n_jobs=1)
-    stack = clone(stack.set_params(**{name: Ridge(tol=0.1)}).set_params(**{f"{name}__alpha": 3}))
-    assert stack.get_params()[name].tol == 0.1
-    assert stack.fit(X, X[:, 0]).named_estimators_[name].alpha == 3
-    assert list(stack.leaderboard().index) == [name]
+def test_a_base_model_may_not_have_the_name_of_a_parameter(name):
+    with pytest.raises(ValueError, match="names conflict with constructor arguments"):
+        dstack.StackingRegressor([(name, Ridge())], n_jobs=1).fit(np.eye(9), np.arange(9))

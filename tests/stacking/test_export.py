@@ -32,7 +32,7 @@ from dstack.combine.auto import AutoClassifier
 from dstack.combine.corrected import CorrectedRegressor
 from dstack.combine.pool import PoolClassifier, PoolRegressor
 from dstack.data.rows import take
-from dstack.stacking.export_parts import NotExpressible, combiner_in_sklearn
+from dstack.stacking.fitted.export_parts import NotExpressible, combiner_in_sklearn
 
 X, CODES = make_classification(120, 5, n_informative=3, n_classes=3, random_state=0)
 X = X.astype(np.float32).astype(float)

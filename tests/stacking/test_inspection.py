@@ -8,11 +8,13 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
-from sklearn.metrics import get_scorer
+from sklearn.metrics import f1_score, get_scorer, mean_absolute_error, r2_score, roc_auc_score
 from sklearn.model_selection import (
     GroupKFold,
+    GroupShuffleSplit,
     KFold,
     LeaveOneOut,
     TimeSeriesSplit,
@@ -73,6 +75,66 @@ def test_the_stacks_held_out_column_is_level_2_cross_fitted_on_the_folds(passthr
     params = {"sample_weight": weight}
     expected = cross_val_predict(Ridge(50), Z, y, groups=groups, cv=stack.cv, params=params)
     assert_allclose(stack.predictions()["stack"], expected)
+
+
+@pytest.mark.parametrize("cv", [GroupShuffleSplit(1, test_size=0.5, random_state=0), GroupKFold(3)])
+def test_copies_of_a_row_stay_together_when_level_2_is_cross_fitted(cv):
+    X, y = (pd.concat([each] * 3) for each in task("values", 100))
+    stack = stack_for("values", KNeighborsRegressor(1), cv=cv).fit(X, y, groups=X.index)
+    held = stack.predictions()["stack"]
+    assert held.count() >= 150 and not (held.to_numpy() == y.to_numpy()).any()
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        [(np.r_[:100], np.r_[100:300])],
+        [(np.r_[:200], np.r_[200:300]), (np.r_[:100], np.r_[100:200])],
+        [(np.r_[200:300], np.r_[100:200]), (np.r_[100:300], np.r_[:100])],
+    ],
+    ids=["one hold-out", "latest fold first", "latest row first"],
+)
+def test_level_2_never_learns_from_later_rows_whatever_the_order_of_the_folds(cv):
+    X, _ = task("values")
+    time = np.arange(300.0) if cv[0][0][0] == 0 else np.arange(300.0)[::-1]
+    latest = DummyRegressor(strategy="quantile", quantile=1)
+    held = stack_for("values", latest, cv=cv).fit(X, time).predictions()["stack"].to_numpy()
+    assert np.isfinite(held).sum() >= 100 and not (held >= time).any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "scoring"),
+    [("values", "mae"), ("values", "r2"), ("two", "roc_auc"), ("two", "f1"), ("three", "f1_macro")],
+)
+def test_the_stack_its_best_model_and_a_constant_are_scored_on_the_same_rows(kind, scoring):
+    X, y = task(kind)
+    stack = stack_for(kind, "pool", cv=TimeSeriesSplit(3), scoring=scoring).fit(X, y)
+    held, scores = stack.predictions().dropna(), stack.cv_scores()
+    y, own = y[held.index], held.filter(like="stack").to_numpy()
+    if kind == "values":
+        sign, score = (-1, mean_absolute_error) if scoring == "mae" else (1, r2_score)
+        best = max(sign * score(y, held[name]) for name in ("linear", "tree"))
+        constant = np.full(len(y), y.median() if scoring == "mae" else y.mean())
+        expected = [sign * score(y, own), best, sign * score(y, constant)]
+    elif scoring == "roc_auc":
+        best = max(roc_auc_score(y, held[name]) for name in ("linear", "tree"))
+        expected = [roc_auc_score(y, own), best, 0.5]
+    elif scoring == "f1":
+        expected = [f1_score(y == "a", own[:, 0] < stack.threshold_)]
+        assert scores["constant"] == pytest.approx(f1_score(y == "a", y == y))
+    else:
+        labels = stack.classes_[(own * stack.class_factors_).argmax(axis=1)]
+        expected = [f1_score(y, labels, average="macro")]
+    assert scores.tolist()[: len(expected)] == pytest.approx(expected, abs=1e-6)
+    assert stack.cv_score_ == scores["stack"] and scores.attrs["rows"] == len(held) == 150
+
+
+def test_the_held_out_score_costs_nothing_until_read_and_follows_an_assigned_threshold():
+    stack = stack_for("two", scoring="recall").fit(*task("two"))
+    assert stack.fitted_.held_out.stack_scores is None and stack.cv_score_ == 1
+    stack.threshold_ = 0.0
+    assert stack.cv_score_ == 0
+    assert not hasattr(stack.set_params(cv="in-sample").fit(*task("two")), "cv_score_")
 
 
 def test_a_level_2_that_remembers_its_rows_is_not_flattered():
@@ -216,7 +278,7 @@ def test_a_pickle_holds_no_passed_rows_and_a_model_file_does_not_need_them(tmp_p
     assert X["w"].to_numpy()[:4].tobytes() not in pickled
     with pytest.raises(ValueError, match=r"dstack\.save or slim"):
         pickle.loads(pickled).predictions()
-    dstack.save(stack, tmp_path / "m.dstack")
+    dstack.save(stack, tmp_path / "m.dstack", keep_rows=True)
     assert dstack.load(tmp_path / "m.dstack").predictions().equals(stack.predictions())
 
 

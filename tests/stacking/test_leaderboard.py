@@ -142,7 +142,7 @@ def test_correlations_are_those_of_the_held_out_errors():
     X, y = make_regression(100, 4, noise=20, random_state=0)
     stack = StackingRegressor(REGRESSORS, cv=TimeSeriesSplit(4), n_jobs=1).fit(X, y)
     expected = np.corrcoef((stack.oof_ - y[:, None])[20:].T)
-    assert stack._error_correlation().to_numpy() == pytest.approx(expected)
+    assert stack.fitted_.error_correlation().to_numpy() == pytest.approx(expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*takes the target for a number")
@@ -150,7 +150,7 @@ def test_correlations_are_those_of_the_held_out_errors():
 def test_models_of_every_kind_have_comparable_errors(n_classes):
     others = [("ridge", RidgeClassifier()), ("tree", DecisionTreeRegressor(random_state=0))]
     stack = StackingClassifier([*CLASSIFIERS, *others], n_jobs=1).fit(*labelled(n_classes))
-    table = stack._error_correlation()
+    table = stack.fitted_.error_correlation()
     assert table.loc["ridge", "linear"] > 0.7
     assert (table > 0.1).all(axis=None)
 

@@ -83,11 +83,3 @@ def test_evaluate_picks_by_the_inner_folds_own_scores():
             found.scores.at[fold, "stack"] - found.scores.at[fold, max(inner, key=inner.get)]
         )
     assert found.gain == pytest.approx(np.mean(gains))
-
-
-@pytest.mark.parametrize("name", ["scoring", "shortcuts", "resources"])
-def test_a_base_model_may_have_the_name_of_a_newer_parameter(name):
-    stack = StackingRegressor([(name, Ridge()), ("other", Ridge(9))], n_jobs=1)
-    stack = clone(stack).set_params(**{f"{name}__alpha": 3}).fit(X, y)
-    assert stack.named_estimators_[name].alpha == stack.get_params()[name].alpha == 3
-    assert len(stack.set_params(**{name: "drop"}).fit(X, y).estimators_) == 1

@@ -3,19 +3,21 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit
 from sklearn.base import clone
 from sklearn.dummy import DummyRegressor
-from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, QuantileRegressor, Ridge, RidgeClassifier
 from sklearn.metrics import (
     balanced_accuracy_score,
     f1_score,
+    get_scorer,
     make_scorer,
     mean_absolute_error,
     mean_pinball_loss,
 )
 from sklearn.model_selection import StratifiedKFold, TimeSeriesSplit, cross_val_score
 
-from dstack import StackingRegressor, evaluate
+from dstack import StackingClassifier, StackingRegressor, evaluate
 from tests.stacking.after_fit import VARIANTS, stack_for, task
 
 
@@ -26,7 +28,7 @@ def test_a_scorer_of_labels_sets_the_threshold_that_predict_applies(variant):
     stack = VARIANTS[variant]("two").set_params(scoring="balanced_accuracy").fit(X, y)
     proba = stack.predict_proba(new)
     assert_array_equal(stack.predict(new), np.where(proba[:, 1] >= stack.threshold_, "b", "a"))
-    assert_array_equal(stack._labels(proba), stack.predict(new))
+    assert_array_equal(stack.fitted_.labels(proba), stack.predict(new))
     usual = balanced_accuracy_score(truth, stack.classes_[proba.argmax(axis=1)])
     assert balanced_accuracy_score(truth, stack.predict(new)) > usual + 0.03
 
@@ -40,6 +42,71 @@ def test_the_threshold_leaves_the_probabilities_alone_and_goes_with_its_scorer()
     assert not hasattr(stack.set_params(scoring=None).fit(X, y), "threshold_")
     assert_array_equal(stack.predict_proba(X), proba)
     assert not hasattr(stack_for("three", scoring="f1_macro").fit(*task("three")), "threshold_")
+
+
+def rare_classes(n, seed, shares=(0.85, 0.1, 0.05)):
+    rng = np.random.default_rng(seed)
+    y = rng.choice(len(shares), n, p=shares)
+    return rng.normal(size=(n, 3)) + 1.2 * np.eye(3)[y], np.array(["x", "y", "z"])[y]
+
+
+@pytest.mark.parametrize(("scoring", "gain"), [("balanced_accuracy", 0.15), ("f1_macro", 0.02)])
+def test_with_more_classes_a_scorer_of_labels_sets_a_factor_for_each(scoring, gain):
+    (X, y), (new, truth) = rare_classes(1500, 0), rare_classes(8000, 1)
+    stack = stack_for("three", "pool", scoring=scoring).fit(X, y)
+    proba, score = stack.predict_proba(new), get_scorer(scoring)
+    assert_array_equal(stack.predict(new), stack.classes_[(proba * stack.class_factors_).argmax(1)])
+    assert_array_equal(stack.slim().predict(new), stack.predict(new))
+    with pytest.raises(ValueError, match="cannot express class_factors_"):
+        stack.to_sklearn()
+    tuned, stack.class_factors_ = score(stack, new, truth), None
+    assert tuned > score(stack, new, truth) + gain
+    assert_array_equal(stack.to_sklearn().predict(new), stack.classes_[proba.argmax(axis=1)])
+
+
+def test_a_cost_of_one_class_raises_that_classs_factor():
+    def cost(truth, predicted):
+        return np.mean(np.where(truth == "y", 12, 1) * (truth != predicted))
+
+    scorer = make_scorer(cost, greater_is_better=False)
+    stack = stack_for("three", "pool", scoring=scorer).fit(*rare_classes(1500, 0, [1 / 3] * 3))
+    x, y, z = stack.class_factors_
+    assert y > 4 * max(x, z)
+
+
+@pytest.mark.parametrize(
+    ("shares", "scoring"), [((0.92, 0.08), "f1"), ((0.85, 0.1, 0.05), "balanced_accuracy")]
+)
+def test_a_stack_of_one_model_is_no_better_than_that_model(shares, scoring):
+    (X, y), (new, truth) = rare_classes(1200, 0, shares), rare_classes(5000, 1, shares)
+    stack = StackingClassifier([("m", LogisticRegression())], cv=3, scoring=scoring, n_jobs=1)
+    assert abs(evaluate(stack, X, y).gain) < 0.03
+    stack.fit(X, y)
+    for model in (stack, stack.slim()):
+        assert np.ptp(model.leaderboard(X=new, y=truth)["score"]) < 0.03
+        assert model.leaderboard()["score"]["m"] == pytest.approx(model.cv_score_, abs=0.03)
+        assert model.cv_scores()["single model"] == pytest.approx(model.cv_score_, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "cv", [3, [(np.r_[:200], np.r_[200:600])], "prefit"], ids=["folds", "one hold-out", "prefit"]
+)
+def test_the_default_level_2_follows_the_scorer(cv):
+    (X, y), (new, truth) = task("values", 600), task("values", 3000, seed=1)
+    scorer = make_scorer(mean_pinball_loss, alpha=0.9, greater_is_better=False)
+    model = QuantileRegressor(quantile=0.9, alpha=0).fit(*task("values", 300, seed=2))
+    stack = StackingRegressor([("m", model)], cv=cv, scoring=scorer, n_jobs=1).fit(X, y)
+    assert np.mean(truth <= stack.predict(new)) == pytest.approx(0.9, abs=0.04)
+
+
+def test_where_no_combiner_is_allowed_the_default_level_2_stays():
+    X, y = task("two")
+    for params in ({"passthrough": True}, {"stack_method": "predict"}):
+        stack = stack_for("two", scoring="accuracy", **params).fit(X, y)
+        assert type(stack.final_estimator_) is LogisticRegression
+    assert stack_for("values", scoring="mae").fit(X, X[["u", "v"]]).predict(X).shape == (300, 2)
+    stack = stack_for("two", scoring="auc").fit(X, y)
+    assert_allclose(expit(stack.decision_function(X)), stack.predict_proba(X)[:, 1])
 
 
 def test_a_final_estimator_with_margins_is_cut_on_them():
@@ -134,5 +201,5 @@ def test_each_candidate_for_a_metric_is_pickled_and_exported(scoring, choice):
     X, y = task("values")
     stack = stack_for("values", "auto", scoring=scoring).fit(X, y)
     stack.final_estimator_.set_params(choice=choice).fit(stack.oof_, y)
-    vars(stack).pop("weights_", None)
+    stack.weights_ = None
     assert_allclose(pickle.loads(pickle.dumps(stack)).to_sklearn().predict(X), stack.predict(X))

@@ -28,12 +28,29 @@ def covered(ends):
 def test_intervals_cover_small_and_large_predictions_alike(variant):
     stack = VARIANTS[variant]("values").fit(*task("values", 1500))
     ends, order = stack.predict_interval(NEW), np.argsort(stack.predict(NEW))
-    assert ends.shape == (4000, 2) and (ends[:, 0] >= np.minimum(stack.predict(NEW), 0)).all()
+    assert ends.shape == (4000, 2) and (ends[stack.predict(NEW) >= 0] >= 0).all()
     assert 0.87 < covered(ends).mean() < 0.93
     assert all(fifth.mean() > 0.83 for fifth in np.split(covered(ends)[order], 5))
     widths = np.diff(ends)[order]
     assert widths[-800:].mean() > 2 * widths[:800].mean()
     assert covered(stack.predict_interval(NEW, 0.5)).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_an_interval_passes_zero_where_the_prediction_is_negative():
+    rng = np.random.default_rng(0)
+    X, new = rng.uniform(0, 5, (600, 1)), rng.uniform(-9, -6, (2000, 1))
+    y, truth = (5 + each[:, 0] + rng.normal(size=len(each)) for each in (X, new))
+    low, high = StackingRegressor([("m", Ridge())], n_jobs=1).fit(X, y).predict_interval(new).T
+    assert y.min() > 0 and np.mean((low <= truth) & (truth <= high)) > 0.8
+
+
+@pytest.mark.parametrize("final", [None, "pool", "greedy", "auto"])
+def test_a_large_target_that_varies_little_loses_nothing(final):
+    (X, y), models = task("values"), [("a", Ridge()), ("b", KNeighborsRegressor(15))]
+    stack = StackingRegressor(models, final, cv=3, n_jobs=1)
+    score, ends = stack.fit(X, 10 * y - 99).cv_score_, stack.predict_interval(NEW[:200])
+    assert stack.fit(X, 10 * y + 1.7e9).cv_score_ == pytest.approx(score, rel=1e-4)
+    assert_allclose(stack.predict_interval(NEW[:200]) - 1.7e9, ends + 99, atol=0.01)
 
 
 def test_rows_without_weight_do_not_widen_intervals():
@@ -90,7 +107,8 @@ def test_a_slim_stack_and_an_exported_one_answer_the_same(variant, kind, tmp_pat
     assert slim.transform(X).shape[1] == len(slim.get_feature_names_out())
     assert hasattr(stack, "oof_") and not hasattr(slim, "oof_")
     with pytest.raises(ValueError, match="slim stack keeps none"):
-        slim.leaderboard()
+        slim.predictions()
+    assert slim.leaderboard().equals(stack.leaderboard()) and slim.cv_score_ == stack.cv_score_
     same = assert_allclose if kind == "values" else assert_array_equal
     same(slim.to_sklearn().predict(X), stack.predict(X))
 

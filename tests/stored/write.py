@@ -135,14 +135,15 @@ def write(folder):
     for name, model in fitted.items():
         # Their tracebacks name the folders of whoever writes the files.
         model.errors_ = {base: type(error)(*error.args) for base, error in model.errors_.items()}
-        dstack.save(model, folder / f"{name}.dstack")
+        dstack.save(model, folder / f"{name}.dstack", keep_rows=True)
     expected = {name: answers(model) for name, model in fitted.items()}
     (folder / "answers.json").write_text(json.dumps(expected) + "\n")
 
     table, model = folder / "command.csv", folder / "command.dstack"
     rows = X.round(2).assign(side=np.resize(["Left", "right", "left "], 48), y=LABELS)
     rows = pd.concat([rows, rows], ignore_index=True)
-    rows.assign(remark=[f"a a a a a aaaa {i:b}" for i in rows.index]).to_csv(table, index=False)
+    remarks = [f"a a a a a aaaa {i:b}".replace("0", "x").replace("1", "y") for i in rows.index]
+    rows.assign(remark=remarks).to_csv(table, index=False)
     options = ["--models", "linear", "--folds", "2", "--jobs", "1"]
     command("fit", table, "--target", "y", "--out", model, *options)
     command("predict", model, table, "--proba", "--out", folder / "command-answers.csv")

@@ -1,7 +1,7 @@
-"""Compute the meta-features of new rows, on this machine.
+"""Run fitted base models on new rows, on this machine.
 
-Steps that pipelines share run once. Many rows go in chunks, on plain threads, so that a process
-which only predicts never imports Dask.
+Steps that pipelines share run once. Models that are known to treat each row alone get many rows in
+chunks, on plain threads, so that a process which only predicts never imports Dask.
 """
 
 from __future__ import annotations
@@ -10,12 +10,17 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
+from types import FunctionType, MethodType, NoneType
 from typing import Any
 
 import numpy as np
 from sklearn import config_context, get_config
+from sklearn.base import BaseEstimator
+from sklearn.decomposition import NMF, MiniBatchNMF
+from sklearn.dummy import DummyClassifier
+from sklearn.preprocessing import FunctionTransformer
 
 from dstack.data.labels import Classes
 from dstack.data.rows import copier, indexable, n_columns, n_rows, take, take_metadata
@@ -32,10 +37,15 @@ DIRECT_ROWS = 10_000
 
 _CHUNK_ROWS = 32_768
 _CHUNK_CELLS = 4_000_000
+_PLAIN_DATA = (str, bytes, int, float, np.generic, NoneType, slice, range, set, frozenset)
+_KNOWN_PACKAGES = {
+    *("builtins", "numpy", "scipy", "pandas", "dstack"),
+    *("sklearn", "lightgbm", "xgboost", "catboost"),
+}
 
 
 @dataclass(frozen=True)
-class Predictor:
+class BaseModels:
     """Fitted base models, and the method that each contributes."""
 
     estimators: Sequence[Any]
@@ -54,9 +64,23 @@ class Predictor:
     def columns(self, X: Any, n_jobs: int | None) -> list[np.ndarray]:
         """Return each model's columns. No model can change X, or what another is given."""
         X = indexable(X)
-        n = n_rows(X)
-        if n <= DIRECT_ROWS:
+        if n_rows(X) <= DIRECT_ROWS:
             return self._direct(X)
+        allowed = np.array([allows_chunks(estimator) for estimator in self.estimators])
+        found: dict[int, np.ndarray] = {}
+        if whole := np.flatnonzero(~allowed).tolist():
+            found.update(zip(whole, self._take(whole)._direct(X), strict=True))
+        if chunked := np.flatnonzero(allowed).tolist():
+            found.update(zip(chunked, self._take(chunked)._in_chunks(X, n_jobs), strict=True))
+        return [found[place] for place in sorted(found)]
+
+    def _take(self, places: Sequence[int]) -> BaseModels:
+        calls = list(self._calls())
+        estimators, methods, keywords = zip(*(calls[place] for place in places), strict=True)
+        return BaseModels(estimators, methods, self.classes, keywords)
+
+    def _in_chunks(self, X: Any, n_jobs: int | None) -> list[np.ndarray]:
+        n = n_rows(X)
         cores = 1 if worker_threads() is not None else count_cores(n_jobs)
         width = 1 if hasattr(X, "nnz") else n_columns(X) or 1
         most = min(_CHUNK_ROWS, max(256, _CHUNK_CELLS // width))
@@ -87,6 +111,49 @@ class Predictor:
     def _calls(self) -> Iterable[tuple[Any, str, dict[str, Any]]]:
         keywords = self.keywords or [{}] * len(self.estimators)
         return zip(self.estimators, self.methods, keywords, strict=True)
+
+
+def allows_chunks(estimator: Any) -> bool:
+    """Whether a fitted model is known to answer each row alone, and on several threads at once.
+
+    It is if everything that it holds, at any depth, comes from a library whose models do. Other
+    code may read the neighbouring rows, as a lag column does, or keep state between calls.
+    """
+    pending, visited = [estimator], set()
+    while pending:
+        part = pending.pop()
+        if id(part) in visited or isinstance(part, _PLAIN_DATA):
+            continue
+        visited.add(id(part))
+        if isinstance(part, list | tuple | dict):
+            pending.extend(part.values() if isinstance(part, dict) else part)
+        elif not _treats_rows_alone(part):
+            return False
+        elif isinstance(part, np.ndarray):
+            pending.extend(part.flat if part.dtype == object else ())
+        elif isinstance(part, BaseEstimator) or is_dataclass(part):
+            pending.extend(getattr(part, "__dict__", {}).values())
+    return True
+
+
+def _treats_rows_alone(part: Any) -> bool:
+    if isinstance(part, FunctionTransformer) and not (
+        part.func in (None, np.asarray)
+        or (isinstance(part.func, np.ufunc) and part.func.signature is None)
+        or _package(part.func) == "dstack"
+    ):
+        return False  # A library's function too may work on whole columns, as `scale` does.
+    draws = getattr(part, "sample_posterior", None) is True or (
+        isinstance(part, DummyClassifier) and part.strategy in ("stratified", "uniform")
+    )
+    # A factorisation stops when all its rows together have converged.
+    return _package(part) in _KNOWN_PACKAGES and not (draws or isinstance(part, NMF | MiniBatchNMF))
+
+
+def _package(part: Any) -> str:
+    """Return the package that defines a function, a class, or an object's class."""
+    defined = part if isinstance(part, type | FunctionType | MethodType) else type(part)
+    return str(defined.__module__).partition(".")[0]
 
 
 class _Rows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -17,12 +17,10 @@ from sklearn.model_selection import FixedThresholdClassifier
 
 from dstack.combine.base import Combiner
 from dstack.combine.greedy import GreedyClassifier
-from dstack.data.labels import Classes
 from dstack.models.average import FoldAverage
 from dstack.models.callables import WithLabels
-from dstack.models.columns import Seen
 from dstack.models.parts import parts
-from dstack.stacking.export_parts import (
+from dstack.stacking.fitted.export_parts import (
     NotExpressible,
     combiner_in_sklearn,
     fitted,
@@ -30,48 +28,42 @@ from dstack.stacking.export_parts import (
     voting,
     with_all_classes,
 )
+from dstack.stacking.fitted.predictor import Predictor
 from dstack.wrappers import Blockwise, EarlyStopping
 from dstack.wrappers.wrapper import Wrapper
 
 
-def to_sklearn(
-    models: Mapping[str, Any],
-    methods: Sequence[str],
-    widths: Sequence[int],
-    final: Any,
-    *,
-    classes: Classes,
-    final_seen: Seen = None,
-    passthrough: bool = False,
-    threshold: float | None = None,
-    feature_names: np.ndarray | None = None,
-) -> Any:
-    """Return a fitted estimator that predicts as the stack of these parts does. It holds copies.
-
-    `models` are all those whose columns `final` takes, in order; one with no weight may be None.
-    `methods` and `widths` say what each contributes. With a `threshold`, the second class is
-    predicted from that probability, or else margin, upwards.
+def to_sklearn(predictor: Predictor) -> Any:
+    """Return a fitted estimator that predicts as the stack does. It holds copies.
 
     Raises
     ------
     ValueError
         Naming the part that scikit-learn's classes cannot express.
     """
+    final, classes, rule = predictor.level2.final, predictor.classes, predictor.level2.rule
+    feature_names = predictor.feature_names
     if isinstance(classes, list):
         raise _refusal("a multilabel stack", "scikit-learn's gives a label's absence, not presence")
-    if final_seen is not None:
+    if predictor.level2.seen is not None:
         raise _refusal(
             "the final estimator", "some class was never held out, so it is unknown there"
         )
-    weights = getattr(final, "weights_", None) if isinstance(final, Combiner) else None
-    present = [i for i, model in enumerate(models.values()) if model is not None]
-    used = [i for i in present if weights is None or weights[i]] or present[:1]
-    names, plain = list(models), {}
-    for i in used:
+    if rule.factors is not None and np.ptp(rule.factors):
+        raise _refusal(
+            "class_factors_",
+            "its classifiers predict the most probable class. To export one that does, first set "
+            "class_factors_ to None",
+        )
+    plain, contributions = {}, []
+    for name in predictor.used:
+        place, width = predictor.names.index(name), predictor.level2_widths[name]
         try:
-            plain[names[i]] = _base_model(models[names[i]], methods[i], widths[i])
+            plain[name] = _base_model(predictor.estimators[place], predictor.methods[place], width)
         except NotExpressible as error:
-            raise _refusal(f"the base model {names[i]!r}", str(error)) from None
+            raise _refusal(f"the base model {name!r}", str(error)) from None
+        contributions.append((predictor.methods[place], width))
+    used = [list(predictor.level2_widths).index(name) for name in plain]
 
     winners = getattr(final, "parts_", [final]) if isinstance(final, Combiner) else [final]
     if [type(winner) for winner in winners] == [GreedyClassifier]:
@@ -80,17 +72,16 @@ def to_sklearn(
         try:
             named = isinstance(final, Combiner)
             level2 = _without_dstack(combiner_in_sklearn(final, used) if named else final)
-            contributions = [(methods[i], widths[i]) for i in used]
-            whole = stacking(plain, contributions, level2, classes, passthrough)
-            if passthrough and feature_names is not None:
+            whole = stacking(plain, contributions, level2, classes, predictor.passthrough)
+            if predictor.passthrough and feature_names is not None:
                 _pass_frames(whole, feature_names)
         except NotExpressible as error:
             raise _refusal("the final estimator", str(error)) from None
     if feature_names is not None:
         whole.feature_names_in_ = feature_names.copy()
-    if threshold is None:
+    if rule.threshold is None:
         return whole
-    cut = fitted(FixedThresholdClassifier(whole, threshold=float(threshold)), estimator_=whole)
+    cut = fitted(FixedThresholdClassifier(whole, threshold=float(rule.threshold)), estimator_=whole)
     for name in ("n_features_in_", "feature_names_in_"):
         if hasattr(whole, name):
             setattr(cut, name, getattr(whole, name))
@@ -193,6 +184,8 @@ def _unwrapped(wrapper: Any) -> Any:
         return _mean(wrapper.estimators_, wrapper._seen, classes, wrapper.weights_)
     if not hasattr(wrapper, "estimator_"):
         return _without_dstack(wrapper.estimator)
+    if getattr(wrapper, "_prior_factors", None) is not None:
+        raise NotExpressible("Subsample corrects its probabilities for the rare classes' share")
     inner = wrapper.estimator_
     if is_classifier(wrapper) and not np.array_equal(wrapper.classes_, inner.classes_):
         raise NotExpressible(f"the model inside {type(wrapper).__name__} does not know its labels")

@@ -1,0 +1,1 @@
+"""A fitted stack: what predicting needs, what was held out, and its export."""
