@@ -1,8 +1,7 @@
 """From a typed table to the matrices that the portfolio's models learn from.
 
-`TableEncoder` comes first in every pipeline. Its matrix has a code
-for each category in the first columns, then numbers, and NaN for a gap. Every later step is told
-how many codes there are. Pickled stacks name these classes.
+`TableEncoder` comes first in every pipeline. Its matrix has a code for each category in the first
+columns, then numbers, and NaN for a missing value. Every later step is told how many codes it has.
 
 scikit-learn's column transformers would do the same, but take most of the time to predict a row.
 """
@@ -124,10 +123,10 @@ def _date_parts(moments: np.ndarray) -> np.ndarray:
 
 
 class DenseEncoder(TransformerMixin, BaseEstimator):
-    """Make a matrix with no gaps and no codes, in which every column is of about unit size.
+    """Make a matrix with no missing values and no codes, in which every column is of unit size.
 
-    A common category gets a column of its own, as do the gaps of each number. Numbers are
-    standardised, and their outliers drawn in.
+    A common category gets a column of its own, as do the missing values of each number. Numbers
+    are standardised, and their outliers drawn in.
 
     Parameters
     ----------
@@ -179,7 +178,7 @@ class DenseEncoder(TransformerMixin, BaseEstimator):
 
 
 def _common(codes: np.ndarray) -> np.ndarray:
-    """Return the codes that get a column each, with -1 for a gap."""
+    """Return the codes that get a column each, with -1 for a missing value."""
     values, counts = np.unique(np.nan_to_num(codes, nan=-1), return_counts=True)
     order = np.argsort(-counts, kind="stable")[: 1 if len(values) <= 2 else MAX_ONE_HOTS]
     return values[order[(counts[order] >= _MIN_ROWS_PER_ONE_HOT) | (order == order[0])]]

@@ -1,4 +1,4 @@
-"""Steps that add columns to the matrix of a `TableEncoder`. Pickled stacks name these classes."""
+"""Steps that add columns to the matrix of a `TableEncoder`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A multilayer perceptron for tables. Pickled stacks name this class.
+"""A multilayer perceptron for tables.
 
 It has what scikit-learn's lacks, and what makes such a network a match for boosters: a learning
 rate that falls, averaged weights, a learnt scale for each input, dropout, and validation rows that

@@ -127,8 +127,6 @@ def type_columns(
     whole : Dask DataFrame, optional
         All the rows, if `cells` is a sample. The labels of the categories then come from these.
     """
-    if isinstance(types, list):
-        types = dict.fromkeys(types, "category")
     types = _checked_types(types, features)
     time = None if time is None else _feature(time, list(cells.columns), "The time is given as")
     cells = pd.DataFrame({name: plain(column) for name, column in cells.items()}, copy=False)

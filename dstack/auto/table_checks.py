@@ -152,13 +152,6 @@ def identifier(column: Column, cells: pd.Series) -> Finding:
     return Finding("identifier", column.name, message)
 
 
-def warn_of_ids_and_leaks(
-    X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool
-) -> None:
-    """Warn of leaks, for a caller that gave `type_columns` no target."""
-    report(leaks(X, y, columns, classify=classify))
-
-
 def leaks(
     X: pd.DataFrame, y: Any, columns: Sequence[Column], *, classify: bool
 ) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """Give each text column some numbers: its main directions among letter sequences.
 
 This is slow and never sees the target, so it is done once for the table, and not for each model on
-each fold. Pickled stacks name the schema.
+each fold.
 """
 
 from __future__ import annotations

@@ -50,7 +50,7 @@ _RARE_WORD, _RARE_CODE = 0.2, 0.03
 
 @dataclass(frozen=True)
 class Column:
-    """One input column of a model. Pickled stacks name this class."""
+    """One input column of a model."""
 
     name: str
     type: str | None

@@ -186,7 +186,7 @@ class Converter:
     def _as_fitted_dates(self, column: Column, cells: pd.Series) -> pd.Series:
         zone = zone_of_dtype(types.pandas_dtype(column.dtype))
         typed = cells.dtype.kind == "M" and not isinstance(cells.dtype, pd.ArrowDtype)
-        if typed and bool(zone) == bool(zone_of_dtype(cells.dtype)):
+        if typed and column.dtype != "object" and bool(zone) == bool(zone_of_dtype(cells.dtype)):
             return _cast(cells, column)
         written, offsets = self._moments(cells)
         times = pd.Series(on_clock(written, offsets, column.zone), cells.index, name=cells.name)

@@ -35,14 +35,13 @@ _TYPE_OF_OBJECTS = {
     "date": "date",
     **dict.fromkeys(["integer", "floating", "mixed-integer-float"], "number"),
 }
-_SOURCE_KEYS = ("table", "target", "task", "class_rows", "rows", "rows_without_target", "folds")
 _UNKNOWN_CATEGORIES = ["__UNKNOWN_CATEGORIES__"]  # in the header of a Dask DataFrame
 _SPELLED_MARKS = {"NaN", "NaT", *(case(m) for m in MISSING for case in (str, str.upper, str.title))}
 
 
 @dataclass(frozen=True)
 class Schema:
-    """A model's input columns. Pickled stacks name this class."""
+    """A model's input columns."""
 
     columns: tuple[Column, ...]
     inputs: tuple[str, ...] = ()
@@ -70,15 +69,12 @@ class Schema:
 
         Errors call the estimator `owner`.
         """
-        if (rows := records(X)) is not None and (self.named or self.inferred):
-            known = [*self.inputs, *filter(None, [self.source.get("target")])]
-            needed = [column.name for column in self.columns]
-            X = from_records(rows, needed, known, key if self.inferred else str)
         if self.inferred:
             converter = Converter(self.columns, self.notation())
-            converted = converter(self._select(X, owner))
+            converted = converter(self.select(X, owner))
             converter.warn()
             return converted
+        X = self._from_records(X) if self.named else X
         if isinstance(X, pd.DataFrame):
             return self._restore_dtypes(X) if self.named else self._restore_order(X)
         return self._restore_arrow_types(X) if self.arrow_schema and is_frame(X) else X
@@ -126,20 +122,16 @@ class Schema:
             "not_missing": list(self.not_missing),
         }
 
-    @classmethod
-    def from_manifest(cls, manifest: dict[str, Any]) -> Schema:
-        """Return the schema of a file from `dstack fit` 0.1.0, whose pickle holds none."""
-        columns = tuple(
-            Column(c["name"], c["type"], c.get("categories", []), _pick(c, "missing", "range"))
-            for c in manifest["columns"]
-        )
-        source = _pick(manifest, *_SOURCE_KEYS)
-        return cls(
-            columns, tuple(c.name for c in columns), dates=manifest.get("dates"), source=source
-        )
+    def _from_records(self, X: Any) -> Any:
+        if (rows := records(X)) is None:
+            return X
+        known = [*self.inputs, *filter(None, [self.source.get("target")])]
+        needed = [column.name for column in self.columns]
+        return from_records(rows, needed, known, key if self.inferred else str)
 
-    def _select(self, X: Any, owner: str) -> pd.DataFrame:
+    def select(self, X: Any, owner: str = "the model") -> pd.DataFrame:
         """Return a pandas frame that has the model's columns under the model's names."""
+        X = self._from_records(X)
         frame, labelled = as_pandas(X), is_frame(X)
         if labelled and all(column.name in frame.columns for column in self.columns):
             return frame
@@ -311,7 +303,3 @@ def _entry(column: Column) -> dict[str, Any]:
     if column.clock is not None:
         entry["unit"] = "seconds"
     return entry if column.dtype is None else entry | {"dtype": column.dtype}
-
-
-def _pick(entry: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {name: entry[name] for name in keys if name in entry}
