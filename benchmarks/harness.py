@@ -167,18 +167,20 @@ class Race:
         )
 
 
-def start(description: str, cases: Collection[str], contenders: Sequence[str]) -> Any:
+def start(
+    description: str, cases: Collection[str], contenders: Sequence[str], runs: int = 3
+) -> Any:
     """Read a benchmark's command line, and get the machine ready."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=list(contenders))
-    parser.add_argument("--runs", type=int, help="fresh processes per contender; by default 3")
+    parser.add_argument("--runs", type=int, help=f"fresh processes each; by default {runs}")
     parser.add_argument("--quick", action="store_true", help="one run on little data, as a check")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(cases):
         parser.error(f"unknown cases {sorted(unknown)}: choose from {', '.join(cases)}")
     options.cases = options.cases or list(cases)
-    options.runs = options.runs or (1 if options.quick else 3)
+    options.runs = options.runs or (1 if options.quick else runs)
     in_fresh_process(_warm_up)
     print(f"{joblib.cpu_count()} cores; medians of up to {options.runs} runs.")
     if options.quick:

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
+from unittest import mock
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -23,13 +24,15 @@ from benchmarks import tables
 from benchmarks.harness import print_header, print_row
 from benchmarks.portfolio import Recording, loss, recorded
 from dstack.auto import sizing
-from dstack.auto.budget import BudgetPolicy, Estimate
+from dstack.auto.budget import Budget
 from dstack.auto.configurations import PORTFOLIO
 from dstack.auto.prepare import combiner_for
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
+from dstack.stacking.costs import Estimate
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.level2 import fit_level2
+from dstack.stacking.policy import Policy
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results
 
@@ -70,14 +73,15 @@ def replay(recording: Recording, workers: int, budget: float) -> tuple[float, in
             for model in problem.models
         ]
         training, results = Training.of(problem.folds, len(rows), refit=False), Results()
-        policy = BudgetPolicy(
+        rule = Budget(
             models,
             training,
-            {c.name: Estimate(sizing.fit_seconds(c, shape), c.family) for c in chosen},
             Race(problem.target, race_loss(None, problem.target.classes), pooled=True).useful,
             end=began + budget,
             level2=lambda n: sizing.level2_seconds(shape, n),
         )
+        estimates = {c.name: Estimate(sizing.fit_seconds(c, shape), c.family) for c in chosen}
+        policy = Policy(models, [training], selector=rule, drop_failed=True, estimates=estimates)
         fit_level1(problem, policy, results)
         oof = {m.name: results.oof(m, training) for m in policy.standings[training].models}
         parameters = replace(problem.parameters, final_estimator=combiner_for(shape.classes))
@@ -96,7 +100,11 @@ def main() -> None:
     recordings = [recorded(name, options.folder, []) for name in names]
     found = {}
     for workers in WORKERS:
-        with ThreadPoolExecutor(len(names)) as pool:  # The tables' workers sleep side by side.
+        # The tables' workers sleep side by side, whatever a container's limit on real cores.
+        with (
+            ThreadPoolExecutor(len(names)) as pool,
+            mock.patch("dstack.engine.run.cpu_limit", lambda: max(WORKERS)),
+        ):
             found[workers] = list(
                 pool.map(lambda r, n=workers: replay(r, n, options.budget), recordings)
             )

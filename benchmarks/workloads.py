@@ -6,12 +6,13 @@ credit each set's makers.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_selector, make_column_transformer
-from sklearn.datasets import load_digits, make_moons
+from sklearn.datasets import load_digits, make_classification, make_moons
 from sklearn.decomposition import TruncatedSVD
 from sklearn.ensemble import (
     ExtraTreesClassifier,
@@ -42,7 +43,7 @@ class Workload(NamedTuple):
 
 def load(name: str, quick: bool) -> Workload:
     """Return a workload; if `quick`, its first 300 rows."""
-    models, X, y = wide(300) if quick and name == "wide" else WORKLOADS[name]()
+    models, X, y = wide(300) if quick and name == "wide" else (WORKLOADS | THREADED)[name]()
     return Workload(models, X[:300], y[:300]) if quick else Workload(models, X, y)
 
 
@@ -163,6 +164,26 @@ def serving() -> Workload:
     return Workload(models, *_credit())
 
 
+def _threaded(names: str, rows: int, columns: int, trees: int = 100) -> Workload:
+    """Return the named models, as people write them for a machine with many cores."""
+    from lightgbm import LGBMClassifier
+    from xgboost import XGBClassifier
+
+    models = {
+        "forest": RandomForestClassifier(trees, n_jobs=-1, random_state=0),
+        "extra": ExtraTreesClassifier(trees, n_jobs=-1, random_state=0),
+        "lightgbm": LGBMClassifier(random_state=0, verbose=-1),
+        "xgboost": XGBClassifier(random_state=0),
+        "linear": make_pipeline(StandardScaler(), LogisticRegression()),
+        "neighbours": KNeighborsClassifier(),
+        "svm": SVC(),
+        "network": MLPClassifier(max_iter=30, random_state=0),
+        "gradient": GradientBoostingClassifier(n_estimators=30, random_state=0),
+    }
+    X, y = make_classification(rows, columns, n_informative=columns // 2, random_state=0)
+    return Workload([(name, models[name]) for name in names.split()], X, y)
+
+
 def _credit() -> tuple[np.ndarray, np.ndarray]:
     import pandas as pd
 
@@ -180,4 +201,11 @@ def _rdataset(package: str, item: str) -> Any:
 WORKLOADS = {
     make.__name__: make
     for make in (textbook, mix, slow, gil, wide, tfidf, encoder, afternoon, serving)
+}
+THREADED = {
+    "five-small": partial(_threaded, "forest extra lightgbm xgboost linear", 500, 20),
+    "five": partial(_threaded, "forest extra lightgbm xgboost linear", 7_500, 30),
+    "forest": partial(_threaded, "forest linear", 7_500, 30, trees=200),
+    "boosters": partial(_threaded, "lightgbm xgboost linear", 75_000, 40),
+    "two-seconds": partial(_threaded, "neighbours svm network gradient", 1_500, 20),
 }
