@@ -30,8 +30,8 @@ from dstack.auto.prepare import combiner_for
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
 from dstack.stacking.costs import Estimate
-from dstack.stacking.level1 import fit_level1
 from dstack.stacking.fit.level2 import fit_level2
+from dstack.stacking.level1 import fit_level1
 from dstack.stacking.policy import Policy
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results
