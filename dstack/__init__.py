@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dstack.auto.estimators import AutoStackClassifier, AutoStackRegressor
     from dstack.evaluation.nested import evaluate
     from dstack.evaluation.verdict import Evaluation
+    from dstack.explanation import explain
     from dstack.stacking.classifier import StackingClassifier
     from dstack.stacking.regressor import StackingRegressor
     from dstack.storage import load, save
@@ -36,6 +37,7 @@ __all__ = [
     "StackingRegressor",
     "Subsample",
     "evaluate",
+    "explain",
     "load",
     "save",
 ]
@@ -47,6 +49,7 @@ _HOMES = {
     "EarlyStopping": "wrappers.early_stopping",
     "Evaluation": "evaluation.verdict",
     "evaluate": "evaluation.nested",
+    "explain": "explanation",
     "Incremental": "wrappers.incremental",
     "load": "storage",
     "save": "storage",

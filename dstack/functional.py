@@ -22,13 +22,14 @@ from dstack.models.seeds import seed
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split, Training
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.fit.outcome import report
 from dstack.stacking.input_checks import check_lengths
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.parameters import choose_method, is_dropped
 from dstack.stacking.policy import Policy
 from dstack.stacking.prepare import Problem, prepare, settings_of, with_own_code
 from dstack.stacking.results import Results
-from dstack.stacking.train import report, train
+from dstack.stacking.train import on_all_rows, train
 
 __all__ = [
     "fit",
@@ -226,11 +227,11 @@ def _fit_stack(stack: StackingClassifier, X: Any, y: Any, proba: bool) -> dict[s
         final=seeded("final_estimator", stack._final_template()),
         final_route={},
     )
-    training = Training.of(problem.folds, len(problem.target.y), refit=True)
-    trained = train(problem, [training])
+    training = on_all_rows(problem)
+    outcome = train(problem, [training])
     return {
-        "level-1": _fitted(trained.results, problem.models, training.whole),
-        "level-2": trained.stacks[0].level2.final,
+        "level-1": _fitted(outcome.results, problem.models, training.whole),
+        "level-2": outcome.ensembles[0].level2.final,
         "use-proba": bool(proba),
     }
 

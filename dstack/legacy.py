@@ -56,8 +56,6 @@ def upgraded(kind: type, state: State) -> State:
         return state
     if "_rarer" not in state:
         state = _stack_from_0_1(state)
-    if "AutoStack" in ours:
-        state.setdefault("notes_", [])
     return _stack_from_0_2(kind.__name__, state)
 
 
@@ -146,7 +144,11 @@ def _stack_from_0_2(owner: str, state: State) -> State:
             "them: it was fitted by dstack 0.1.0, or its level 2 does not predict numbers."
         )
     log = make(
-        "stacking.fitted.stack:FitLog", take("fits_"), take("errors_"), take("shortcuts_", {})
+        "stacking.fitted.stack:FitLog",
+        take("fits_"),
+        take("errors_"),
+        take("shortcuts_", {}),
+        rows_learnt=take("n_samples_", {}),
     )
     held = _held_out_from_0_2(state) if "oof_" in state else None
     findings = {name: value for name, value in kept.items() if value is not None}

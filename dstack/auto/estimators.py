@@ -16,18 +16,18 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from dstack.auto.configurations import NAMES
 from dstack.auto.prepare import AutoProblem, Choices, prepared_table
-from dstack.auto.train import fitted_portfolio, rows_learnt, train_portfolio
+from dstack.auto.train import fit_portfolio, train_portfolio
 from dstack.data.messages import taking_notes
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
-from dstack.stacking.base import BaseStacking
+from dstack.stacking.base import BaseStacking, FittedAttribute
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.fitted.stack import FittedStack
 from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters
 from dstack.stacking.prepare import Problem
 from dstack.stacking.regressor import StackingRegressor
-from dstack.stacking.train import Trained
 
 _SHARED = ("scoring", "cv", "time_limit", "n_jobs", "random_state", "verbose", "resources")
 
@@ -47,6 +47,9 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
     """A stack that chooses its own models. See `AutoStackClassifier` for the parameters."""
 
     final_estimator, passthrough = "auto", False
+
+    notes_ = FittedAttribute("log.notes")
+    n_samples_ = FittedAttribute("log.rows_learnt")
 
     _parameter_constraints = {  # noqa: RUF012
         "budget": [None, Interval(Real, 0, None, closed="neither")],
@@ -157,15 +160,13 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
 
     def _train(
         self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
-    ) -> Trained:
+    ) -> FitOutcome:
         assert isinstance(problem, AutoProblem)
         return train_portfolio(problem, trainings, also)
 
-    def _assemble(self, problem: Problem, trained: Trained) -> FittedStack:
+    def _fit(self, problem: Problem) -> FittedStack:
         assert isinstance(problem, AutoProblem)
-        fitted = fitted_portfolio(problem, trained)
-        self.n_samples_ = rows_learnt(problem, trained)
-        return fitted
+        return fit_portfolio(problem)
 
     def get_metadata_routing(self) -> Any:
         """Ask for `groups` and `sample_weight`, which AutoStack hands to its models itself."""

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from dstack.auto import sizing
-from dstack.auto.budget import BudgetPolicy
+from dstack.auto.budget import Budget
 from dstack.auto.encoders import share_table_encoder
 from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
 from dstack.auto.prepare import AutoProblem, scorer_of
@@ -21,20 +21,44 @@ from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
+from dstack.stacking.fit.outcome import Ensemble, FitOutcome, report
+from dstack.stacking.fitted.assemble import assemble
 from dstack.stacking.fitted.stack import FittedStack
 from dstack.stacking.level1 import fit_level1
 from dstack.stacking.policy import Policy
 from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.train import Stack, Trained, fitted_stack, report, stack_of, train
+from dstack.stacking.train import combine, on_all_rows, train
 
 _SECOND_LAYERS_SHARE = 0.1  # of the budget: the most that is kept back for it
 
 
+def fit_portfolio(problem: AutoProblem) -> FittedStack:
+    """Fit one stack. It lists the models that were tried, and reads the user's own table."""
+    outcome = train_portfolio(problem, [on_all_rows(problem)], ())
+    tried = {model for model, _ in outcome.pairs}
+    models = [m for m in problem.models if m in tried or m.name in outcome.errors]
+    models += dict.fromkeys(m for m, _ in outcome.pairs if m not in problem.models)
+    parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
+    fitted = assemble(replace(problem, models=models, parameters=parameters), outcome)
+    share_table_encoder(fitted.predictor.estimators)
+    schema, held = problem.table.schema, fitted.rows("A fit")
+    predictor = replace(
+        fitted.predictor,
+        schema=schema,
+        n_features=len(schema.inputs),
+        feature_names=np.asarray(schema.inputs, dtype=object) if schema.named else None,
+    )
+    if (positions := problem.sample) is not None:
+        held = replace(held, positions=positions, sampled=positions.max() >= len(positions))
+    log = replace(fitted.log, rows_learnt=_rows_learnt(problem, outcome))
+    return replace(fitted, predictor=predictor, held_out=held, log=log)
+
+
 def train_portfolio(
     problem: AutoProblem, trainings: Sequence[Training], also: Sequence[Pair]
-) -> Trained:
+) -> FitOutcome:
     """Train a stack for each of `trainings`. Each has the whole budget, one after another.
 
     Under a budget, only those fits in `also` are made whose model is in some stack.
@@ -43,54 +67,60 @@ def train_portfolio(
     recurring = problem.recurring is not None and trainings[0].whole.test is None
     if problem.budget is None:
         bar = partial(_Bar, problem, trainings[0])
-        trained = train(problem, trainings, also, make_progress=bar)
+        outcome = train(problem, trainings, also, make_progress=bar)
     else:
         budget = problem.budget * (1 - SHARE_OF_BUDGET * recurring)
-        trained = _train_in_turn(problem, budget, trainings, also)
+        outcome = _train_in_turn(problem, budget, trainings, also)
     if recurring:
-        note_new_values(problem, trained)
-    for stack in trained.stacks if problem.target.classes is None else ():
-        final, lowest = stack.level2.final, problem.target.y[stack.training.whole.train].min()
+        note_new_values(problem, outcome)
+    for ensemble in outcome.ensembles if problem.target.classes is None else ():
+        final, lowest = ensemble.level2.final, problem.target.y[ensemble.training.whole.train].min()
         if lowest >= 0 and final.floor_ is None:
             final.floor_ = 0.0
-    return trained
+    return outcome
 
 
 def _train_in_turn(
     problem: AutoProblem, budget: float, trainings: Sequence[Training], also: Sequence[Pair]
-) -> Trained:
-    results, stacks, began = Results(), [], problem.began
+) -> FitOutcome:
+    results, ensembles, began = Results(), [], problem.began
     pairs: list[Pair] = []
     errors: dict[str, BaseException] = {}
     for training in trainings:
-        stack, needed, failed = _train_within_budget(problem, training, results, began + budget)
-        stacks.append(stack)
+        ensemble, needed, failed = _train_within_budget(problem, training, results, began + budget)
+        ensembles.append(ensemble)
         pairs, errors, began = pairs + needed, errors | failed, time.monotonic()
-    used = {model for stack in stacks for model in stack.models}
+    used = {model for ensemble in ensembles for model in ensemble.models}
     if also := [pair for pair in also if pair[0] in used]:
         models = list(dict.fromkeys(model for model, _ in also))
         rest = Policy(models, [], also=also, deadline=problem.settings.deadline, drop_failed=True)
         fit_level1(problem, rest, results)
         pairs, errors = pairs + rest.needed, errors | report(rest, results)
-    return Trained(stacks, results, list(dict.fromkeys(pairs)), errors)
+    return FitOutcome(ensembles, results, list(dict.fromkeys(pairs)), errors)
 
 
 def _train_within_budget(
     problem: AutoProblem, training: Training, results: Results, end: float
-) -> tuple[Stack, list[Pair], dict[str, BaseException]]:
+) -> tuple[Ensemble, list[Pair], dict[str, BaseException]]:
     """Train one stack by the time `end`. Return it, the fits that it rests on, and the errors."""
     loss = race_loss(problem.parameters.scoring, problem.target.classes)
     shape, settings = problem.recipes.shape._replace(rows=training.n_rows), problem.settings
     second = _second_layer_seconds(problem, training) if loss in ("log", "squared") else {}
     planned = _affordable(second, _SECOND_LAYERS_SHARE * (end - time.monotonic()))
-    policy = BudgetPolicy(
+    budget = Budget(
         problem.models,
         training,
-        problem.estimates,
         Race(problem.target, loss, pooled=True).useful,
         end=end - sum(planned.values()),
         level2=partial(sizing.level2_seconds, shape),
+    )
+    policy = Policy(
+        problem.models,
+        [training],
+        selector=budget,
         deadline=settings.deadline,
+        drop_failed=True,
+        estimates=problem.estimates,
     )
     fit_level1(problem, policy, results, _Bar(problem, training, results, end))
     errors, standing = report(policy, results), policy.standings[training]
@@ -100,9 +130,9 @@ def _train_within_budget(
     if kinds := list(_affordable(second, 1.25 * (end - time.monotonic()))):
         settings = replace(settings, deadline=end + 1) if settings.isolate else settings
         added = fit_second_layer(problem, training, standing.models, results, kinds, settings)
-    stack = stack_of(problem, training, [*standing.models, *added], results)
-    stack = replace(stack, retired=standing.retired)
-    return stack, [*policy.needed, *((model, training.whole) for model in added)], errors
+    ensemble = combine(problem, training, [*standing.models, *added], results)
+    ensemble = replace(ensemble, retired=standing.retired)
+    return ensemble, [*policy.needed, *((model, training.whole) for model in added)], errors
 
 
 def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str, float]:
@@ -124,30 +154,10 @@ def _affordable(costs: dict[str, float], seconds: float) -> dict[str, float]:
     }
 
 
-def fitted_portfolio(problem: AutoProblem, trained: Trained) -> FittedStack:
-    """Return what is kept of a fit: the models that were tried, and the user's table's schema."""
-    tried = {model for model, _ in trained.pairs}
-    models = [m for m in problem.models if m in tried or m.name in trained.errors]
-    models += dict.fromkeys(m for m, _ in trained.pairs if m not in problem.models)
-    parameters = replace(problem.parameters, estimators=[(m.name, m.estimator) for m in models])
-    fitted = fitted_stack(replace(problem, models=models, parameters=parameters), trained)
-    share_table_encoder(fitted.predictor.estimators)
-    schema, held = problem.table.schema, fitted.rows("A fit")
-    predictor = replace(
-        fitted.predictor,
-        schema=schema,
-        n_features=len(schema.inputs),
-        feature_names=np.asarray(schema.inputs, dtype=object) if schema.named else None,
-    )
-    if (positions := problem.sample) is not None:
-        held = replace(held, positions=positions, sampled=positions.max() >= len(positions))
-    return replace(fitted, predictor=predictor, held_out=held)
-
-
-def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:
+def _rows_learnt(problem: AutoProblem, outcome: FitOutcome) -> dict[str, int]:
     """Return, for each model of a fit's stack, the most rows that one of its fits learnt from."""
-    (stack,) = trained.stacks
-    training = stack.training
+    (ensemble,) = outcome.ensembles
+    training = ensemble.training
     share = 1 if training.refit else max(len(rows) for rows, _ in training.folds) / training.n_rows
     unsampled = round(share * problem.table.rows)
     kept = [training.whole] if training.refit else training.splits
@@ -156,10 +166,10 @@ def rows_learnt(problem: AutoProblem, trained: Trained) -> dict[str, int]:
         model.name: within_fold
         if model.cross_fitted
         else max(
-            getattr(trained.results[model, split]["estimator"], "n_samples_", unsampled)
+            getattr(outcome.results[model, split]["estimator"], "n_samples_", unsampled)
             for split in kept
         )
-        for model in stack.models
+        for model in ensemble.models
     }
 
 

@@ -20,9 +20,9 @@ from dstack.scoring.decision_rule import DecisionRule, tuned_rule
 from dstack.scoring.scorer import Scorer, mean_and_std
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.fit.level2 import features_of, metric_of
+from dstack.stacking.fit.outcome import Ensemble, FitOutcome
 from dstack.stacking.prepare import Problem
 from dstack.stacking.results import Results
-from dstack.stacking.train import Stack, Trained
 
 
 def evaluate(
@@ -74,23 +74,23 @@ def evaluate(
         scorer = _scorer(problem, problem.parameters.scoring if scoring is None else scoring)
         # Every base model is scored on the outer folds, even where a stack's race retires it.
         outer = [(model, each.whole) for model in problem.models for each in trainings]
-        trained = stack._train(problem, trainings, also=outer)
+        outcome = stack._train(problem, trainings, also=outer)
 
     # Under a budget, only some of the models are reached.
-    needed = set(trained.pairs)
+    needed = set(outcome.pairs)
     models = [m for m in problem.models if all((m, t.whole) in needed for t in trainings)]
     scores, picks = {}, {}
-    for each in trained.stacks:
+    for each in outcome.ensembles:
         split = each.training.whole
         test = np.asarray(split.test)
-        rules = {m: _rule(problem, trained, each, m) for m in models}
-        picks[split.fold] = _pick(problem, scorer, trained, each, rules)
+        rules = {m: _rule(problem, outcome, each, m) for m in models}
+        picks[split.fold] = _pick(problem, scorer, outcome, each, rules)
         scores[split.fold] = {
             m.name: _score_model(
-                problem, scorer, m, trained.results.predictions(m, split, test), test, rules[m]
+                problem, scorer, m, outcome.results.predictions(m, split, test), test, rules[m]
             )
             for m in models
-        } | {"stack": _score_stack(problem, scorer, trained.results, each)}
+        } | {"stack": _score_stack(problem, scorer, outcome.results, each)}
     table = pd.DataFrame.from_dict(scores, orient="index").rename_axis("fold")
     tested = sum(np.size(each.whole.test) for each in trainings)  # type: ignore[arg-type,misc]
     overlap = tested / sum(each.n_rows for each in trainings)
@@ -139,16 +139,16 @@ def _scorer(problem: Problem, scoring: Any) -> Scorer:
     return scorer
 
 
-def _rule(problem: Problem, trained: Trained, stack: Stack, model: Model) -> DecisionRule:
+def _rule(problem: Problem, outcome: FitOutcome, ensemble: Ensemble, model: Model) -> DecisionRule:
     """Tune a base model's decisions on an outer fold's training rows, as the stack did."""
-    training, metric, target = stack.training, metric_of(problem), problem.target
+    training, metric, target = ensemble.training, metric_of(problem), problem.target
     # A model that a race has retired is tuned on the folds that it has run.
-    done = [model.one_result or (model, split) in trained.pairs for split in training.splits]
-    if metric is None or not stack.level2.rule or not any(done):
+    done = [model.one_result or (model, split) in outcome.pairs for split in training.splits]
+    if metric is None or not ensemble.level2.rule or not any(done):
         return DecisionRule()
     folds = np.flatnonzero(done).tolist()
     rows = training.among_all(np.concatenate([training.folds[i][1] for i in folds]))
-    columns = np.concatenate([trained.results.fold_columns(model, training, i) for i in folds])
+    columns = np.concatenate([outcome.results.fold_columns(model, training, i) for i in folds])
     weight = target.metadata.get("sample_weight")
     weight = None if weight is None else weight[rows]
     return tuned_rule(metric, model.kind, columns, target.y[rows], weight)
@@ -186,20 +186,20 @@ def mean_score(
 def _pick(
     problem: Problem,
     scorer: Scorer,
-    trained: Trained,
-    stack: Stack,
+    outcome: FitOutcome,
+    ensemble: Ensemble,
     rules: dict[Model, DecisionRule],
 ) -> str:
     """Return, of the models in `rules`, the one that would head an outer fold's leaderboard."""
-    if not (models := [model for model in stack.models if model in rules]):
-        raise next(trained.errors[m.name] for m in stack.models if m.name in trained.errors)
-    score = partial(mean_score, problem, scorer, trained.results)
-    return max(models, key=lambda model: score(model, stack.training, rules[model])).name
+    if not (models := [model for model in ensemble.models if model in rules]):
+        raise next(outcome.errors[m.name] for m in ensemble.models if m.name in outcome.errors)
+    score = partial(mean_score, problem, scorer, outcome.results)
+    return max(models, key=lambda model: score(model, ensemble.training, rules[model])).name
 
 
-def _score_stack(problem: Problem, scorer: Scorer, results: Results, stack: Stack) -> float:
+def _score_stack(problem: Problem, scorer: Scorer, results: Results, ensemble: Ensemble) -> float:
     """Score an outer fold's stack on that fold's test rows."""
-    training, level2 = stack.training, stack.level2
+    training, level2 = ensemble.training, ensemble.level2
     test = np.asarray(training.whole.test)
-    blocks = {model.name: results.outer_columns(model, training) for model in stack.models}
+    blocks = {model.name: results.outer_columns(model, training) for model in ensemble.models}
     return scorer.score("the stack", level2.for_scorers(), features_of(problem, blocks, test), test)

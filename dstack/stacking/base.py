@@ -25,6 +25,7 @@ from dstack.models.metadata import consumed, routing_enabled
 from dstack.partitioned.boosters.estimators import has_distributed
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
+from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.fitted import lazy
 from dstack.stacking.fitted.lazy import lazy_on_dask
 from dstack.stacking.fitted.stack import FittedStack, Unavailable
@@ -37,7 +38,7 @@ from dstack.stacking.parameters import (
 )
 from dstack.stacking.prepare import Problem, prepare, settings_of
 from dstack.stacking.routing import router_of
-from dstack.stacking.train import Trained, fitted_stack, train
+from dstack.stacking.train import fit_stack, train
 
 
 class FittedAttribute:
@@ -128,14 +129,12 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         """
         metadata = {"groups": groups, "sample_weight": sample_weight, **metadata}
         with self._prepared(X, y, metadata) as problem:
-            refit = problem.parameters.refit
-            training = Training.of(problem.folds, len(problem.target.y), refit=refit)
-            trained = self._train(problem, [training])
+            fitted = self._fit(problem)
         # Nothing is stored until here, so a fit that fails leaves the earlier one whole.
-        self.fitted_ = self._assemble(problem, trained).labelled_by(X)
+        self.fitted_ = fitted.labelled_by(X)
         return self
 
-    # AutoStack and the blends differ from a plain stack in these three steps.
+    # AutoStack and the blends differ from a plain stack only in these steps.
 
     def _prepared(
         self, X: Any, y: Any, metadata: Mapping[str, Any]
@@ -143,13 +142,14 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         """Check the input and draw the folds, for `fit` and `evaluate`."""
         return prepared(self._parameters(), X, y, metadata)
 
+    def _fit(self, problem: Problem) -> FittedStack:
+        return fit_stack(problem)
+
     def _train(
         self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
-    ) -> Trained:
+    ) -> FitOutcome:
+        """Train the stacks of an evaluation."""
         return train(problem, trainings, also)
-
-    def _assemble(self, problem: Problem, trained: Trained) -> FittedStack:
-        return fitted_stack(problem, trained)
 
     # Predicting
 

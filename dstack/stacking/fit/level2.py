@@ -17,7 +17,7 @@ from dstack.combine.base import ClassCombiner, Combiner
 from dstack.data.labels import Classes
 from dstack.data.rows import Rows, indexable, prepend_columns, take, take_metadata
 from dstack.engine import threads as thread_limits
-from dstack.engine.run import worker_threads
+from dstack.engine.run import count_cores, worker_threads
 from dstack.engine.warnings import collecting
 from dstack.models.columns import Kind, Seen, align, kind_of, per_label
 from dstack.models.parts import fresh, parts
@@ -191,7 +191,8 @@ def _fit_final(
     elif problem.target.coded:
         # Under ordered folds, a class can occur only among the rows that are never held out.
         y, keywords, seen = recode(final, y, keywords, data.classes)
-    with _limited(final), _in_time(final, problem):
+    alone = on_one_thread(problem.settings.one_thread, problem.settings.n_jobs)
+    with alone, _limited(final), _in_time(final, problem):
         try:
             final.fit(data.features, y, **keywords)
         except Exception as error:
@@ -282,6 +283,12 @@ def meta_names(owner: str, widths: Mapping[str, int]) -> list[str]:
         for model, width in widths.items()
         for i in range(width)
     ]
+
+
+def on_one_thread(wanted: bool, n_jobs: int | None) -> AbstractContextManager[None]:
+    """If `wanted`, hold all that runs within to one thread where `n_jobs` asks for one core."""
+    alone = wanted and n_jobs != -1 and worker_threads() is None and count_cores(n_jobs) == 1
+    return thread_limits.limit(1 if alone else None, blas=True)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from dstack.models.columns import Kind, kind_of, per_label
 from dstack.models.metadata import Route
 from dstack.scoring.metric import Metric
 from dstack.scoring.predictions import in_codes, score_method
-from dstack.stacking.fit.level2 import Level2, join, meta_names
+from dstack.stacking.fit.level2 import Level2, join, meta_names, on_one_thread
 from dstack.stacking.fitted.base_models import BaseModels
 
 STACK = "stack"
@@ -54,6 +54,8 @@ class Predictor:
     """The columns that level 2 takes from each model, also from one that `slim` has left out."""
     passthrough: bool
     prefit: bool
+    one_thread: bool = False
+    """Whether `n_jobs=1` also holds the models to one thread, since dstack chose their settings."""
     scoring: Any
     target_shape: tuple[int, ...]
     """The shape of one row of y."""
@@ -103,7 +105,8 @@ class Predictor:
     ) -> Any:
         """Return level 2's answer. `metadata` is for the base models, and `params` for level 2."""
         features = self.features(*self.level1(X, self.used, n_jobs, metadata))
-        return self.level2.respond(method, features, **params)
+        with on_one_thread(self.one_thread, n_jobs):
+            return self.level2.respond(method, features, **params)
 
     def transform(self, X: Any, n_jobs: int | None) -> Any:
         """Return the base models' columns, followed by X if it is passed through."""
@@ -136,9 +139,10 @@ class Predictor:
             # Most models refuse reordered columns, and should; LightGBM would misread them.
             replace(models, keywords=()).columns(take(X, slice(1)), n_jobs=1)
             X = ordered
-        found = models.as_given(X) if self.prefit else models.columns(X, n_jobs)
-        blocks = dict(zip(first, found, strict=True))
-        blocks |= {name: layer.columns_from(blocks, X) for name, layer in layers.items()}
+        with on_one_thread(self.one_thread, n_jobs):
+            found = models.as_given(X) if self.prefit else models.columns(X, n_jobs)
+            blocks = dict(zip(first, found, strict=True))
+            blocks |= {name: layer.columns_from(blocks, X) for name, layer in layers.items()}
         return {name: blocks[name] for name in names}, X
 
     def features(self, blocks: Mapping[str, np.ndarray], X: Any) -> Any:

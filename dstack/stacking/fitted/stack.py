@@ -47,6 +47,10 @@ class FitLog:
     fits: list[Fit] = field(default_factory=list)
     errors: dict[str, BaseException] = field(default_factory=dict)
     shortcuts: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What AutoStack has decided about the table."""
+    rows_learnt: dict[str, int] = field(default_factory=dict)
+    """For each of AutoStack's models, the most rows that one of its fits learnt from."""
 
 
 _FINDINGS: list[str] = []
@@ -264,7 +268,7 @@ class FittedStack:
         return replace(self.with_findings(), held_out=None)
 
     def slim(self) -> FittedStack:
-        """Return a copy without the rows, the models that have no weight, and the log."""
+        """Return a copy without the rows, the list of fits, and models that have no weight."""
         predictor, used = self.predictor, self.predictor.used
         places, level2 = [predictor.names.index(name) for name in used], predictor.level2
         findings = self.with_findings().findings
@@ -279,7 +283,7 @@ class FittedStack:
             methods=[predictor.methods[i] for i in places],
             level2=replace(level2, final=_slim(level2.final), weights=weights),
         )
-        return FittedStack(predictor, None, FitLog(shortcuts=self.log.shortcuts), findings)
+        return FittedStack(predictor, None, replace(self.log, fits=[], errors={}), findings)
 
     def for_workers(self) -> FittedStack:
         """Return a light copy that predicts, for the partitions of a Dask collection."""
