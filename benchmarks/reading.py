@@ -22,7 +22,8 @@ import pandas as pd
 from tabulate import tabulate
 
 from dstack.cli.fit import read_table
-from dstack.cli.options import Dialect, Request
+from dstack.cli.tables.table import Dialect
+from dstack.cli.training import Request
 
 TARGET = 4
 """The most times the cost of pandas that reading may take."""

@@ -12,13 +12,13 @@ import click
 
 import dstack
 from dstack.auto.configurations import DEFAULT, NAMES
-from dstack.cli.console import Mistake, note, require, warn
-from dstack.cli.options import Dialect, Request
-from dstack.data.messages import DataError, DataMessage, DataNote, DataWarning, some
+from dstack.cli.console import Mistake, is_new, note, require, warn
+from dstack.data.messages import DataError, DataMessage, DataNote, DataWarning, some, taking_notes
 
 _FOR_REPORTS = ("jinja2", "matplotlib")
 # A small fold has fewer rows than landmarks, and uses them all; LightGBM 4.6 names columns itself.
 _HARMLESS = "n_components > n_samples|n_quantiles .* is greater|X does not have valid .* but LGBM"
+_TYPES = ("number", "category", "text", "date")
 _PATH = click.Path(path_type=Path, readable=False)
 _METRICS = "What to judge by: auc, f1, mae, rmsle, or the name of any scikit-learn scorer."
 _REPORT = click.option(
@@ -42,6 +42,19 @@ def _models(context: Any, option: Any, value: str | None) -> tuple[str, ...] | N
         known = ", ".join(NAMES)
         raise click.BadParameter(f"no model is called {some(unknown)}. Choose from {known}.")
     return names
+
+
+def _types(context: Any, option: Any, values: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    pairs = []
+    for value in values:
+        name, _, kind = value.rpartition("=")  # A column's name may have "=" in it.
+        if not name or kind.strip().lower() not in _TYPES:
+            raise click.BadParameter(
+                f"{value!r} is not COL=TYPE, such as zip=category. A type is one of "
+                f"{', '.join(_TYPES)}; a duration or a time of day is a number."
+            )
+        pairs.append((name, kind.strip().lower()))
+    return tuple(pairs)
 
 
 def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -68,8 +81,10 @@ def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _take_dialect(given: dict[str, Any]) -> Dialect:
+def _take_dialect(given: dict[str, Any]) -> Any:
     """Remove the options on how a table is written from those given, and return them."""
+    from dstack.cli.tables.table import Dialect
+
     return Dialect(*(given.pop(name) for name in Dialect._fields))
 
 
@@ -93,7 +108,8 @@ def _plain_messages(*needs: str) -> Iterator[None]:
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     text = message.for_command_line if isinstance(message, DataMessage) else str(message)
-    (note if isinstance(message, DataNote) else warn)(text)
+    if is_new(text):
+        (note if isinstance(message, DataNote) else warn)(text)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -118,14 +134,28 @@ def main() -> None:
     metavar="COL",
     help="Rows with the same value, such as a customer's, stay in one fold.",
 )
-@click.option("--time", metavar="COL", help="Judge models only on rows later than they learn from.")
+@click.option(
+    "--time",
+    metavar="COL",
+    help="Judge models only on rows later than they learn from.  [default: a date column that the "
+    "rows are in order of]",
+)
+@click.option("--no-time", is_flag=True, help="Shuffle the rows, even if they are in date order.")
 @click.option("--weight", metavar="COL", help="How much each row counts.")
 @click.option("--drop", metavar="COL", multiple=True, help="Leave a column out. Repeat for more.")
+@click.option(
+    "--type",
+    "types",
+    metavar="COL=TYPE",
+    multiple=True,
+    callback=_types,
+    help="Read a column as a number, category, text or date, and keep it. Repeat for more.",
+)
 @click.option(
     "--category",
     metavar="COL",
     multiple=True,
-    help="Read a column as labels, even where they are numbers. Repeat for more.",
+    help="Short for --type COL=category, as postcodes need. Repeat for more.",
 )
 @click.option(
     "--task",
@@ -181,9 +211,17 @@ def main() -> None:
     help="The same seed gives the same model.  [default: 0]",
 )
 @click.option(
-    "--refit", is_flag=True, help="Fit each model once more on all rows: a smaller, quicker model."
+    "--refit/--no-refit",
+    default=None,
+    help="Fit each model once more on all rows: a smaller, quicker model.  [default: only with "
+    "folds in time order]",
 )
 @click.option("--slim", is_flag=True, help="Save only what predicting needs.")
+@click.option(
+    "--keep-rows",
+    is_flag=True,
+    help="Also save each training row's target and held-out predictions, for use from Python.",
+)
 @_REPORT
 @_dialect_options
 def fit(**given: Any) -> None:
@@ -194,6 +232,7 @@ def fit(**given: Any) -> None:
     """
     with _plain_messages("lightgbm", *(_FOR_REPORTS if given["report"] else ())):
         from dstack.cli.fit import run
+        from dstack.cli.training import Request
 
         dialect = _take_dialect(given)
         run(Request(**given), dialect)
@@ -216,6 +255,12 @@ def fit(**given: Any) -> None:
     help="Add columns low and high that hold this share of the true values, such as 0.9.",
 )
 @click.option(
+    "--reasons",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Add the N columns that moved each prediction most, with their values and shares.",
+)
+@click.option(
     "--keep",
     metavar="COL",
     multiple=True,
@@ -228,7 +273,7 @@ def predict(model: Path, table: str, **given: Any) -> None:
     TABLE needs the columns that MODEL was fitted on, in any order. Loading MODEL runs code from
     it: use only files that you trust.
     """
-    with _plain_messages():
+    with _plain_messages(*(["shap"] if given["reasons"] else [])):
         from dstack.cli.predict import run
 
         dialect = _take_dialect(given)
@@ -249,11 +294,14 @@ def score(model: Path, table: str, **given: Any) -> None:
     It also names the columns that have drifted from the training table. Loading MODEL runs code
     from it: use only files that you trust.
     """
-    with _plain_messages(*(_FOR_REPORTS if given["report"] else ())):
+    with (
+        _plain_messages(*(_FOR_REPORTS if given["report"] else ())),
+        taking_notes(command_line=True) as notes,
+    ):
         from dstack.cli.score import run
 
         dialect = _take_dialect(given)
-        run(model, table, dialect, **given)
+        run(model, table, dialect, notes, **given)
 
 
 @main.command(short_help="Describe a model file.")

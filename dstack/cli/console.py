@@ -44,6 +44,15 @@ def warn(text: str) -> None:
     note(f"Warning: {text}")
 
 
+def is_new(text: str) -> bool:
+    """Whether this command has not yet told the user something. From now on it has."""
+    context = click.get_current_context(silent=True)
+    told = set() if context is None else context.meta.setdefault("dstack.told", set())
+    new = text not in told
+    told.update([text, *text.split("\n- ")])  # A summary lists several notes.
+    return new
+
+
 def _escaped(text: str) -> str:
     """Escape control characters, so that a file's text cannot steer the terminal."""
     return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)

@@ -10,21 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from sklearn.base import clone
 
 import dstack
 from dstack import storage
+from dstack.auto import importance
 from dstack.auto.configurations import PORTFOLIO
+from dstack.auto.time_order import time_column
 from dstack.cli import quality, training
-from dstack.cli.console import Mistake, note, say, warn
-from dstack.cli.options import Dialect, Request
-from dstack.cli.show import describe_columns, describe_results, describe_task
+from dstack.cli.console import Mistake, is_new, note, say, warn
+from dstack.cli.show import describe_columns, describe_notes, describe_results, describe_task
 from dstack.cli.tables import table as tables
 from dstack.cli.tables.output import check_outputs, check_report_format
 from dstack.cli.tables.parquet import ParquetTable
 from dstack.cli.tables.sources import open_table
-from dstack.cli.training import Training
-from dstack.data.messages import DataError, count
+from dstack.cli.tables.table import Dialect
+from dstack.cli.training import Request, TrainingTable
+from dstack.data.messages import DataError, quoted, record, taking_notes
 from dstack.data.notation import Notation
 from dstack.engine import threads as thread_limits
 from dstack.partitioned.time_folds import TimeFolds
@@ -34,17 +37,22 @@ from dstack.storage import Manifest
 def run(request: Request, dialect: Dialect) -> None:
     """Fit and save a stack. The model is on disk before anything optional is begun."""
     _check(request)
-    data = read_table(request, dialect)
-    quality.check_metric(request.metric, data.sample.y, data.target.labels)
-    schema = replace(data.table.schema, source=_facts(request, data))
-    table = replace(data.table, schema=schema)
-    say(f"{describe_columns(schema.to_manifest())}\n\n{describe_task(schema.source)}\n")
-
     # To the library, n_jobs=1 is one fit at a time, on as many threads as each model likes.
     with (
+        taking_notes(command_line=True),
         _cache(request) as memory,
         thread_limits.limit(1 if request.jobs == 1 else None, blas=True),
     ):
+        data = read_table(request, dialect)
+        quality.check_metric(request.metric, data.table.sample_y, data.target.labels)
+        schema = replace(data.table.schema, source=_facts(request, data))
+        table = replace(data.table, schema=schema)
+        say(f"{describe_columns(schema.to_manifest())}\n\n{describe_task(schema.source)}\n")
+
+        if data.roles.time_apart is not None:
+            record(f"The folds follow {quoted(data.roles.time)}, which is not a feature.")
+        if data.roles.group is not None:
+            record(f"The rows with one value of {quoted(data.roles.group)} are a group.")
         unfitted = _estimator(request, data, memory)
         note(f"Fitting for up to {request.budget:g} seconds." if request.budget else "Fitting.")
         with _failures(request):
@@ -54,8 +62,10 @@ def run(request: Request, dialect: Dialect) -> None:
         manifest, saved = storage.describe(stack), stack.slim() if request.slim else stack
         if not table.in_memory or min(stack.n_samples_.values()) < table.rows // 2:
             manifest["model_rows"] = stack.n_samples_
-        storage.write(saved, request.out, manifest)
+        storage.write(saved, request.out, manifest, keep_rows=request.keep_rows)
         note(f"Saved {request.out}.")
+        if notes := describe_notes([*filter(is_new, stack.notes_)]):
+            say(f"{notes}\n")
         say(describe_results(manifest))
         if request.budget and not request.models:
             tried = {fit.model for fit in stack.fits_} & {each.name for each in PORTFOLIO}
@@ -64,7 +74,7 @@ def run(request: Request, dialect: Dialect) -> None:
             )
         if request.evaluate and (verdict := _verdict(request, data, unfitted)):
             manifest["verdict"] = verdict
-            storage.write(saved, request.out, manifest)
+            storage.write(saved, request.out, manifest, keep_rows=request.keep_rows)
             say(f"\n{verdict}")
         if request.report is not None:
             _report(request, data, stack, manifest, request.report)
@@ -73,6 +83,10 @@ def run(request: Request, dialect: Dialect) -> None:
 def _check(request: Request) -> None:
     if request.group is not None and request.time is not None:
         raise Mistake("Folds can follow --group or --time, not both. Leave one out.")
+    if request.no_time and request.time is not None:
+        raise Mistake("--time and --no-time say the opposite. Leave one out.")
+    if request.slim and request.keep_rows:
+        raise Mistake("--slim leaves out the rows that --keep-rows saves. Leave one out.")
     if request.jobs == 0:
         raise Mistake("--jobs 0 would use no core. Give 1 or more, or leave it out for all.")
     if request.scheduler is not None and "://" not in request.scheduler:
@@ -84,7 +98,7 @@ def _check(request: Request) -> None:
     check_outputs([request.out, request.report], request.table)
 
 
-def read_table(request: Request, dialect: Dialect) -> Training:
+def read_table(request: Request, dialect: Dialect) -> TrainingTable:
     """Read, type and check the training table. Large Parquet stays on disk."""
     table = open_table(request.table, dialect, request.columns)
     roles = training.assign_roles(table, request)
@@ -99,15 +113,17 @@ def read_table(request: Request, dialect: Dialect) -> Training:
     return training.read_training(table, roles, request, notation)
 
 
-def _estimator(request: Request, data: Training, memory: str | None) -> Any:
+def _estimator(request: Request, data: TrainingTable, memory: str | None) -> Any:
     kind = dstack.AutoStackRegressor if data.target.classes is None else dstack.AutoStackClassifier
+    apart = data.roles.time_apart is not None
     return kind(
         request.budget,
         scoring=request.metric,
         models=request.models,
-        cv=request.folds if request.time is None else TimeFolds(request.folds),
-        # The fold models' mean is as good as a refit, unless most of them lack the latest rows.
-        refit=request.refit or request.time is not None,
+        cv=TimeFolds(request.folds) if apart else request.folds,
+        time=False if request.no_time else None if apart else data.roles.time,
+        types=data.roles.types or None,
+        refit=True if apart and request.refit is None else request.refit,
         time_limit=request.time_limit,
         scheduler=request.scheduler,
         n_jobs=request.jobs,
@@ -117,32 +133,20 @@ def _estimator(request: Request, data: Training, memory: str | None) -> Any:
     )
 
 
-def _facts(request: Request, data: Training) -> Manifest:
+def _facts(request: Request, data: TrainingTable) -> Manifest:
     """Return what the manifest says of the table and the task."""
     return {
         "table": Path(request.table).name,
-        "target": data.target.name,
+        "target": data.target.column.name,
+        "target_clock": data.target.column.clock,
         "task": data.target.task,
         "class_rows": data.target.classes,
         "rows": data.table.rows,
         "rows_without_target": data.unlabelled,
-        "folds": _folds_in_words(request, data),
     }
 
 
-def _folds_in_words(request: Request, data: Training) -> str:
-    if request.time is None:
-        whole = f" that keep each {request.group!r} whole" if request.group else ""
-        return f"{request.folds} folds{whole}"
-    if not (n := TimeFolds(request.folds).get_n_splits(groups=data.sample.metadata["groups"])):
-        raise Mistake(
-            f"--time {request.time} has one value in nearly every row, so too few rows are "
-            "earlier than others. Use a finer column, or leave --time out."
-        )
-    return f"{count(n, 'fold')} in the order of {request.time!r}"
-
-
-def _verdict(request: Request, data: Training, stack: Any) -> str | None:
+def _verdict(request: Request, data: TrainingTable, stack: Any) -> str | None:
     note("Evaluating the stack by nested cross-validation.")
     try:
         with _failures(request):
@@ -152,19 +156,34 @@ def _verdict(request: Request, data: Training, stack: Any) -> str | None:
         return None
 
 
-def _report(request: Request, data: Training, stack: Any, manifest: Manifest, path: Path) -> None:
-    from dstack.cli.report import write_fit_report
+def _report(
+    request: Request, data: TrainingTable, stack: Any, manifest: Manifest, path: Path
+) -> None:
+    from dstack.cli.report.page import write_fit_report
 
-    found, importances = quality.of_held_out_rows(stack), None
-    if len(data.table.columns) <= quality.MAX_IMPORTANCE_COLUMNS:
+    found, importances = quality.of_held_out_rows(stack, _times(data, stack)), None
+    if len(data.table.columns) <= importance.MOST_COLUMNS:
         note("Fitting the leading models without some rows, to see which columns matter in those.")
         try:
             with _failures(request):
-                importances = quality.held_out_importances(stack, manifest, data, found.metric)
+                importances = importance.held_out_importances(
+                    stack, data.table, data.sample_metadata
+                )
         except Mistake as error:
             warn(f"The report cannot say which columns matter. {error.message}")
     write_fit_report(stack, manifest, found, importances, path)
     note(f"Wrote {path}.")
+
+
+def _times(data: TrainingTable, stack: Any) -> pd.Series | None:
+    """Return the time of each training row, if the folds followed it."""
+    if data.roles.time_apart is not None:
+        name, times = data.roles.time, data.metadata["groups"]
+    elif stack.fitted_.held_out.forward and (name := data.roles.time or time_column(data.table)):
+        times = data.table.X[name]
+    else:
+        return None
+    return pd.Series(times if data.table.in_memory else times.compute(), name=name)
 
 
 @contextmanager
@@ -187,4 +206,6 @@ def _failures(request: Request) -> Iterator[None]:
         text = " ".join([said, *getattr(error, "__notes__", [])[:1]])
         if isinstance(error, TimeoutError) and request.time_limit is not None:
             text += " Raise --time-limit, or choose quicker --models."
-        raise Mistake(f"The fit failed: {text}") from error
+        raise Mistake(
+            text if isinstance(error, DataError) else f"The fit failed: {text}"
+        ) from error

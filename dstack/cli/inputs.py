@@ -12,16 +12,16 @@ import pandas as pd
 
 from dstack import storage
 from dstack.auto.table_checks import ends_in_sum, total_labels
-from dstack.cli.console import Mistake, note, warn
-from dstack.cli.options import Dialect
+from dstack.cli.console import Mistake, note
 from dstack.cli.show import reading_manifest
 from dstack.cli.tables.parquet import ParquetTable
 from dstack.cli.tables.sources import open_table
+from dstack.cli.tables.table import Dialect
 from dstack.data.cells import key
 from dstack.data.columns import Column, infer
 from dstack.data.convert import Converter
 from dstack.data.drift import RowChecks
-from dstack.data.messages import some
+from dstack.data.messages import DataError, some, warn
 from dstack.data.notation import Notation
 from dstack.data.schema import Schema
 
@@ -43,20 +43,15 @@ class Inputs:
             )
         self.table = open_table(source, dialect, [*self._names, *others])
         self.table.literal = literal
-        self._needed = self.table.find(self._names, "the model needs")
+        self.needed = self.table.find(self._names, "the model needs")
         with reading_manifest(path):
             self.model = storage.load(path)
         untyped = Schema(
             tuple(Column(name, None, dtype="object") for name in self._names), tuple(self._names)
         )
-        self.schema: Schema = getattr(self.model, "_schema", None) or untyped
-        self.notation = Notation(
-            self.table.sep,
-            dialect.decimal,
-            dialect.dates,
-            usual_dates=self.schema.dates,
-            missing=(*self.schema.missing, *dialect.missing),
-            not_missing=(*self.schema.not_missing, *dialect.not_missing),
+        self.schema: Schema = getattr(self.model, "schema_", None) or untyped
+        self.notation = self.schema.notation(
+            self.table.sep, dialect.decimal, dialect.dates, dialect.missing, dialect.not_missing
         )
         self.checks = RowChecks(self.schema.columns)
 
@@ -69,7 +64,7 @@ class Inputs:
         """
         # A row of totals often has its label in the first column, which the model may not use.
         first = [] if isinstance(self.table, ParquetTable) else self.table.names[:1]
-        batches = self.table.batches(list(dict.fromkeys([*self._needed, *others, *first])))
+        batches = self.table.batches(list(dict.fromkeys([*self.needed, *others, *first])))
         converter, sums = None, _Sums()
         for cells, following in itertools.pairwise(itertools.chain(batches, [None])):
             assert cells is not None
@@ -90,7 +85,7 @@ class Inputs:
             sums.add(X)
             self.checks.add(X)
             if len(X):
-                yield X, cells[list(others)]
+                yield X, cells[list(dict.fromkeys(others))]
         if converter is None:
             warn(f"{self.table.source} has a header and no rows.")
         else:
@@ -101,12 +96,14 @@ class Inputs:
         """Return what a method of the model gives for a batch."""
         try:
             return method(self.schema.in_library(X), *arguments)
+        except DataError:
+            raise
         except (ValueError, TypeError) as error:
             raise Mistake(f"The model cannot predict for these rows: {error}") from error
 
     def _labelled_as_total(self, cells: pd.DataFrame) -> list[str]:
         """Return the columns whose last cell is a label such as "Total", new to the model."""
-        columns = dict(zip(self._needed, self.schema.columns, strict=True))
+        columns = dict(zip(self.needed, self.schema.columns, strict=True))
         # The first rows of a table have nothing above them to sum up.
         labels = total_labels(cells) if cells.index[-1] > 3 else {}
         return [
@@ -117,8 +114,8 @@ class Inputs:
 
     def _inputs(self, cells: pd.DataFrame, labelled: Sequence[str]) -> pd.DataFrame:
         """Return the model's columns. The label of a row of totals is no number and no date."""
-        inputs = cells[self._needed].set_axis(self._names, axis=1)
-        for name, column in zip(self._needed, self.schema.columns, strict=True):
+        inputs = cells[self.needed].set_axis(self._names, axis=1)
+        for name, column in zip(self.needed, self.schema.columns, strict=True):
             if name in labelled and column.type in ("number", "date", "boolean"):
                 inputs[column.name] = cells[name].mask(cells.index == cells.index[-1])
         return inputs
@@ -168,7 +165,7 @@ def _with_types(columns: Sequence[Column], cells: pd.DataFrame, notation: Notati
 
 def _guess(cells: pd.Series, notation: Notation) -> dict[str, Any]:
     column = infer(cells, notation)
-    if column.type == "number":
+    if column.type == "number" and column.clock is None:
         return {"type": "number", "dtype": "float64"}
     if column.type == "category" and column.codes.keys() <= {"true", "false"}:
         return {"type": "boolean", "dtype": "bool"}

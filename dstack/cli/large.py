@@ -11,13 +11,20 @@ import dask.dataframe as dd
 import pandas as pd
 
 from dstack.auto import table_checks as checks
-from dstack.auto.table import REMEDIES, SAMPLE_CELLS, sampled_partitions
+from dstack.auto.table import REMEDIES, sample_of
 from dstack.cli.console import note
-from dstack.cli.options import Request
 from dstack.cli.tables.parquet import ParquetTable, read_piece
 from dstack.cli.tables.table import joined
 from dstack.cli.target import Target, choose_target, has_target
-from dstack.cli.training import Roles, Training, check_size, converted, in_time_order, metadata_of
+from dstack.cli.training import (
+    Request,
+    Roles,
+    TrainingTable,
+    check_metadata,
+    check_size,
+    metadata_of,
+    typed_rows,
+)
 from dstack.data.columns import Column
 from dstack.data.convert import Converter
 from dstack.data.messages import count
@@ -28,55 +35,64 @@ _METADATA = "__dstack_"  # starts the names of the columns that are no part of X
 
 def read_lazily(
     table: ParquetTable, roles: Roles, request: Request, notation: Notation
-) -> Training:
+) -> TrainingTable:
     """Return a Dask collection with a partition for each row group."""
-    note(
-        f"{table.source} has {count(sum(table.sizes), 'row')}, which stay on disk. Types and "
-        "categories come from a sample; a category that is not in it counts as missing."
-    )
+    note(f"{table.source} has {count(sum(table.sizes), 'row')}, which stay on disk.")
     starts = itertools.accumulate(table.sizes, initial=0)
     pieces = [pair for *pair, size in zip(table.pieces, starts, table.sizes, strict=False) if size]
-
     counts, rows = _count_targets(table, roles.target, notation)
     check_size(rows, roles, request)
-    cells = _sample(table, pieces, roles, notation, request.seed)
-    notation.settle_decimal(roles.amounts(cells))
-    # Every worker must read numbers alike, whatever its own rows suggest.
-    notation.decimal = notation.decimal or "."
-    target = choose_target(cells[roles.target], request.task, notation, counts)
-    if target.classes is not None:
-        checks.note_respellings(cells[roles.target], notation, counts.rename(index=str))
-    if roles.time is not None:
-        cells = in_time_order(cells, roles.time, notation)
-    typed, sample = converted(cells, roles, target, notation)
 
-    reader = _Reader(table.schema, roles, typed.columns, target, notation)
     # Dask would otherwise turn our labels into its own kind of string, and NaN into pd.NA.
     with dask.config.set({"dataframe.convert-string": False}):
-        frame = dd.from_map(reader, pieces, meta=reader.convert(cells).iloc[:0], label="read")
-    metadata = {keyword: frame[_METADATA + keyword] for keyword in sample.metadata}
-    typed = replace(typed, X=frame[[column.name for column in typed.columns]], rows=rows)
-    return Training(typed, frame[roles.target], metadata, target, sum(table.sizes) - rows, sample)
+        read = _Cells(table.schema, roles, notation)
+        whole = dd.from_map(read, pieces, meta=read(pieces[0]).iloc[:0], enforce_metadata=False)
+        cells = joined(dask.compute(*sample_of(whole).to_delayed()))
+        notation.settle_decimal(roles.numeric(cells))
+        # Every worker must read numbers alike, whatever its own rows suggest.
+        notation.decimal = notation.decimal or "."
+        target = choose_target(cells[roles.target], request.task, notation, counts)
+        typed, sample_metadata = typed_rows(cells, roles, target, notation, whole)
+        check_metadata(sample_metadata, request)
+        values = _Values(read, typed.columns, target)
+        frame = dd.from_map(values, pieces, meta=values.of(cells.iloc[:1]).iloc[:0], label="read")
+    return TrainingTable(
+        replace(typed, X=frame[[column.name for column in typed.columns]], rows=rows),
+        frame[roles.target],
+        {keyword: frame[_METADATA + keyword] for keyword in sample_metadata},
+        sample_metadata, roles, target, sum(table.sizes) - rows,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Reads a row group on a worker, as `read_training` reads a whole table."""
+class _Cells:
+    """Reads those rows of a row group that have a target."""
 
     schema: Any
     roles: Roles
-    columns: tuple[Column, ...]
-    target: Target
     notation: Notation
 
     def __call__(self, piece: list[Any]) -> pd.DataFrame:
         cells = read_piece(piece[0], self.schema, self.roles.used, piece[1])
-        return self.convert(cells[has_target(cells[self.roles.target], self.notation)])
+        return cells[has_target(cells[self.roles.target], self.notation)]
 
-    def convert(self, cells: pd.DataFrame) -> pd.DataFrame:
-        frame = Converter(self.columns, self.notation, REMEDIES)(cells)
-        frame[self.roles.target] = self.target.convert(cells[self.roles.target], self.notation)
-        for keyword, values in metadata_of(cells, self.roles, self.notation).items():
+
+@dataclass(frozen=True)
+class _Values:
+    """Reads and converts a row group on a worker, as `read_training` does a whole table."""
+
+    read: _Cells
+    columns: tuple[Column, ...]
+    target: Target
+
+    def __call__(self, piece: list[Any]) -> pd.DataFrame:
+        return self.of(self.read(piece))
+
+    def of(self, cells: pd.DataFrame) -> pd.DataFrame:
+        roles, notation = self.read.roles, self.read.notation
+        frame = Converter(self.columns, notation, REMEDIES)(cells)
+        frame[roles.target] = self.target.convert(cells[roles.target], notation)
+        for keyword, values in metadata_of(cells, roles, notation).items():
             frame[_METADATA + keyword] = values
         return frame.reset_index(drop=True)
 
@@ -92,17 +108,3 @@ def _count_targets(table: ParquetTable, name: str, notation: Notation) -> tuple[
         elif len(counts) <= 10 * checks.MAX_CLASSES:
             counts = counts.add(cells.value_counts(), fill_value=0)
     return counts, rows
-
-
-def _sample(
-    table: ParquetTable, pieces: list[Any], roles: Roles, notation: Notation, seed: int
-) -> pd.DataFrame:
-    """Return random labelled rows, from row groups all over the table."""
-    chosen = sampled_partitions(len(pieces))
-    each = max(1, SAMPLE_CELLS // len(roles.used) // len(chosen))
-    parts = []
-    for piece, start in (pieces[i] for i in chosen):
-        cells = read_piece(piece, table.schema, roles.used, start)
-        cells = cells[has_target(cells[roles.target], notation)]
-        parts.append(cells.sample(min(each, len(cells)), random_state=seed).sort_index())
-    return joined(parts)

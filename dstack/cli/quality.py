@@ -1,32 +1,19 @@
-"""How good predictions are, and which columns they depend on: the figures of a report."""
+"""How good predictions are: the figures that `score` prints and the report draws."""
 
 from __future__ import annotations
 
 import re
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
-from sklearn.inspection import permutation_importance
-from sklearn.model_selection import GroupKFold, KFold
 
-from dstack.auto.configurations import NAMES
 from dstack.cli.console import Mistake
-from dstack.cli.show import shares_of
-from dstack.cli.training import Training
-from dstack.partitioned.time_folds import TimeFolds
+from dstack.data.labels import codes_of
+from dstack.scoring.leaderboard import constant_score
 from dstack.scoring.metric import Metric, scorer_name
-from dstack.scoring.scorer import check_scoring_suits
-from dstack.storage import Manifest
-
-IMPORTANCE_ROWS = 2_000
-MAX_IMPORTANCE_COLUMNS = 300
-_LEADING_MODELS = 3
-_MAX_REFIT_ROWS = 50_000
+from dstack.scoring.scorer import Scorer, check_scoring_suits
 
 
 @dataclass(frozen=True)
@@ -38,30 +25,54 @@ class Predictions:
     predicted: np.ndarray
     proba: np.ndarray | None = None
     weight: np.ndarray | None = None
+    times: pd.Series | None = None
+    """Each row's time, if the folds ran in time order."""
 
     def score(self) -> float:
         """Return the metric's value."""
-        if (classes := self.metric.classes) is None:
-            return self._score(self.predicted)
-        if self.proba is None or self.metric.of_labels:
-            return self._score(np.eye(len(classes))[self.predicted])
-        return self._score(self.proba)
-
-    def baseline(self) -> float:
-        """Return the score of the best answer that is the same for every row."""
-        if self.metric.classes is None:
-            constants = [np.average(self.y, weights=self.weight), np.median(self.y)]
-            if self.y.min() >= 0:
-                constants.append(np.expm1(np.log1p(self.y).mean()))
-        else:
-            shares = np.bincount(self.y, self.weight, len(self.metric.classes))
-            # A metric of labels, such as F1, may favour the rarer of two classes.
-            either = self.metric.of_labels and len(shares) == 2
-            constants = list(np.eye(2)) if either else [shares / shares.sum()]
-        return max(self._score(np.repeat([each], len(self.y), axis=0)) for each in constants)
-
-    def _score(self, output: np.ndarray) -> float:
+        output = self.predicted
+        if (classes := self.metric.classes) is not None:
+            by_label = self.proba is None or self.metric.of_labels
+            output = np.eye(len(classes))[self.predicted] if by_label else np.asarray(self.proba)
         return -self.metric.loss_of(output, self.y, self.weight)
+
+    def constant_score(self) -> float:
+        """Return the score of the best answer that is the same for every row."""
+        return constant_score(Scorer(self.metric, self.y, self.weight))
+
+    def constant(self) -> Any:
+        """Return the one answer with the least `errors`: the median, or the commonest class."""
+        if self.metric.classes is not None:
+            return np.bincount(self.y, self.weight).argmax()
+        order = np.argsort(self.y)
+        mass = np.cumsum(np.ones(len(order)) if self.weight is None else self.weight[order])
+        return self.y[order[mass.searchsorted(mass[-1] / 2)]]
+
+    def errors(self, answers: Any) -> np.ndarray:
+        """Return how far each answer is from the truth; for classes, 1 where it is wrong."""
+        return (
+            np.abs(answers - self.y) if self.metric.classes is None else 1.0 * (answers != self.y)
+        )
+
+    def mean(self, values: np.ndarray, rows: Any = slice(None)) -> float:
+        """Return the weighted mean of some rows' values; NaN if they have no weight."""
+        weight = np.ones(len(values)) if self.weight is None else self.weight
+        return (
+            float(np.average(values[rows], weights=weight[rows])) if weight[rows].any() else np.nan
+        )
+
+    @property
+    def positive(self) -> int:
+        """The code of the class that counts, of two: the metric's, or else 1, or else the rarer."""
+        labels = np.asarray(self.metric.classes).tolist()
+        if self.metric.positive is not None:
+            return labels.index(self.metric.positive)
+        if named := [i for i, label in enumerate(labels) if str(label).lower() in _POSITIVE]:
+            return named[-1]
+        return int(2 * np.count_nonzero(self.y) <= len(self.y))
+
+
+_POSITIVE = ("1", "1.0", "true", "yes")
 
 
 def check_metric(name: str | None, y: np.ndarray | None = None, classes: Any = None) -> None:
@@ -75,85 +86,16 @@ def check_metric(name: str | None, y: np.ndarray | None = None, classes: Any = N
         raise Mistake(re.sub(r"\by\b", "the target", said)) from error
 
 
-def of_held_out_rows(stack: Any) -> Predictions:
-    """Return a fitted AutoStack's held-out predictions of its training rows."""
-    # Folds in time order never hold out the first rows.
-    rows = np.isfinite(stack._cross_fitted).all(axis=1)
-    metric, output, held = stack._metric(None), stack._cross_fitted[rows], stack._held_out
-    weight = None if held["sample_weight"] is None else held["sample_weight"][rows]
+def of_held_out_rows(stack: Any, times: pd.Series | None = None) -> Predictions:
+    """Return the predictions that `cv_score_` scores. `times` are those of the training table."""
+    fitted = stack.fitted_
+    held, metric, output = fitted.held_out, fitted.metric(), fitted.cross_fitted()
+    rows = np.flatnonzero(np.isfinite(output).all(axis=1))  # Time order never holds out the first.
+    y, output = held.y[rows].ravel(), output[rows]
+    weight = None if held.weight is None else held.weight[rows]
+    if times is not None:
+        times = times.iloc[rows if held.positions is None else held.positions[rows]]
     if metric.classes is None:
-        return Predictions(metric, held["y"][rows].ravel(), output.ravel(), None, weight)
-    predicted = class_codes(stack._labels(output), metric.classes)
-    return Predictions(metric, held["y"][rows], predicted, output, weight)
-
-
-def held_out_importances(
-    stack: Any, manifest: Manifest, data: Training, metric: Metric
-) -> pd.DataFrame:
-    """Return the columns' importances for the stack's leading models, on rows set aside from them.
-
-    The stack itself has learnt from every row, and would seem to need a column that it memorised.
-    """
-    shares, groups = shares_of(manifest), data.sample.metadata.get("groups")
-    names = [row["model"] for row in manifest["leaderboard"] if row["model"] in NAMES]
-    leading = sorted(names, key=lambda name: -shares.get(name, 0))[:_LEADING_MODELS]
-    in_time = isinstance(stack.cv, TimeFolds)
-    if in_time:
-        splitter = TimeFolds(4)
-    elif groups is not None:
-        splitter = GroupKFold(4, shuffle=True, random_state=0)
-    else:
-        splitter = KFold(4, shuffle=True, random_state=0)
-    *_, split = splitter.split(data.sample.X, groups=groups)
-    rng = np.random.default_rng(0)
-    train, test = (
-        data.sample.take(np.sort(rng.permutation(rows)[:most]))
-        for rows, most in zip(split, (_MAX_REFIT_ROWS, IMPORTANCE_ROWS), strict=True)
-    )
-    model = clone(stack).set_params(
-        budget=None, models=leading, cv=TimeFolds(2) if in_time else 2, refit=True
-    )
-    with warnings.catch_warnings(action="ignore"):  # The fit itself has given them.
-        table = replace(data.table, X=train.X, sample=train.X, rows=len(train.y))
-        model.fit(table, train.y, **train.metadata)
-    y = test.y if metric.classes is None else class_codes(test.y, metric.classes)
-    return column_importances(model, test.X, y, test.metadata.get("sample_weight"), metric)
-
-
-def class_codes(labels: Any, classes: Any) -> np.ndarray:
-    """Return the position of each label among the classes."""
-    return pd.Index(classes).get_indexer(np.ravel(labels))
-
-
-def column_importances(
-    model: Any,
-    X: pd.DataFrame,
-    y: np.ndarray,
-    weight: np.ndarray | None,
-    metric: Metric,
-    prepare: Callable[[pd.DataFrame], Any] = lambda X: X,
-) -> pd.DataFrame:
-    """Return how much the score falls when each column is shuffled, the greatest `mean` first.
-
-    y holds values or class codes. The model is given what `prepare` makes of X.
-    """
-
-    def score(model: Any, X: pd.DataFrame, y: np.ndarray) -> float:
-        if metric.classes is None:
-            output = np.ravel(model.predict(prepare(X)))
-        elif metric.of_labels or not hasattr(model, "predict_proba"):
-            codes = class_codes(model.predict(prepare(X)), metric.classes)
-            output = np.eye(len(metric.classes))[codes]
-        else:
-            # A model that was fitted on some of the rows may lack a rare class.
-            output = np.zeros((len(X), len(metric.classes)))
-            output[:, class_codes(model.classes_, metric.classes)] = model.predict_proba(prepare(X))
-        return -metric.loss_of(output, y, weight)
-
-    repeats = int(np.clip(100 // X.shape[1], 2, 5))
-    with np.errstate(invalid="ignore"):
-        found = permutation_importance(
-            model, X, y, scoring=score, n_repeats=repeats, random_state=0
-        )
-    table = pd.DataFrame({"mean": found.importances_mean, "std": found.importances_std}, X.columns)
-    return table.sort_values("mean", ascending=False, kind="stable")
+        return Predictions(metric, y, output.ravel(), None, weight, times)
+    predicted = codes_of(fitted.labels(output), metric.classes)
+    return Predictions(metric, y, predicted, output, weight, times)

@@ -10,30 +10,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dstack.auto import importance
 from dstack.cli import quality
-from dstack.cli.console import Mistake, note, say, warn
+from dstack.cli.console import Mistake, note, say
 from dstack.cli.inputs import Inputs
-from dstack.cli.options import Dialect
-from dstack.cli.quality import Predictions, class_codes
+from dstack.cli.quality import Predictions
 from dstack.cli.show import describe_metric, describe_positive, figure, text_table
 from dstack.cli.tables.output import check_outputs, check_report_format
-from dstack.cli.target import amounts
+from dstack.cli.tables.table import Dialect
+from dstack.cli.target import finite_numbers
 from dstack.cli.training import weights_of
-from dstack.data.cells import key, label, map_distinct
-from dstack.data.messages import count, place, quoted, some
+from dstack.data.cells import key
+from dstack.data.columns import MISSING_CODE, UNKNOWN_CODE, Column
+from dstack.data.labels import codes_of
+from dstack.data.messages import count, place, quoted, some, warn
 from dstack.data.notation import Notation
 from dstack.scoring.metric import Metric, rarer_class
-from dstack.stacking.base import BaseStacking
-from dstack.stacking.inspection import STACK, STACK_CODES
+from dstack.stacking.fitted.predictor import STACK, STACK_CODES
+from dstack.stacking.parameters import is_stack
 
-_GAP, _UNKNOWN = -1, -2
+_FEW_DRIFTED = 5
 
 
 def run(
-    path: Path, source: str, dialect: Dialect, *, metric: str | None, target: str | None,
-    weight: str | None, report: Path | None,
+    path: Path, source: str, dialect: Dialect, notes: list[str], *, metric: str | None,
+    target: str | None, weight: str | None, report: Path | None,
 ) -> None:  # fmt: skip
-    """Print each model's score and the stack's. Only the predictions are held in memory."""
+    """Print each model's score and the stack's. Only the predictions are held in memory.
+
+    `notes` receives what is said about the table, for the report.
+    """
     check_report_format(report)
     check_outputs([report], source, path)
     inputs = Inputs(path, source, dialect, [*filter(None, [target, weight])])
@@ -70,23 +76,25 @@ def run(
         "model_file": path.name,
         "target": target,
         "rows": len(y),
-        "metric": scoring,
         "scoring": found.metric.name,
         "positive": None if positive is None else str(positive),
-        "threshold": inputs.manifest.get("threshold") if found.metric.of_labels else None,
+        "threshold": inputs.manifest.get("threshold"),
+        "class_factors": inputs.manifest.get("class_factors"),
         "classes": inputs.manifest.get("classes"),
     }
     rows = [(name, figure(score, 6)) for name, score in scores.items()]
     say(f"Scores ({describe_metric(facts)} on {count(len(y), 'row')}; greater is better):")
     say(text_table(rows, ["model", "score"], "lr"))
-    say(f"\nThe best constant answer scores {figure(found.baseline(), 6)}.")
-    if lines := describe_positive(facts):
+    say(f"\nThe best constant answer scores {figure(found.constant_score(), 6)}.")
+    if (found.metric.of_labels or positive is not None) and (lines := describe_positive(facts)):
         say(lines)
     drifted = _tell_drift(inputs)
     if report is not None:
-        from dstack.cli.report import write_score_report
+        from dstack.cli.report.page import write_score_report
 
-        write_score_report(facts, found, sample.importances(inputs, found), rows, drifted, report)
+        earlier = inputs.manifest.get("notes") or ()
+        facts["notes"] = [*notes, *(f"In training: {each}" for each in earlier)]
+        write_score_report(facts, found, sample.importances(inputs, found), scores, drifted, report)
         note(f"Wrote {report}.")
 
 
@@ -111,16 +119,19 @@ def _labelled_rows(
 ) -> Iterator[tuple[pd.DataFrame, np.ndarray, np.ndarray]]:
     """Yield the rows that have a target, with their values or class codes and their weights."""
     classes, notation, unlabelled = getattr(inputs.model, "classes_", None), inputs.notation, 0
+    clock = inputs.manifest.get("target_clock")
     weighed = inputs.table.find([] if weight is None else [weight], "--weight names")
-    for X, cells in inputs.batches(list(dict.fromkeys([target, *weighed])), keep_totals=False):
+    for X, cells in inputs.batches([target, *weighed], keep_totals=False):
         notation.settle_decimal(cells if classes is None else cells[weighed])
         if classes is None:
-            numbers, others = notation.numbers(cells[target])
+            numbers, others = notation.numbers(cells[target], clock)
             labelled = (numbers.notna() | cells.index.isin(others.index)).to_numpy()
-            y = amounts(cells[target][labelled], notation, "").to_numpy()
+            y = finite_numbers(cells[target][labelled], notation, clock, "").to_numpy()
         else:
-            codes = _codes(cells[target], classes, notation)
-            y = codes[labelled := codes != _GAP]
+            codes = _codes(
+                cells[target], Column(target, "category", [*map(str, classes)]), notation
+            )
+            y = codes[labelled := codes != MISSING_CODE]
         unlabelled += len(X) - len(y)
         if len(y):
             weights = weights_of(cells[weighed[0]][labelled], notation) if weighed else 1.0
@@ -129,19 +140,12 @@ def _labelled_rows(
         warn(f"Left out {count(unlabelled, 'row')} with no target.")
 
 
-def _codes(cells: pd.Series, classes: np.ndarray, notation: Notation) -> np.ndarray:
-    exact = {str(each): code for code, each in enumerate(classes)}
-    alike = {key(label(text)): code for text, code in exact.items()}
-
-    def code(text: str) -> int:
-        otherwise = _GAP if notation.key(text) is None else _UNKNOWN
-        return exact.get(text, alike.get(key(label(text)), otherwise))
-
-    codes = map_distinct(cells, code, _GAP, int)
-    if (unknown := codes == _UNKNOWN).any():
+def _codes(cells: pd.Series, classes: Column, notation: Notation) -> np.ndarray:
+    codes = classes.codes_of(cells, notation)
+    if (unknown := codes == UNKNOWN_CODE).any():
         raise Mistake(
-            f"{place(cells[unknown])}, which is none of the model's classes: {some(classes, 20)}. "
-            "Correct the value, or leave it empty."
+            f"{place(cells[unknown])}, which is none of the model's classes: "
+            f"{some(classes.categories, 20)}. Correct the value, or leave it empty."
         )
     return codes
 
@@ -149,8 +153,8 @@ def _codes(cells: pd.Series, classes: np.ndarray, notation: Notation) -> np.ndar
 def _outputs(inputs: Inputs, X: pd.DataFrame) -> dict[str, np.ndarray]:
     """Return the answers of each model in a stack, or those of each method of another model."""
     model = inputs.model
-    if isinstance(model, BaseStacking):
-        return inputs.ask(model._outputs, X)
+    if is_stack(model):
+        return inputs.ask(model.fitted_.outputs, X)
     methods = [name for name in ("predict", "predict_proba") if hasattr(model, name)]
     return {name: np.asarray(inputs.ask(getattr(model, name), X)) for name in methods}
 
@@ -160,7 +164,7 @@ def _scores(
 ) -> tuple[dict[str, float], Predictions]:
     """Return each model's score, best first, and the predictions of the whole model."""
     classes = getattr(model, "classes_", None)
-    if stacked := isinstance(model, BaseStacking):
+    if stacked := is_stack(model):
         predicted = outputs.get(STACK_CODES, outputs[STACK])
         proba = outputs[STACK] if hasattr(model, "predict_proba") else None
     else:
@@ -168,11 +172,12 @@ def _scores(
     if predicted.size != len(y):
         raise Mistake("The model has several targets. Score it from Python.")
     if stacked:
-        board = model._score_outputs(outputs, y if classes is None else classes[y], scoring, weight)
-        metric = model._metric(scoring or model.scoring or board.attrs["scoring"])
+        truth = y if classes is None else classes[y]
+        board = model.fitted_.score_outputs(outputs, truth, scoring, weight)
+        metric = model.fitted_.metric(scoring or model.scoring or board.attrs["scoring"])
         return board["score"].to_dict(), Predictions(metric, y, predicted.ravel(), proba, weight)
     metric = Metric.of(scoring, classes, rarer_class(y, classes), probabilities=proba is not None)
-    predicted = predicted.ravel() if classes is None else class_codes(predicted, classes)
+    predicted = predicted.ravel() if classes is None else codes_of(predicted.ravel(), classes)
     found = Predictions(metric, y, predicted, proba, weight)
     return {type(model).__name__: found.score()}, found
 
@@ -183,8 +188,11 @@ def _tell_drift(inputs: Inputs) -> dict[str, str] | None:
         note("The model file has no summary of its training table, so drift is not checked.")
         return None
     drifted = inputs.checks.drifted()
-    for name, how in drifted.items():
-        warn(f"Column {quoted(name)} has drifted: {how}.")
+    lines = [f"Column {quoted(name)} has drifted: {how}." for name, how in drifted.items()]
+    if len(lines) > _FEW_DRIFTED:
+        lines = [f"{len(lines):,} columns have drifted: {some(drifted, 20)}. {lines[0]}"]
+    for line in lines:
+        warn(line)
     if not drifted:
         note("Every column is like the training table's, as far as these rows can show.")
     return drifted
@@ -200,16 +208,16 @@ class _Sample:
     def add(self, X: pd.DataFrame) -> None:
         X = X.set_axis(pd.RangeIndex(self._seen, self._seen + len(X)))
         draws = np.concatenate([self._draws, self._rng.random(len(X))])
-        kept = draws.argsort()[: quality.IMPORTANCE_ROWS]
+        kept = draws.argsort()[: importance.MOST_ROWS]
         self._X = (pd.concat([self._X, X]) if self._seen else X).iloc[kept]
         self._draws, self._seen = draws[kept], self._seen + len(X)
 
     def importances(self, inputs: Inputs, found: Predictions) -> pd.DataFrame | None:
         X, rows = self._X, self._X.index.to_numpy()
-        if X.shape[1] > quality.MAX_IMPORTANCE_COLUMNS:
+        if X.shape[1] > importance.MOST_COLUMNS:
             return None
         note("Shuffling each column in turn, to see which matter.")
         weight = None if found.weight is None else found.weight[rows]
-        return quality.column_importances(
+        return importance.column_importances(
             inputs.model, X, found.y[rows], weight, found.metric, inputs.schema.in_library
         )

@@ -17,7 +17,33 @@ from dstack.data.messages import count, some
 from dstack.storage import Manifest
 
 _DEFAULT_SCORING = {"classification": "neg_log_loss", "regression": "neg_root_mean_squared_error"}
-_IN_WORDS = {"neg_log_loss": "negative log loss", "neg_root_mean_squared_error": "negative RMSE"}
+_PLAIN_METRICS = {
+    "neg_log_loss": ("log loss", "It judges the probabilities. A confident mistake costs most."),
+    "neg_brier_score": ("Brier score", "It is the mean squared error of the probabilities."),
+    "roc_auc": ("AUC", "It says how well the rows are ranked: 0.5 is guessing, and 1 is perfect."),
+    "average_precision": ("average precision", "It says how well the cases are ranked first."),
+    "accuracy": ("accuracy", "It is the share of the answers that are right."),
+    "balanced_accuracy": ("balanced accuracy", "It is the share found, averaged over the classes."),
+    "f1": ("F1 score", "It balances the cases found against the alarms that are right."),
+    "f1_macro": ("macro F1 score", "Each class counts the same in it, however rare."),
+    "precision": ("precision", "It is the share of the alarms that are right."),
+    "recall": ("recall", "It is the share of the cases that are found."),
+    "r2": ("R²", "It is the share of the variation that is explained: 1 is perfect."),
+    "neg_mean_absolute_error": ("mean absolute error (MAE)", "It is in the target's own units."),
+    "neg_root_mean_squared_error": (
+        "root mean squared error (RMSE)",
+        "It is in the target's own units, and large errors count more than in a plain average.",
+    ),
+    "neg_mean_squared_error": ("mean squared error (MSE)", "It is in the target's units, squared."),
+    "neg_mean_absolute_percentage_error": (
+        "mean absolute percentage error (MAPE)",
+        "0.1 means that predictions are off by 10% on average.",
+    ),
+    "neg_root_mean_squared_log_error": (
+        "root mean squared log error (RMSLE)",
+        "0.1 means that predictions are off by about 10%.",
+    ),
+}
 
 
 def run(path: Path) -> None:
@@ -29,6 +55,7 @@ def run(path: Path) -> None:
             f"{manifest['model']}, saved {manifest.get('created')}, format {manifest['format']}",
             describe_columns(manifest),
             describe_task(manifest),
+            describe_notes(manifest.get("notes") or ()),
             describe_results(manifest),
             "Made with " + ", ".join(f"{name} {version}" for name, version in libraries.items()),
         ]
@@ -64,9 +91,8 @@ def missing_of(column: dict[str, Any]) -> str:
 def values_of(column: dict[str, Any]) -> str:
     """Return a column's commonest categories, or its range."""
     if "range" in column:
-        return " to ".join(
-            end if isinstance(end, str) else f"{end:,.7g}" for end in column["range"]
-        )
+        ends = (end if isinstance(end, str) else f"{end:,.7g}" for end in column["range"])
+        return f"{' to '.join(ends)} {column.get('unit', '')}".rstrip()
     return some(column.get("categories", ()), 3)
 
 
@@ -76,8 +102,10 @@ def describe_task(manifest: Manifest) -> str:
         return f"Classes: {some(manifest['classes'], 20)}" if manifest.get("classes") else ""
     lines = [
         f"Task: {manifest['task']} of {manifest['target']!r}, from {count(manifest['rows'], 'row')}"
-        f", on {manifest['folds']}."
+        + (f", on {manifest['folds']}." if "folds" in manifest else ".")
     ]
+    if manifest.get("target_clock"):
+        lines.append("The target is in seconds.")
     if sizes := manifest.get("class_rows"):
         lines.append("Classes: " + ", ".join(f"{label!r} ({n:,})" for label, n in sizes.items()))
     if unlabelled := manifest.get("rows_without_target"):
@@ -85,13 +113,20 @@ def describe_task(manifest: Manifest) -> str:
     return "\n".join(lines)
 
 
+def describe_notes(notes: Sequence[str]) -> str:
+    """Return a list of what was decided about the table, or "" if nothing was."""
+    return "\n- ".join(["Notes:", *notes]) if notes else ""
+
+
+def plain_metric(scorer: str) -> tuple[str, str]:
+    """Return the plain name of what a scorer measures, and a sentence on what it means, or ""."""
+    return _PLAIN_METRICS.get(scorer, (scorer.removeprefix("neg_").replace("_", " "), ""))
+
+
 def describe_metric(manifest: Manifest) -> str:
-    """Name the score, with the name that the user gave if that is another."""
-    given = manifest.get("metric")
+    """Name the score as it is printed, with scikit-learn's sign."""
     name = manifest.get("scoring") or _DEFAULT_SCORING.get(manifest.get("task", ""), "score")
-    if given is None:
-        return _IN_WORDS.get(name, name)
-    return name if given == name else f"{'minus ' * name.startswith('neg_')}{given} [{name}]"
+    return f"negative {plain_metric(name)[0]}" if name.startswith("neg_") else name
 
 
 def describe_positive(manifest: Manifest) -> str:
@@ -105,7 +140,14 @@ def describe_positive(manifest: Manifest) -> str:
         other = f", so {first!r} where its own is above {1 - threshold:.3g}" * (positive == first)
         lines.append(
             f"The threshold is {threshold:.3g}: {second!r} is predicted where its probability is "
-            f"at least that{other}. The base models are scored without it."
+            f"at least that{other}."
+        )
+    if factors := manifest.get("class_factors"):
+        pairs = zip(manifest["classes"], factors, strict=True)
+        lines.append(
+            "The predicted class is the one whose probability times its factor is greatest: "
+            + ", ".join(f"{label!r} {factor:.3g}" for label, factor in pairs)
+            + "."
         )
     return "\n".join(lines)
 
@@ -116,22 +158,40 @@ def describe_results(manifest: Manifest) -> str:
         shares = ", ".join(f"{name!r} {share:.3f}" for name, share in shares_of(manifest).items())
         lines = [
             f"{_share_name(manifest).title()}s: {shares}" if shares else "",
+            describe_scores(manifest),
             describe_positive(manifest),
         ]
         return "\n".join(filter(None, lines))
     header, rows = leaderboard_table(manifest)
     board = f"Leaderboard ({describe_metric(manifest)} on held-out rows; greater is better):\n"
     board += text_table(rows, header, "l" + "r" * (len(header) - 1))
-    return "\n\n".join(filter(None, [board, describe_positive(manifest), manifest.get("verdict")]))
+    parts = [board, describe_scores(manifest), describe_positive(manifest), manifest.get("verdict")]
+    return "\n\n".join(filter(None, parts))
 
 
-def leaderboard_table(manifest: Manifest) -> tuple[list[str], list[list[str]]]:
+def describe_scores(manifest: Manifest) -> str:
+    """Return the stack's held-out score, beside its best model's and a constant's."""
+    if not (scores := manifest.get("cv_scores")):
+        return ""
+    names = {
+        "stack": "stack",
+        "single_model": f"best single model ({scores['model']})",
+        "constant": "best constant answer",
+    }
+    rows = [(name, figure(scores[key])) for key, name in names.items() if scores[key] is not None]
+    return (
+        f"Held-out score ({describe_metric(manifest)} on the same {count(scores['rows'], 'row')}; "
+        f"greater is better):\n{text_table(rows, ['', 'score'], 'lr')}"
+    )
+
+
+def leaderboard_table(manifest: Manifest, sign: int = 1) -> tuple[list[str], list[list[str]]]:
     """Return the header and the rows of the leaderboard, with the columns that are known."""
     board = manifest["leaderboard"]
     names = [row["model"] for row in board]
     columns = {
         "model": names,
-        "score": [figure(row["score"]) for row in board],
+        "score": [figure(row["score"] and sign * row["score"]) for row in board],
         "std": [figure(row["std"]) for row in board],
         "fit seconds": [f"{row['fit_seconds']:.1f}" for row in board],
     }
@@ -161,6 +221,7 @@ def figure(value: float | None, digits: int = 5) -> str:
         return ""
     if not math.isfinite(value):
         return "undefined"
+    value = 0 if abs(value) < 1e-14 else value  # such as a constant's R², which is only rounding
     precision = max(digits, len(str(round(abs(value)))))
     rounded = Decimal(f"{value + 0.0:.{precision}g}")  # Adding zero turns -0 into 0.
     return f"{rounded:f}" if -9 < rounded.adjusted() < 15 else f"{value:.{digits}g}"

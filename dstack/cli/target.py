@@ -1,4 +1,4 @@
-"""The column to predict: whether it holds classes or amounts, and which."""
+"""The column to predict: whether it holds classes or numbers, and which."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from dstack.auto.table_checks import check_classes, rare_classes
+from dstack.auto.table_checks import check_classes, note_respellings, rare_classes
 from dstack.cli.console import Mistake
-from dstack.data.cells import is_text, key
-from dstack.data.columns import Column, infer, merged_labels
+from dstack.data.cells import is_text
+from dstack.data.columns import MISSING_CODE, Column, category_of, infer, label_sizes
 from dstack.data.convert import Converter
 from dstack.data.messages import DataError, place, quoted
 from dstack.data.notation import Notation
@@ -24,8 +24,8 @@ _AS_CLASSES = "If the values are classes, pass --task classification."
 class Target:
     """What is predicted."""
 
-    name: str
-    classes: dict[str, int] | None
+    column: Column
+    classes: dict[str, int] | None = None
     """Each class, with its number of rows. None for regression."""
 
     @property
@@ -41,62 +41,73 @@ class Target:
         return np.sort(np.array(list(self.classes), object).astype("int64" if whole else object))
 
     def convert(self, cells: pd.Series, notation: Notation) -> pd.Series:
-        """Return the cells as the stack's y."""
-        if self.classes is None or (labels := self.labels) is None:
-            return amounts(cells, notation)
-        return _classes_of(cells, self.classes, notation).astype(labels.dtype)
+        """Return cells that have a value as the stack's y."""
+        if (labels := self.labels) is None:
+            return finite_numbers(cells, notation, self.column.clock)
+        codes = self.column.codes_of(cells, notation)
+        if (codes < 0).any():
+            raise Mistake(f"{place(cells[codes < 0])}, which is none of the classes. Mend it.")
+        found = np.array(self.column.categories, object)[codes]
+        return pd.Series(found, cells.index, name=cells.name).astype(labels.dtype)
 
 
-def has_target(cells: pd.Series, notation: Notation) -> pd.Series:
+def has_target(cells: pd.Series, notation: Notation) -> np.ndarray:
     """Return whether each row has a value."""
-    if cells.dtype.kind in "iuf":
-        return notation.numbers(cells)[0].notna()
-    # Among amounts, "-" or "none" is a gap; among labels it is a class.
+    if cells.dtype.kind in "iufm":
+        return notation.numbers(cells)[0].notna().to_numpy()
+    if cells.dtype == "category":  # Its labels are believed, even "NA".
+        declared = Column("", "category", [str(label) for label in cells.cat.categories])
+        return declared.codes_of(cells, notation) != MISSING_CODE
+    # Among numbers, "-" or "none" is a missing value; among labels it is a class.
     if is_text(cells) and notation.numbers(cells.iloc[:50])[1].empty:
         numbers, others = notation.numbers(cells)
         if others.empty and numbers.nunique() > _FEW:
-            return numbers.notna()
-    return notation.keys(cells).notna()
+            return numbers.notna().to_numpy()
+    return notation.keys(cells).notna().to_numpy()
 
 
 def choose_target(
     cells: pd.Series, task: str, notation: Notation, counts: pd.Series | None = None
 ) -> Target:
     """Decide the task. If the cells are a sample, `counts` has each value's rows in the table."""
-    name, kind = str(cells.name), infer(cells, notation).type
-    if kind == "date" and task != "classification":
+    name, column = str(cells.name), infer(cells, notation)
+    if column.type == "date" and task != "classification":
         raise Mistake(f"The target {quoted(name)} holds dates. Give it as a number, such as days.")
+    if column.clock is not None and task == "auto":
+        raise Mistake(
+            f"The target {quoted(name)} holds durations or times of day. To predict them as "
+            "seconds, pass --task regression."
+        )
     if task == "regression" or (
-        task == "auto" and kind == "number" and _is_amount(cells, notation)
+        task == "auto" and column.type == "number" and _is_quantity(cells, notation)
     ):
-        if amounts(cells, notation).nunique() == 1:
+        if finite_numbers(cells, notation, column.clock).nunique() == 1:
             raise Mistake(f"{place(cells)} and in every other: there is nothing to predict.")
-        return Target(name, None)
+        return Target(Column(name, "number", clock=column.clock))
 
     counts = cells.value_counts() if counts is None else counts
-    spelled = counts.groupby(notation.labels(counts.index.to_series()).to_numpy()).sum()
-    sizes = spelled.groupby(key).sum()
-    classes = {label: int(sizes[key(label)]) for label in merged_labels(spelled)}
+    column = category_of(cells, notation, counts)
+    note_respellings(cells, notation, counts)
+    classes = label_sizes(column, counts, notation)
     check_classes(name, classes)
-    if message := rare_classes(classes, _classes_of(cells, classes, notation)):
+    labels = pd.Categorical.from_codes(column.codes_of(cells, notation).clip(-1), column.categories)
+    if message := rare_classes(classes, pd.Series(labels, cells.index, name=name)):
         raise DataError(*message)
-    return Target(name, classes)
+    return Target(column, classes)
 
 
-def amounts(cells: pd.Series, notation: Notation, remedy: str = _AS_CLASSES) -> pd.Series:
+def finite_numbers(
+    cells: pd.Series, notation: Notation, clock: str | None, remedy: str = _AS_CLASSES
+) -> pd.Series:
     """Return the target of a regression, and refuse any cell that is no finite number."""
-    name = str(cells.name)
-    values = Converter([Column(name, "number")], notation, ("", remedy))(cells.to_frame())[name]
+    column = Column(str(cells.name), "number", clock=clock)
+    values = Converter([column], notation, ("", remedy))(cells.to_frame())[column.name]
     if values.isna().any():
         raise Mistake(f"{place(cells[values.isna()])}. A target must be a finite number, or empty.")
     return values
 
 
-def _classes_of(cells: pd.Series, classes: dict[str, int], notation: Notation) -> pd.Series:
-    return notation.keys(cells).map({key(label): label for label in classes})
-
-
-def _is_amount(cells: pd.Series, notation: Notation) -> bool:
+def _is_quantity(cells: pd.Series, notation: Notation) -> bool:
     numbers, others = notation.numbers(cells)
     distinct = numbers.dropna().unique()
     fractions = len(distinct) > 2 and others.empty and bool((distinct != np.round(distinct)).any())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,18 +11,54 @@ import pandas as pd
 
 from dstack.auto import table_checks as checks
 from dstack.auto.table import TypedTable, type_columns
-from dstack.cli.console import Mistake, note, warn
-from dstack.cli.options import Request
+from dstack.cli.console import Mistake, note
 from dstack.cli.tables import table as tables
 from dstack.cli.tables.table import Table
 from dstack.cli.target import Target, choose_target, has_target
 from dstack.data.columns import infer
-from dstack.data.messages import count, place, quoted
+from dstack.data.messages import count, place, quoted, warn
 from dstack.data.notation import Notation
+from dstack.partitioned.time_folds import TimeFolds
 
 MAX_COLUMNS = 5_000
 MIN_ROWS_PER_FOLD = 4
 _CELL_BYTES = 8  # what Arrow keeps for a cell beside its text
+
+
+class Request(NamedTuple):
+    """What `dstack fit` was asked to do."""
+
+    table: str
+    target: str
+    out: Path
+    group: str | None = None
+    time: str | None = None
+    no_time: bool = False
+    weight: str | None = None
+    drop: tuple[str, ...] = ()
+    category: tuple[str, ...] = ()
+    types: tuple[tuple[str, str], ...] = ()
+    task: str = "auto"
+    models: tuple[str, ...] | None = None
+    metric: str | None = None
+    budget: float | None = None
+    refit: bool | None = None
+    slim: bool = False
+    keep_rows: bool = False
+    folds: int = 5
+    evaluate: bool = False
+    time_limit: float | None = None
+    cache: Path | None = None
+    scheduler: str | None = None
+    jobs: int = -1
+    seed: int = 0
+    report: Path | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the options name."""
+        named = [self.target, self.group, self.time, self.weight, *self.drop, *self.category]
+        return [name for name in named if name is not None] + [name for name, _ in self.types]
 
 
 class Roles(NamedTuple):
@@ -32,41 +69,35 @@ class Roles(NamedTuple):
     time: str | None
     weight: str | None
     features: list[str]
-    categories: list[str]
+    types: dict[str, str]
 
     @property
     def used(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self[:4], *self.features])))
 
-    def amounts(self, cells: pd.DataFrame) -> pd.DataFrame:
+    @property
+    def time_apart(self) -> str | None:
+        """A time column that is dropped. AutoStack never sees it, so it goes to a splitter."""
+        return None if self.time in self.features else self.time
+
+    def numeric(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Return the columns that may hold numbers."""
-        return cells.drop(columns=[*self.categories, self.group], errors="ignore")
-
-
-class Rows(NamedTuple):
-    """Converted rows in memory, with their target and their metadata."""
-
-    X: pd.DataFrame
-    y: np.ndarray
-    metadata: dict[str, np.ndarray]
-
-    def take(self, rows: np.ndarray) -> Rows:
-        """Return the rows at these positions."""
-        metadata = {name: values[rows] for name, values in self.metadata.items()}
-        return Rows(self.X.iloc[rows].reset_index(drop=True), self.y[rows], metadata)
+        labels = [name for name, kind in self.types.items() if kind != "number"]
+        return cells.drop(columns=[*labels, self.group], errors="ignore")
 
 
 @dataclass
-class Training:
+class TrainingTable:
     """What a stack is fitted on: pandas objects, or Dask's for a large table."""
 
     table: TypedTable
     y: Any
     metadata: dict[str, Any]
+    sample_metadata: dict[str, np.ndarray]
+    """That of the rows of `table.sample`."""
+    roles: Roles
     target: Target
     unlabelled: int
-    sample: Rows
-    """All the rows, or some of a large table's."""
 
 
 def assign_roles(table: Table, request: Request) -> Roles:
@@ -88,17 +119,25 @@ def assign_roles(table: Table, request: Request) -> Roles:
     features = [name for name in table.names if name not in apart]
     if not features:
         raise Mistake(f"{table.source} has no column left to predict {request.target} from.")
-    categories = table.find(request.category, "--category names")
+    types: dict[str, str] = {}
+    for given, kind in [*((name, "category") for name in request.category), *request.types]:
+        [name] = table.find([given], "--category or --type names")
+        if name == found["target"] and given not in request.category:
+            raise Mistake(f"{quoted(name)} is the target, whose type --task gives, not --type.")
+        if types.setdefault(name, kind) != kind:
+            raise Mistake(f"{quoted(name)} is given two types, {types[name]} and {kind}. Keep one.")
     return Roles(
         found["target"], found.get("group"), found.get("time"), found.get("weight"),
-        features, categories,
+        features, {name: kind for name, kind in types.items() if name in features},
     )  # fmt: skip
 
 
-def read_training(table: Table, roles: Roles, request: Request, notation: Notation) -> Training:
+def read_training(
+    table: Table, roles: Roles, request: Request, notation: Notation
+) -> TrainingTable:
     """Read a whole table into memory, and check it."""
     cells = _read(table, roles.used)
-    notation.settle_decimal(roles.amounts(cells))
+    notation.settle_decimal(roles.numeric(cells))
     if checks.total_labels(cells) or _ends_in_sum(cells[roles.target], notation):
         warn(f"Left out {cells.index.name} {cells.index[-1]}, which looks like a row of totals.")
         cells = cells.iloc[:-1]
@@ -108,32 +147,26 @@ def read_training(table: Table, roles: Roles, request: Request, notation: Notati
         checks.note_respellings(given[~labelled], notation)
         cells = cells[labelled]
     check_size(len(cells), roles, request)
-    if request.task != "regression" and infer(cells[roles.target], notation).type != "number":
-        checks.note_respellings(cells[roles.target], notation)
     target = choose_target(cells[roles.target], request.task, notation)
-    if roles.time is not None:
-        cells = in_time_order(cells, roles.time, notation)
-    typed, rows = converted(cells, roles, target, notation)
-    _check_metadata(rows.metadata, request)
-    return Training(typed, rows.y, rows.metadata, target, unlabelled, rows)
+    if roles.time_apart is not None:  # The models take the last of their rows to be the latest.
+        cells = cells.iloc[np.argsort(_times_of(cells[roles.time], notation).array, kind="stable")]
+    typed, metadata = typed_rows(cells, roles, target, notation)
+    check_metadata(metadata, request)
+    return TrainingTable(typed, typed.sample_y, metadata, metadata, roles, target, unlabelled)
 
 
-def converted(
-    cells: pd.DataFrame, roles: Roles, target: Target, notation: Notation
-) -> tuple[TypedTable, Rows]:
-    """Type and convert labelled rows, and warn of ids and leaks among the columns."""
-    y = target.convert(cells[roles.target], notation).to_numpy()
-    types, classify = dict.fromkeys(roles.categories, "category"), target.classes is not None
+def typed_rows(
+    cells: pd.DataFrame, roles: Roles, target: Target, notation: Notation, whole: Any = None
+) -> tuple[TypedTable, dict[str, np.ndarray]]:
+    """Return labelled rows as AutoStack takes them. They may be a sample of the `whole` table."""
     table = type_columns(
-        cells, roles.features, notation, types, y=y, classify=classify, time=roles.time
-    )
-    metadata = {name: v.to_numpy() for name, v in metadata_of(cells, roles, notation).items()}
-    return table, Rows(table.X, y, metadata)
-
-
-def in_time_order(cells: pd.DataFrame, name: str, notation: Notation) -> pd.DataFrame:
-    """Return the rows from the earliest to the latest. Those of one time keep their order."""
-    return cells.iloc[np.argsort(_times_of(cells[name], notation).to_numpy(), kind="stable")]
+        cells, roles.features, notation, roles.types,
+        y=target.convert(cells[roles.target], notation).to_numpy(),
+        classify=target.classes is not None,
+        time=roles.time,
+        whole=whole,
+    )  # fmt: skip
+    return table, {name: v.to_numpy() for name, v in metadata_of(cells, roles, notation).items()}
 
 
 def _ends_in_sum(cells: pd.Series, notation: Notation) -> bool:
@@ -158,7 +191,7 @@ def metadata_of(cells: pd.DataFrame, roles: Roles, notation: Notation) -> dict[s
         _require(groups.notna(), cells[roles.group], "--group needs a value")
         # A hash gives a group the same number in every partition of a large table.
         metadata["groups"] = pd.util.hash_pandas_object(groups, index=False).astype("int64")
-    if roles.time is not None:
+    if roles.time_apart is not None:
         metadata["groups"] = _times_of(cells[roles.time], notation)
     if roles.weight is not None:
         metadata["sample_weight"] = weights_of(cells[roles.weight], notation)
@@ -172,22 +205,28 @@ def weights_of(cells: pd.Series, notation: Notation) -> pd.Series:
     return weights
 
 
-def _check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
+def check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
     if request.group and (n := len(np.unique(metadata["groups"]))) < 2 * request.folds:
         raise Mistake(
             f"--group {request.group} has {count(n, 'group')}, and needs two for each of the "
             f"{request.folds} folds. Use fewer --folds, or another column."
+        )
+    times = metadata.get("groups") if request.time else None
+    if times is not None and not TimeFolds(request.folds).get_n_splits(groups=times):
+        raise Mistake(
+            f"The folds cannot follow {quoted(request.time)}: too few rows are earlier than "
+            "others. Use a finer column, or leave --time out."
         )
     if request.weight and not metadata["sample_weight"].any():
         raise Mistake(f"--weight {request.weight} is 0 in every row. Use another column.")
 
 
 def _times_of(cells: pd.Series, notation: Notation) -> pd.Series:
-    """Return the `--time` column as numbers: its own, or the seconds of its dates."""
-    if infer(cells, notation).type == "number":
-        times, _ = notation.numbers(cells)
+    """Return the `--time` column as numbers or dates."""
+    if (column := infer(cells, notation)).type == "number":
+        times, _ = notation.numbers(cells, column.clock)
     else:
-        times = (notation.datetimes(cells)[0] - pd.Timestamp(0, unit="us")).dt.total_seconds()
+        times = notation.datetimes(cells)[0]
     _require(times.notna(), cells, "--time needs a date or a number")
     return times
 

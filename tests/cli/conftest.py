@@ -61,7 +61,15 @@ def regressor(tmp_path_factory):
     """A model file of two models for the income of `customers`, with its report beside it."""
     folder = tmp_path_factory.mktemp("regressor")
     table, out = write(customers(300), folder / "customers.csv"), folder / "income.dstack"
-    options = ["--models", "linear,kernel", "--metric", "mae", "--report", folder / "report.html"]
+    options = [
+        "--models",
+        "linear,kernel",
+        "--metric",
+        "mae",
+        "--keep-rows",
+        "--report",
+        folder / "report.html",
+    ]
     dstack("fit", table, "--target", "income", "--out", out, *QUICK, *options)
     return out
 
@@ -69,7 +77,7 @@ def regressor(tmp_path_factory):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing takes most of a report's time."""
-    monkeypatch.setattr("dstack.cli.report._picture", lambda *arguments: "data:,")
+    monkeypatch.setattr("dstack.cli.report.charts.picture", lambda *_, **__: "data:,")
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 import functools
 import pickle
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -13,7 +15,7 @@ from dstack import AutoStackClassifier, load
 from dstack.cli import training
 from dstack.cli.tables import table as tables
 from dstack.storage import read_manifest
-from tests.cli.conftest import customers, dstack, predictions, write
+from tests.cli.conftest import customers, dstack, predictions, scores, write
 
 RELEASED_MODELS = (
     "lightgbm", "lightgbm-extra", "lightgbm-shallow", "extra-trees", "forest", "linear", "kernel",
@@ -42,7 +44,15 @@ def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit
     truth = frame.pop("churn") if target == "churn" else np.exp(frame["income"] / 15_000)
     frame = frame.mask(rng.random(frame.shape) < 0.05)
     frame = frame.assign(shop=np.arange(120) // 4, w=rng.integers(0, 4, 120), **{target: truth})
-    options = ["--models", ",".join(RELEASED_MODELS), "--group", "shop", "--weight", "w"]
+    options = [
+        "--models",
+        ",".join(RELEASED_MODELS),
+        "--group",
+        "shop",
+        "--weight",
+        "w",
+        "--keep-rows",
+    ]
     result = fit(frame, *options, target=target)
 
     manifest = read_manifest(fit.out)
@@ -54,7 +64,7 @@ def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit
     assert [
         x for x in result.stderr.splitlines() if "Warning" in x and "target away" not in x
     ] == []
-    for rows in load(fit.out)._held_out["tests"]:
+    for rows in load(fit.out).fitted_.held_out.tests:
         assert set(np.bincount(rows // 4)) <= {0, 4}
 
     found = predictions(fit.out, tmp_path / "table.csv")["prediction"]
@@ -75,18 +85,21 @@ def test_fit_and_show_tell_the_columns_the_task_the_leaderboard_and_the_verdict(
         assert "classification of 'churn', from 57 rows" in text
         assert "Left out 3 rows with no target" in text
         assert text.index("category") < text.index("Leaderboard") < text.index("95% interval")
+        assert "- The 3 folds are shuffled." in text
+        held_out = re.findall(r"^(?:stack|best .*?) +(\S+)$", text, re.MULTILINE)
+        assert [*map(float, held_out)] == pytest.approx(load(fit.out).cv_scores().tolist(), 1e-4)
     assert list(load(fit.out).classes_) == ["no", "yes"]
 
 
 def test_a_messy_file_gives_the_same_model_as_the_clean_one(fit, tmp_path):
     frame = customers()
     fit(frame)
-    clean = load(fit.out).oof_
+    clean = load(fit.out).predict_proba(frame)
     body = frame.to_csv(sep=";", decimal=",", index=False, lineterminator="\r\n")
     path = tmp_path / "messy.csv"
     path.write_bytes(f"Kunden;;;\r\n{body};;;\r\nTotal;1.234,5;9;\r\n".encode("cp1252"))
     assert "row of totals" in fit(path, "--encoding", "cp1252").stderr
-    np.testing.assert_array_equal(load(fit.out).oof_, clean)
+    np.testing.assert_array_equal(load(fit.out).predict_proba(frame), clean)
 
 
 @pytest.mark.parametrize(("label", "share"), [("Total", 0.5), ("", 1)])
@@ -152,21 +165,84 @@ def test_ids_and_leaks_are_warned_of_and_honest_columns_are_not(fit):
     ]  # fmt: skip
 
 
-def test_with_time_the_folds_follow_the_dates_and_not_the_file(fit):
-    days = np.random.default_rng(0).permutation(60)
-    when = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
-    frame = customers().assign(when=when.strftime("%d/%m/%Y"), day=days + 0.5)
-    fit(frame, "--time", "when", "--drop", "when", target="day")
-    held = load(fit.out)._held_out
-    assert [held["y"][rows].min() for rows in held["tests"]] == [20.5, 40.5]
+def dated(order):
+    when = pd.Timestamp("2024-01-01") + pd.to_timedelta(order, "D")
+    return customers().assign(when=when.strftime("%d/%m/%Y"), day=order + 0.5)
+
+
+def first_of_each_fold(path):
+    held = load(path).fitted_.held_out
+    return [held.y[rows].min() for rows in held.tests]
+
+
+@pytest.mark.parametrize("more", [[], ["--drop", "when"]])
+def test_with_time_the_folds_follow_the_dates_and_not_the_file(fit, more):
+    frame = dated(np.random.default_rng(0).permutation(60))
+    fit(frame, "--time", "WHEN", "--keep-rows", *more, target="day")
+    assert first_of_each_fold(fit.out) == [20.5, 40.5]
+    assert ("when" in load(fit.out).feature_names_in_) != bool(more)
+
+
+def test_rows_in_date_order_get_folds_in_time_order_unless_that_is_turned_off(fit):
+    assert "pass --no-time" in fit(dated(np.arange(60)), "--keep-rows", target="day").stderr
+    assert first_of_each_fold(fit.out) == [20.5, 40.5]
+    fit(dated(np.arange(60)), "--keep-rows", "--no-time", target="day")
+    assert max(first_of_each_fold(fit.out)) < 10
+
+
+def test_a_model_from_time_and_types_is_cloned_and_fitted_again(fit):
+    frame = dated(np.random.default_rng(0).permutation(60))
+    fit(frame, "--time", "when", "--type", "Visits=category", target="day")
+    saved = load(fit.out)
+    assert (saved.time, saved.types, saved.cv) == ("when", {"visits": "category"}, 2)
+    with pytest.warns(UserWarning, match="Reading dates"):
+        again = clone(saved).fit(frame.drop(columns="day"), frame["day"])
+    np.testing.assert_allclose(again.predict(frame), saved.predict(frame), rtol=1e-4)
+    assert b"dstack.cli" not in pickle.dumps(saved)
 
 
 def test_with_time_the_rows_of_one_time_stay_on_one_side_of_a_fold(fit):
     months = np.repeat([1, 2, 3, 4], [14, 16, 4, 26])
-    result = fit(customers().assign(month=months), "--time", "month", "--folds", "4", "--evaluate")
-    assert "on 2 folds in the order" in result.stdout
-    assert [set(months[rows]) for rows in load(fit.out)._held_out["tests"]] == [{2, 3}, {4}]
-    assert b"dstack.cli" not in pickle.dumps(load(fit.out))
+    result = fit(customers().assign(month=months), "--time", "month", "--folds", "4", "--keep-rows")
+    assert "2 folds in the order of 'month'" in result.stdout
+    assert [set(months[rows]) for rows in load(fit.out).fitted_.held_out.tests] == [{2, 3}, {4}]
+
+
+def test_the_notes_have_all_that_was_said_of_the_file_and_each_is_printed_once(fit, tmp_path):
+    frame = pd.concat([customers().assign(same=1)] * 2)
+    (path := tmp_path / "t.csv").write_text(f"Customers\n{frame.to_csv(index=False)}Total,9,,,\n")
+    printed, notes = fit(path, "--evaluate").output, load(fit.out).notes_
+    for said in ("for the header", "row of totals", "Left out 'same'", "repeat another row"):
+        [note] = [note for note in notes if said in note]
+        assert printed.count(note) == 1
+        assert note in dstack("show", fit.out).stdout
+
+
+def test_a_large_table_knows_the_categories_of_every_partition(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_CELLS", 100)
+    monkeypatch.setattr("dstack.auto.table.SAMPLE_CELLS", 100)
+    shops = [f"shop {n // 2 % 50}" for n in range(300)]
+    customers(300).assign(shop=shops).to_parquet(tmp_path / "t.parquet", row_group_size=100)
+    fit(tmp_path / "t.parquet", "--category", "shop")
+    assert set(read_manifest(fit.out)["columns"][-1]["categories"]) == set(shops)
+
+
+def test_a_table_gives_one_model_in_every_format(fit, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = customers().assign(
+        member=rng.choice([True, False], 60),
+        share=rng.integers(1000, 9999, 60) / 1000,
+        joined=pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(300, size=60), "D"),
+    )
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_csv(tmp_path / "t.tsv", index=False, sep=";", decimal=",", date_format="%d.%m.%Y")
+    frame.to_excel(tmp_path / "t.xlsx", index=False, startrow=1)
+    frame.to_parquet(tmp_path / "t.parquet")
+    files, answers = sorted(tmp_path.iterdir()), []
+    for path in files:
+        fit(path)
+        answers += [predictions(fit.out, each, "--proba")["proba_yes"] for each in files]
+    assert np.ptp(np.array(answers, float), axis=0).max() < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -200,7 +276,15 @@ def test_the_task_follows_the_target(fit, values, options, task):
         (lambda f: f, ["--weight", "income"], "0 or more"),
         (lambda f: f, ["--group", "city"], "3 groups"),
         (lambda f: f, ["--time", "city"], "a date or a number"),
-        (lambda f: f.assign(t=1), ["--time", "t"], "one value in nearly every row"),
+        (lambda f: f.assign(t=1), ["--time", "t", "--drop", "t"], "too few rows are earlier"),
+        (lambda f: f, ["--time", "visits", "--no-time"], "the opposite"),
+        (lambda f: f, ["--slim", "--keep-rows"], "Leave one out"),
+        (lambda f: f, ["--type", "visits"], "not COL=TYPE"),
+        (lambda f: f, ["--type", "visit=text"], "Did you mean 'visits'"),
+        (lambda f: f, ["--type", "visits=text", "--category", "visits"], "two types"),
+        (lambda f: f, ["--type", "churn=text"], "--task"),
+        (lambda f: f, ["--type", "city=number"], "in line 2"),
+        (lambda f: f.assign(churn=[f"1:{n:02}:35" for n in range(60)]), [], "holds durations"),
         (lambda f: f, ["--group", "churn"], "both name"),
         (lambda f: f, ["--models", "magic"], "Choose from"),
         (lambda f: f, ["--metric", "acu"], "Did you mean 'auc'"),
@@ -253,7 +337,7 @@ def test_a_cluster_gives_the_same_model_and_is_not_remembered(fit, cluster_addre
     local = load(fit.out)
     fit(customers(), "--scheduler", cluster_address)
     remote = load(fit.out)
-    np.testing.assert_allclose(remote.oof_, local.oof_)
+    np.testing.assert_allclose(remote.predict_proba(customers()), local.predict_proba(customers()))
     assert not {r.worker for r in remote.fits_} & {r.worker for r in local.fits_}
     assert remote.scheduler is None
 
@@ -266,7 +350,9 @@ def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch
     gaps = frame.assign(churn=frame["churn"].mask(frame.index % 40 == 0, "NA"))
     for n in range(4):
         gaps.iloc[n * 100 : n * 100 + 100].to_parquet(folder / f"part.{n}.parquet")
-    result = fit(folder, "--group", "shop", "--weight", "w", "--models", "linear,lightgbm")
+    result = fit(
+        folder, "--group", "shop", "--weight", "w", "--models", "linear,lightgbm", "--keep-rows"
+    )
     assert "stay on disk" in result.stderr
     assert "'churn' has 'NA' in 10 rows; treated as missing" in result.stderr
     assert "Left out 10 rows" in result.stdout
@@ -277,29 +363,32 @@ def test_parquet_past_the_limit_is_fitted_out_of_core(fit, tmp_path, monkeypatch
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
-def test_large_parquet_takes_time_in_any_order_evaluate_and_report(fit, tmp_path, monkeypatch):
+@pytest.mark.parametrize("more", [["--evaluate"], ["--drop", "when"]])
+def test_large_parquet_takes_time_in_any_order_and_a_report(fit, tmp_path, monkeypatch, more):
     monkeypatch.setattr(tables, "MAX_CELLS", 100)
     days = np.random.default_rng(0).permutation(240)
     when = pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")
     frame = customers(240).assign(when=when, day=days + 0.5)
     frame.to_parquet(table := tmp_path / "t.parquet", row_group_size=120)
-    options = ["--time", "when", "--drop", "when", "--folds", "3", "--evaluate"]
+    options = ["--time", "when", "--folds", "3", "--keep-rows", *more]
     result = fit(table, *options, "--report", tmp_path / "r.html", target="day")
     assert "stay on disk" in result.stderr
-    assert "95% interval" in result.stdout
-    held = load(fit.out)._held_out
-    assert [held["y"][rows].min() for rows in held["tests"]] == [60.5, 120.5, 180.5]
-    assert "fall in score" in (tmp_path / "r.html").read_text()
+    assert ("95% interval" in result.stdout) == ("--evaluate" in more)
+    held = load(fit.out).fitted_.held_out
+    assert [held.y[rows].min() for rows in held.tests] == [60.5, 120.5, 180.5]
+    page = (tmp_path / "r.html").read_text()
+    assert "worse by" in page and "The error over time" in page
 
 
 def test_classes_that_are_dropped_or_merged_are_named_and_a_mark_can_be_a_class(fit):
-    frame = customers().assign(churn=["NA", "a", "A", "b", "a"] * 12)
+    frame = customers(120).assign(churn=["NA", "o", "O", "ab"] * 30)
+    frame.loc[3, "churn"] = "Ab"
     said = fit(frame).stderr
-    assert "'churn' has 'NA' in 12 rows; treated as missing" in said
+    assert "'churn' has 'NA' in 30 rows; treated as missing" in said
     assert "--not-missing 'NA'" in said
-    assert "'a', 'A' are read as one label" in said
+    assert "'ab', 'Ab' are read as one label" in said
     fit(frame, "--not-missing", "NA")
-    assert list(load(fit.out).classes_) == ["NA", "a", "b"]
+    assert list(load(fit.out).classes_) == ["NA", "O", "ab", "o"]
 
 
 def test_a_mark_added_in_fit_is_missing_wherever_the_model_predicts(fit, tmp_path):
@@ -341,17 +430,25 @@ def test_a_metric_of_labels_names_the_positive_class_and_its_threshold_is_applie
     assert predictions(fit.out, tmp_path / "table.csv")["prediction"].equals(found["prediction"])
 
 
-def test_a_slim_file_is_smaller_and_does_all_that_the_whole_one_does(fit, tmp_path):
-    table, sizes, said = write(customers(2000), tmp_path / "t.csv"), [], []
-    for options in ([], ["--slim"]):
+def test_a_file_without_rows_is_smaller_and_serves_every_command(fit, tmp_path):
+    table, sizes, said = write(customers(300), tmp_path / "t.csv"), [], []
+    for options in (["--keep-rows"], [], ["--slim"]):
         fit(table, "--refit", *options, target="income")
         sizes.append(fit.out.stat().st_size)
         said.append(dstack("predict", fit.out, table, "--interval", "0.9").stdout)
         said.append(dstack("score", fit.out, table).stdout)
         assert "Leaderboard" in dstack("show", fit.out).stdout
-    assert load(fit.out).refit
-    assert sizes[1] < sizes[0] / 2
-    assert said[:2] == said[2:]
+        assert (load(fit.out).fitted_.held_out is None) != ("--keep-rows" in options)
+    assert sizes == sorted(sizes, reverse=True)
+    assert said[:2] == said[2:4] == said[4:]
+
+
+def test_a_target_of_durations_is_predicted_and_scored_in_seconds_on_request(fit, tmp_path):
+    frame = customers()
+    fit(frame.assign(t=[f"1:0{n}:30" for n in frame["visits"]]), "--task=regression", target="t")
+    found = predictions(fit.out, tmp_path / "table.csv")["prediction"].astype(float)
+    np.testing.assert_allclose(found, 3630 + 60 * frame["visits"], atol=30)
+    assert -30 < scores(fit.out, tmp_path / "table.csv")["stack"] < 0
 
 
 def test_counts_get_no_negative_prediction(fit, tmp_path):
@@ -362,6 +459,26 @@ def test_counts_get_no_negative_prediction(fit, tmp_path):
     assert found.min().min() == 0
 
 
-def test_times_of_day_with_dots_are_labels(fit):
+def test_times_of_day_with_dots_are_no_dates(fit):
     fit(customers().assign(time=[f"{n % 24:02}.00.00" for n in range(60)]))
-    assert read_manifest(fit.out)["columns"][-1]["type"] == "category"
+    assert read_manifest(fit.out)["columns"][-1]["type"] != "date"
+
+
+@pytest.mark.parametrize(
+    ("written", "options", "later", "meant"),
+    [
+        (lambda n: f"{n + 1}.221,11", [], "1.234", "1234,00"),
+        (lambda n: f"{n % 7 + 1}/{n % 11 + 1}/2024", ["--dates=mdy"], "02.11.2024", "2024-02-11"),
+    ],
+)
+def test_a_later_file_is_read_as_the_training_table_was(
+    fit, tmp_path, written, options, later, meant
+):
+    fit(customers().assign(income=0, x=[written(n) for n in np.arange(60) * 7 % 50]), *options)
+    found = [
+        predictions(
+            fit.out, write(customers(1).assign(income=0, x=x), tmp_path / "t.csv"), "--proba"
+        )
+        for x in (later, meant)
+    ]
+    assert found[0].equals(found[1])

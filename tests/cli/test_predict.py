@@ -14,6 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from dstack import StackingRegressor, load, save
 from dstack.cli.tables import output, text
+from dstack.explanation import explain
 from tests.cli.conftest import customers, dstack, predictions, refusal, scores, write
 from tests.stored.test_stored import skip_unless_its_libraries_read
 
@@ -304,3 +305,28 @@ def test_intervals_are_those_of_the_loaded_model(regressor, tmp_path):
     assert list(found) == ["prediction", "low", "high"]
     expected = load(regressor).predict_interval(frame, 0.8)
     np.testing.assert_allclose(found[["low", "high"]].astype(float), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "name"), [("churn", "out.csv"), ("income", "out.parquet")])
+def test_reasons_are_the_largest_shares_of_the_answer_with_the_files_own_values(
+    fit, tmp_path, target, name
+):
+    fit(customers(200).assign(same=1), "--slim", target=target)
+    frame = customers(6, seed=1).rename(columns=str.upper)
+    frame.loc[0, "VISITS"] = np.nan
+    table, out = write(frame, tmp_path / "t.csv"), tmp_path / name
+    dstack("predict", fit.out, table, "--reasons", "9", "--keep", "CITY", "--out", out)
+    found = pd.read_csv(out, dtype=str) if target == "churn" else pd.read_parquet(out)
+    assert list(found)[:5] == ["CITY", "prediction", "reason_1", "reason_1_value", "reason_1_share"]
+    assert list(found)[-1] == "reason_3_share"
+    stack, typed = load(fit.out), pd.read_csv(table, dtype=str).fillna("")
+    expected = explain(stack, frame)
+    for i, row in found.fillna("").iterrows():
+        shares = expected.values[i]
+        shares = shares[:, int(row["prediction"] == "yes")] if target == "churn" else shares
+        shares = pd.Series(shares, expected.feature_names).sort_values(key=abs, ascending=False)
+        for n, (column, share) in enumerate(shares[:3].items(), 1):
+            assert row[f"reason_{n}"] == column
+            assert row[f"reason_{n}_value"] == typed[column.upper()][i]
+            assert float(row[f"reason_{n}_share"]) == pytest.approx(share)

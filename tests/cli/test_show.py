@@ -33,4 +33,6 @@ def test_a_slim_stack_from_python_shows_its_models_and_threshold():
     X, y = make_classification(random_state=0)
     stack = dstack.StackingClassifier([("bayes", GaussianNB())], "pool", scoring="f1", n_jobs=1)
     text = show.describe_results(storage.describe(stack.fit(X, y).slim()))
-    assert "Weights: 'bayes'" in text and f"The threshold is {stack.threshold_:.3g}" in text
+    assert (
+        "best single model (bayes)" in text and f"The threshold is {stack.threshold_:.3g}" in text
+    )

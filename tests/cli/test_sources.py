@@ -15,12 +15,12 @@ import pyarrow.parquet
 import pytest
 
 from dstack.cli.console import Mistake
-from dstack.cli.options import Dialect
 from dstack.cli.tables import text
 from dstack.cli.tables.output import write_table
 from dstack.cli.tables.sources import open_table
-from dstack.cli.tables.table import joined
+from dstack.cli.tables.table import Dialect, joined
 
+pytestmark = pytest.mark.filterwarnings("ignore:Taking line")
 CLEAN = "city,n\nKöln,01\nOslo,2\n"
 
 
@@ -144,12 +144,12 @@ def test_batches_are_bounded_in_bytes(tmp_path, monkeypatch, name, distinct):
 
 
 @pytest.mark.parametrize("name", ["b.parquet.gzip", "b.snappy.parquet", "c0_0"])
-def test_a_part_is_known_by_its_contents_and_other_files_are_named(tmp_path, capsys, name):
+def test_a_part_is_known_by_its_contents_and_other_files_are_named(tmp_path, name):
     for n, part in enumerate(["a.parquet", name]):
         pd.DataFrame({"city": ["Oslo"], "n": [n]}).to_parquet(tmp_path / part)
     (tmp_path / "more.csv").write_text(CLEAN)
-    assert read(tmp_path) == [["Oslo", 0], ["Oslo", 1]]
-    assert "Skipped 1 file" in (said := capsys.readouterr().err) and "'more.csv'" in said
+    with pytest.warns(UserWarning, match="Skipped 1 file .* 'more.csv'"):
+        assert read(tmp_path) == [["Oslo", 0], ["Oslo", 1]]
     assert read(tmp_path / name) == [["Oslo", 1]]
 
 

@@ -25,7 +25,7 @@ _SIGNED_NUMBER = r"^'* *[+-](?:[\d.,]*\d[\d.,]*(?:[eE][+-]?\d+)?%?)? *$"
 _STAND_IN = "\x1f"  # for a separator that is not ASCII, which Arrow does not take
 
 
-class Rows(NamedTuple):
+class Block(NamedTuple):
     """The rows of a block. Blank lines are not among them."""
 
     lines: np.ndarray
@@ -86,7 +86,7 @@ class Grammar:
         pattern = rf"(?:{self._cell}{self._sep})*+{' *' * self.spaced}{_OPEN_QUOTE}"
         return re.fullmatch(pattern, text) is not None
 
-    def split(self, block: str, width: int, least: int) -> Rows:
+    def split(self, block: str, width: int, least: int) -> Block:
         """Split whole records into `width` columns. One of `least` fields or more is filled up."""
         quotes, line_count = '"' in block, count_lines(block)
         if self.spaced and (quotes or self.sep == " "):
@@ -103,7 +103,7 @@ class Grammar:
             columns = [pc.ascii_ltrim(column, " ") for column in columns]
         if not self.sep.isascii():
             columns = [pc.replace_substring(column, _STAND_IN, self.sep) for column in columns]
-        return Rows(lines, columns, line_count, blank_lines)
+        return Block(lines, columns, line_count, blank_lines)
 
     def _parse(self, block: str, width: int, on_odd: Callable[[Any], str] | None) -> pa.Table:
         sep, names = self.sep, [str(i) for i in range(width)]

@@ -10,12 +10,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dstack.cli.console import Mistake, warn
-from dstack.cli.options import Dialect
-from dstack.cli.tables.table import Table
+from dstack.cli.console import Mistake
+from dstack.cli.tables.table import Dialect, Table
 from dstack.cli.tables.text import TextTable
 from dstack.cli.tables.workbook import SheetTable
-from dstack.data.messages import count, some
+from dstack.data.messages import count, some, warn
 
 PARQUET = (".parquet", ".parq", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm")

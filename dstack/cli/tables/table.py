@@ -6,14 +6,15 @@ import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 from pandas.api import types
 
-from dstack.cli.console import Mistake, note
+from dstack.cli.console import Mistake
 from dstack.data.cells import key
-from dstack.data.messages import quoted, some
+from dstack.data.messages import note, quoted, some
 
 BATCH_CELLS = 500_000
 BATCH_BYTES = 32 << 20
@@ -22,6 +23,19 @@ HEAD_ROWS = 50
 MAX_CELLS = 50_000_000
 """The most that are held in memory. `fit` leaves larger Parquet on disk, and refuses the rest."""
 MAX_TEXT_BYTES = 1 << 30
+
+
+class Dialect(NamedTuple):
+    """How a table is written. None leaves it to the file's own evidence."""
+
+    sep: str | None = None
+    decimal: str | None = None
+    encoding: str = "utf-8"
+    skip: int = 0
+    dates: str | None = None
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    sheet: str | None = None
 
 
 def batch_rows(width: int, row_bytes: float = 1) -> int:

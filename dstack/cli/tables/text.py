@@ -20,11 +20,10 @@ import pyarrow as pa
 from fsspec.utils import infer_compression
 
 from dstack.cli.console import Mistake, note
-from dstack.cli.options import Dialect
 from dstack.cli.tables.delimited import (
     LINE_END,
+    Block,
     Grammar,
-    Rows,
     WrongWidth,
     count_lines,
     filled,
@@ -32,6 +31,7 @@ from dstack.cli.tables.delimited import (
 )
 from dstack.cli.tables.table import (
     HEAD_ROWS,
+    Dialect,
     Table,
     batch_rows,
     best_header,
@@ -118,7 +118,7 @@ class TextTable(Table):
         if skipped := skipped + sum(map(len, held)):
             note(f"Skipped {count(skipped, 'empty line')} in {self.source}.")
 
-    def _rows(self) -> Iterator[Rows]:
+    def _rows(self) -> Iterator[Block]:
         """Yield the rows of each block. A quoted cell may run on into the next."""
         least = max((i + 1 for i, name in enumerate(self.header) if name), default=1)
         rest = ""
@@ -137,7 +137,7 @@ class TextTable(Table):
         if rest:
             raise self._stray_quote()
 
-    def _check_nameless(self, rows: Rows) -> None:
+    def _check_nameless(self, rows: Block) -> None:
         for i in self.nameless:
             if (found := filled([rows.columns[i]])).any():
                 row = int(found.argmax())

@@ -16,9 +16,8 @@ import pandas as pd
 import pyarrow as pa
 
 from dstack.cli.console import Mistake, note, require
-from dstack.cli.options import Dialect
 from dstack.cli.tables import table
-from dstack.cli.tables.table import HEAD_ROWS, Table, batch_rows, best_header
+from dstack.cli.tables.table import HEAD_ROWS, Dialect, Table, batch_rows, best_header
 from dstack.data.cells import key
 from dstack.data.messages import quoted, some
 

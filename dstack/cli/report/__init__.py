@@ -1,0 +1,1 @@
+"""`--report`: one HTML page, for a reader who need not be a data scientist."""
