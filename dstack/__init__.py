@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dstack.evaluation.nested import evaluate
     from dstack.evaluation.verdict import Evaluation
     from dstack.explanation import explain
+    from dstack.stacking.blend import BlendClassifier, BlendRegressor
     from dstack.stacking.classifier import StackingClassifier
     from dstack.stacking.regressor import StackingRegressor
     from dstack.storage import load, save
@@ -29,6 +30,8 @@ __version__ = "0.2.0"
 __all__ = [
     "AutoStackClassifier",
     "AutoStackRegressor",
+    "BlendClassifier",
+    "BlendRegressor",
     "Blockwise",
     "EarlyStopping",
     "Evaluation",
@@ -45,6 +48,8 @@ __all__ = [
 _HOMES = {
     "AutoStackClassifier": "auto.estimators",
     "AutoStackRegressor": "auto.estimators",
+    "BlendClassifier": "stacking.blend",
+    "BlendRegressor": "stacking.blend",
     "Blockwise": "wrappers.blockwise",
     "EarlyStopping": "wrappers.early_stopping",
     "Evaluation": "evaluation.verdict",

@@ -44,6 +44,7 @@ def test_the_public_names_are_the_promised_ones():
         for name in (
             *("StackingClassifier", "StackingRegressor", "evaluate", "Evaluation", "save", "load"),
             *("AutoStackClassifier", "AutoStackRegressor", "explain"),
+            *("BlendClassifier", "BlendRegressor"),
             *("EarlyStopping", "Incremental", "Blockwise", "Subsample"),
         )
     }

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from sklearn import config_context
-from sklearn.base import BaseEstimator, is_classifier
+from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.utils import Tags, TransformerTags
 from sklearn.utils.metadata_routing import get_routing_for_object
@@ -21,7 +21,7 @@ from dstack.data.messages import taking_notes
 from dstack.data.sklearn_private import Interval
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
-from dstack.stacking.base import BaseStacking, FittedAttribute
+from dstack.stacking.base import BaseStacking, Consumer, FittedAttribute
 from dstack.stacking.classifier import StackingClassifier
 from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.fitted.stack import FittedStack
@@ -30,17 +30,6 @@ from dstack.stacking.prepare import Problem
 from dstack.stacking.regressor import StackingRegressor
 
 _SHARED = ("scoring", "cv", "time_limit", "n_jobs", "random_state", "verbose", "resources")
-
-
-class _Consumer(BaseEstimator):
-    """Stands for AutoStack in metadata routing: it uses both itself, and unasked."""
-
-    __metadata_request__fit = {"groups": True, "sample_weight": True}  # noqa: RUF012
-    __metadata_request__score = {"sample_weight": True}  # noqa: RUF012
-
-    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> None: ...
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> None: ...
 
 
 class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -170,7 +159,7 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
 
     def get_metadata_routing(self) -> Any:
         """Ask for `groups` and `sample_weight`, which AutoStack hands to its models itself."""
-        return get_routing_for_object(_Consumer())
+        return get_routing_for_object(Consumer())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

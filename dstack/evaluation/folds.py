@@ -25,7 +25,7 @@ def nested_trainings(problem: Problem) -> list[Training]:
         return _paired(folds, n, refit=refit)
     trainings = []
     for i, (train, test) in enumerate(folds):
-        inner = _redrawn(problem, cv, i) if _can_redraw(cv) else _restricted(folds, train, n)
+        inner = _redrawn(problem, cv, i) if can_redraw(cv) else _restricted(folds, train, n)
         splits = [
             Split((i, j), train[a], train[b] if refit else np.r_[train[b], test])
             for j, (a, b) in enumerate(inner)
@@ -71,7 +71,8 @@ def _paired(folds: list[Fold], n: int, *, refit: bool) -> list[Training]:
     return trainings
 
 
-def _can_redraw(cv: Any) -> bool:
+def can_redraw(cv: Any) -> bool:
+    """Whether `cv` can split other rows than those that it was made for."""
     if is_count(cv):
         return True
     return hasattr(cv, "split") and not isinstance(cv, PredefinedSplit)

@@ -9,10 +9,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.pipeline import Pipeline
 
-from dstack.evaluation.folds import nested_trainings
+from dstack.data.lazy import gather_labels
+from dstack.data.partitions import is_lazy
+from dstack.data.rows import indexable
+from dstack.evaluation import pipeline
+from dstack.evaluation.folds import can_redraw, nested_trainings
 from dstack.evaluation.verdict import Evaluation
 from dstack.models.columns import Kind
+from dstack.models.parts import fresh
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring import predictions
@@ -21,12 +27,13 @@ from dstack.scoring.scorer import Scorer, mean_and_std
 from dstack.stacking.base import BaseStacking
 from dstack.stacking.fit.level2 import features_of, metric_of
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome
+from dstack.stacking.input_checks import check_lengths
 from dstack.stacking.prepare import Problem
 from dstack.stacking.results import Results
 
 
 def evaluate(
-    stack: BaseStacking,
+    stack: BaseStacking | Pipeline,
     X: Any,
     y: Any,
     *,
@@ -42,8 +49,10 @@ def evaluate(
 
     Parameters
     ----------
-    stack : StackingClassifier or StackingRegressor
-        Fitted or not; it is left as it is. All its parameters apply.
+    stack : a stack, or a Pipeline that ends in one
+        Fitted or not; it is left as it is. All its parameters apply. A pipeline's earlier steps
+        learn from each outer fold's training rows, so its stacks share no fits. They are given
+        no groups or weights.
     X, y, groups, sample_weight
         As for `fit`. The weights apply to the scores too. Of Dask collections, a sample of at most
         `max_meta_rows` rows is scored.
@@ -67,11 +76,15 @@ def evaluate(
     ['ridge', 'knn', 'stack']
     """
     metadata = {"groups": groups, "sample_weight": sample_weight}
+    steps, stack = pipeline.split_pipeline(stack)
     _check_stack(stack)
+    scoring = stack.scoring if scoring is None else scoring
+    if steps:
+        return _evaluate_pipeline(steps, stack, X, y, metadata, scoring)
     with stack._prepared(X, y, metadata) as problem:
         _check_problem(problem)
         problem, trainings = problem.nested(nested_trainings)
-        scorer = _scorer(problem, problem.parameters.scoring if scoring is None else scoring)
+        scorer = _scorer(problem, scoring)
         # Every base model is scored on the outer folds, even where a stack's race retires it.
         outer = [(model, each.whole) for model in problem.models for each in trainings]
         outcome = stack._train(problem, trainings, also=outer)
@@ -91,9 +104,53 @@ def evaluate(
             )
             for m in models
         } | {"stack": _score_stack(problem, scorer, outcome.results, each)}
-    table = pd.DataFrame.from_dict(scores, orient="index").rename_axis("fold")
+    return _verdict(scores, picks, trainings, scorer)
+
+
+def _evaluate_pipeline(
+    steps: list[Any], stack: BaseStacking, X: Any, y: Any, metadata: dict[str, Any], scoring: Any
+) -> Evaluation:
+    if is_lazy(X):
+        raise TypeError(
+            "evaluate takes a Pipeline only with rows in memory. For a Dask collection, put the "
+            "earlier steps in the base models' pipelines."
+        )
+    metadata = gather_labels(X, {"y": y, **metadata})
+    y = metadata.pop("y")
+    check_lengths(indexable(X), y=y)
+    with stack._prepared(pipeline.transformed(steps, X, y), y, metadata) as problem:
+        _check_problem(problem)
+        trainings = nested_trainings(problem)
+        scorer = _scorer(problem, scoring)
+    # AutoStack may have sorted the rows by time, or taken a sample.
+    sample = getattr(problem, "sample", None)
+    positions = np.arange(len(problem.target.y)) if sample is None else sample
+    # Every fold is scored alike: by one default metric, with the positive class of all the rows.
+    metric, scores, picks = scorer.metric, {}, {}
+    scoring = metric.scorer if callable(scoring) or metric.positive is not None else metric.name
+    for each in trainings:
+        own, split = fresh(stack), each.whole
+        train, test = positions[split.train], positions[split.test]
+        if not can_redraw(stack.cv):
+            own.set_params(cv=each.folds)
+        fold = train if sample is None else np.sort(train), test
+        new = pipeline.fit_on_fold(steps, own, X, y, metadata, fold)
+        found = own.leaderboard(scoring, **new)["score"]
+        scores[split.fold] = found[[*own.fitted_.predictor.names, "stack"]].to_dict()
+        picks[split.fold] = own.leaderboard(scoring).index[0]
+    return _verdict(scores, picks, trainings, scorer)
+
+
+def _verdict(
+    scores: dict[Any, dict[str, float]],
+    picks: dict[Any, str],
+    trainings: list[Training],
+    scorer: Scorer,
+) -> Evaluation:
+    table = pd.DataFrame.from_dict(scores, orient="index").rename_axis("fold").sort_index()
     tested = sum(np.size(each.whole.test) for each in trainings)  # type: ignore[arg-type,misc]
     overlap = tested / sum(each.n_rows for each in trainings)
+    table["stack"] = table.pop("stack")
     return Evaluation(table, pd.Series(picks), overlap, scorer.name)
 
 
@@ -101,8 +158,8 @@ def _check_stack(stack: Any) -> None:
     if not isinstance(stack, BaseStacking):
         kind = f"{type(stack).__module__}.{type(stack).__name__}"
         raise TypeError(
-            f"evaluate takes dstack's StackingClassifier or StackingRegressor, got {kind}. Steps "
-            "that come before the stack belong in its base models' pipelines."
+            "evaluate takes dstack's StackingClassifier or StackingRegressor, another of its "
+            f"stacks, or a Pipeline that ends in one; got {kind}."
         )
 
 

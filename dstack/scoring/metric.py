@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -58,6 +59,30 @@ _LEAST_PREDICTION = {
 }
 
 
+class ScorerReadsX(ValueError):
+    """Raised for a scorer that looks into X, which here holds predictions and not the rows."""
+
+
+class _Unreadable:
+    """Stands for X. A scorer may hand it to the model and count its rows, and nothing else."""
+
+    def __init__(self, n_rows: int) -> None:
+        self.shape, self.was_read = (n_rows,), False
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        self.was_read = True
+        raise AttributeError(f"X holds predictions, and has no {name}.")
+
+    def _refuse(self, *arguments: Any, **options: Any) -> Any:
+        self.was_read = True
+        raise TypeError("X holds predictions, and not the rows.")
+
+    __getitem__ = __array__ = __iter__ = _refuse
+
+
 @dataclass(frozen=True, eq=False)
 class Metric:
     """A scorer for one task. Greater is better."""
@@ -85,6 +110,7 @@ class Metric:
         elif scoring is None:
             scoring = "neg_log_loss" if probabilities else "accuracy"
         if callable(scoring):
+            _check_is_scorer(scoring)
             return cls(_name_of(scoring), metrics.check_scoring(scoring=scoring), classes)
         if not isinstance(scoring, str):
             raise ValueError(f"scoring must be one scorer or one scorer's name, got {scoring!r}.")
@@ -135,12 +161,25 @@ class Metric:
 
     def score(self, model: Precomputed, X: Any, y: np.ndarray, weight: Any = None) -> float:
         """Score a model's answers to X against y, which holds values or class codes."""
-        if self.floor is not None:
-            predict, floor = model.methods["predict"], self.floor
-            model = Precomputed({"predict": lambda X: np.maximum(predict(X), floor)}, None)
+
+        def answer(method: str, given: Any) -> Any:
+            output = model.methods[method](X)
+            return output if self.floor is None else np.maximum(output, self.floor)
+
+        answers = Precomputed({name: partial(answer, name) for name in model.methods}, self.classes)
         truth = y if self.classes is None else decode_labels(y, self.classes)
-        keywords = {} if weight is None else {"sample_weight": weight}
-        return float(self.scorer(model, X, truth, **keywords))
+        keywords, rows = {} if weight is None else {"sample_weight": weight}, _Unreadable(len(y))
+        try:
+            return float(self.scorer(answers, rows, truth, **keywords))
+        except Exception as error:
+            if not rows.was_read:
+                raise
+            raise ScorerReadsX(
+                f"scoring={self.name!r} reads X, but a stack scores predictions that are already "
+                "made, and has no X to give it. A scorer may only pass X to the estimator's "
+                "methods. To make some rows count more, pass sample_weight to fit; or score a "
+                "fitted stack on test rows yourself."
+            ) from error
 
     def loss_of(self, output: np.ndarray, y: np.ndarray, weight: Any = None) -> float:
         """Return minus the score of values, or of a probability per class.
@@ -193,6 +232,21 @@ def rarer_class(y: np.ndarray, classes: Classes) -> int:
     """Return the code of the rarer of two classes: 1 for a tie, and for any other target."""
     binary = isinstance(classes, np.ndarray) and len(classes) == 2
     return int(not binary or 2 * np.count_nonzero(y) <= len(y))
+
+
+def _check_is_scorer(scoring: Any) -> None:
+    """Refuse a function of (y_true, y_pred), which is easily given in place of a scorer."""
+    if not inspect.isfunction(scoring):
+        return
+    try:
+        inspect.signature(scoring).bind("estimator", "X", "y")
+    except TypeError:
+        name = _name_of(scoring)
+        raise ValueError(
+            f"scoring={name} does not take (estimator, X, y), so it is a metric and not a scorer. "
+            f"Give a name such as 'f1' or 'mae', or sklearn.metrics.make_scorer({name}); for an "
+            "error, add greater_is_better=False."
+        ) from None
 
 
 def _name_of(scorer: Any) -> str:

@@ -14,7 +14,7 @@ from sklearn.metrics import get_scorer_names
 from dstack.data.labels import Classes
 from dstack.engine.warnings import collecting
 from dstack.scoring.losses import Loss
-from dstack.scoring.metric import Metric, rarer_class
+from dstack.scoring.metric import Metric, ScorerReadsX, rarer_class
 from dstack.scoring.predictions import Precomputed, for_model, perfect_columns
 
 _REGRESSION_NAME = re.compile("r2|explained_variance|.*_(error|error_score|deviance)")
@@ -90,6 +90,8 @@ def check_scoring_suits(scoring: Any, y: np.ndarray, classes: Classes, weight: A
     try:
         with collecting(), suppress(ArithmeticError):
             metric.score(model, columns, y[rows], None if weight is None else weight[rows])
+    except ScorerReadsX:
+        raise
     except Exception as error:
         variants = [name for name in get_scorer_names() if name.startswith(f"{metric.name}_")]
         hint = f" Its variants are {', '.join(variants)}." if variants else ""

@@ -39,8 +39,8 @@ def forward_order(folds: Splits) -> list[int] | None:
     They do if each learns only from rows before its own or, where the rows are not sorted by time,
     from none that the next fold holds out.
     """
-    numbers = [i for i, (train, test) in enumerate(folds) if len(train) and len(test)]
-    if numbers and all(folds[i][0].max() < folds[i][1].min() for i in numbers):
+    numbers = [i for i, (_, test) in enumerate(folds) if len(test)]
+    if numbers and all(folds[i][0].max(initial=-1) < folds[i][1].min() for i in numbers):
         return sorted(numbers, key=lambda i: folds[i][1].min())
     pairs = list(itertools.pairwise(numbers))
     looks_ahead = any(np.isin(folds[later][1], folds[i][0]).any() for i, later in pairs)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn import get_config
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, TransformerMixin, is_classifier
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, process_routing
@@ -26,7 +27,7 @@ from dstack.partitioned.boosters.estimators import has_distributed
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
 from dstack.stacking.fit.outcome import FitOutcome
-from dstack.stacking.fitted import lazy
+from dstack.stacking.fitted import lazy, notebook
 from dstack.stacking.fitted.lazy import lazy_on_dask
 from dstack.stacking.fitted.stack import FittedStack, Unavailable
 from dstack.stacking.parameters import (
@@ -69,6 +70,17 @@ class FittedAttribute:
 
     def __delete__(self, stack: Any) -> None:
         self.__set__(stack, None)
+
+
+class Consumer(BaseEstimator):
+    """In metadata routing, stands for a stack that uses groups and weights itself, unasked."""
+
+    __metadata_request__fit = {"groups": True, "sample_weight": True}  # noqa: RUF012
+    __metadata_request__score = {"sample_weight": True}  # noqa: RUF012
+
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> None: ...
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> None: ...
 
 
 class _Transformer(TransformerMixin):
@@ -276,6 +288,16 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         predictor = self._fitted.predictor
         models = dict(zip(predictor.names, self.estimators_, strict=True))
         return Bunch(**{name: models.get(name, "drop") for name in predictor.listed})
+
+    @property
+    def _repr_html_(self) -> Callable[[], str]:
+        if get_config()["display"] != "diagram":
+            raise AttributeError("_repr_html_ needs scikit-learn's display='diagram'.")
+        return lambda: notebook.as_html(self)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        drawn = {"text/html": self._repr_html_()} if hasattr(self, "_repr_html_") else {}
+        return {"text/plain": repr(self), **drawn}
 
     # Shipping
 

@@ -77,7 +77,7 @@ def test_a_negative_prediction_counts_as_zero_where_a_metric_takes_logarithms():
         ("rmsle", np.r_[COUNTS, -3], None, "does not suit"),
         ("f2", CODES, TWO, "not a valid scoring"),
         ("acuracy", CODES, TWO, "Did you mean 'accuracy'"),
-        (metrics.f1_score, CODES, TWO, "looks like it is a metric"),
+        (metrics.f1_score, CODES, TWO, "a metric and not a scorer"),
     ],
 )
 def test_a_scorer_that_does_not_suit_the_target_is_refused(scoring, y, classes, message):

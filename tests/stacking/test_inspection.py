@@ -21,6 +21,8 @@ from sklearn.model_selection import (
     cross_val_predict,
 )
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import dstack
 from dstack import StackingClassifier, StackingRegressor
@@ -288,3 +290,17 @@ def test_a_new_fit_forgets_what_was_worked_out_from_the_last():
     new = clone(stack).fit(X, y)
     assert stack.fit(X, y).contributions_ == new.contributions_
     assert_array_equal(stack.predict_interval(X), new.predict_interval(X))
+
+
+def test_a_notebook_shows_the_scores_and_leaves_shared_steps_shared():
+    models = [(name, make_pipeline(StandardScaler(), Ridge(len(name)))) for name in ("<b>", "a")]
+    stack = StackingRegressor(models, "pool", cv=3, n_jobs=1)
+    assert "Held-out" not in stack._repr_html_()
+    page = stack.fit(*task("values"))._repr_mimebundle_()["text/html"]
+    assert f"stack {stack.cv_score_:.4g}" in page and "<th>&lt;b&gt;</th>" in page
+    assert (
+        f"{stack.leaderboard()['score']['a']:.4g}" in page and "<b>" not in page.split("<style")[0]
+    )
+    first, second = stack.fitted_.predictor.estimators
+    assert first[0] is second[0]
+    assert "Held-out" not in stack.set_params(cv="in-sample").fit(*task("values"))._repr_html_()

@@ -132,7 +132,7 @@ def test_a_leaderboard_needs_a_fit_with_folds_and_one_scorer():
         stack.leaderboard()
     with pytest.raises(ValueError, match="one scorer"):
         stack.fit(*labelled()).leaderboard(["accuracy", "f1"])
-    with pytest.raises(ValueError, match="looks like it is a metric"):
+    with pytest.raises(ValueError, match="a metric and not a scorer"):
         stack.leaderboard(f1_score)
     with pytest.raises(ValueError, match="no folds"):
         stack.set_params(cv="in-sample").fit(*labelled()).leaderboard()

@@ -203,3 +203,24 @@ def test_each_candidate_for_a_metric_is_pickled_and_exported(scoring, choice):
     stack.final_estimator_.set_params(choice=choice).fit(stack.oof_, y)
     stack.weights_ = None
     assert_allclose(pickle.loads(pickle.dumps(stack)).to_sklearn().predict(X), stack.predict(X))
+
+
+def by_column(model, X, y):
+    return -np.mean(X[:, 0] * (model.predict(X) - y) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("scoring", "message"),
+    [
+        (mean_absolute_error, r"make_scorer\(mean_absolute_error\)"),
+        (lambda truth, predicted: 0.0, "a metric and not a scorer"),
+        (by_column, "reads X.*sample_weight"),
+        (lambda model, X, y: X["u"].sum(), "reads X"),
+        (lambda model, X, y: X.u.sum(), "reads X"),
+    ],
+)
+def test_what_cannot_be_a_scorer_is_refused_before_any_fit(scoring, message):
+    with pytest.raises(ValueError, match=message):
+        StackingRegressor([("m", Ridge("never fitted"))], scoring=scoring).fit(*task("values", 30))
+    with pytest.raises(ValueError, match=message):
+        stack_for("values").fit(*task("values", 30)).leaderboard(scoring)

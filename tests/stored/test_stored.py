@@ -52,6 +52,8 @@ NAMES_IN_PICKLES = {
     "dstack.scoring.intervals.Intervals",
     "dstack.scoring.metric.Metric",
     "dstack.stacking.average.FoldAverage",
+    "dstack.stacking.blend.BlendRegressor",
+    "dstack.stacking.given_predictions.GivenModel",
     "dstack.stacking.classifier.StackingClassifier",
     "dstack.stacking.fit.level2.Level2",
     "dstack.stacking.fitted.held_out.HeldOut",

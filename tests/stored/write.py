@@ -74,6 +74,7 @@ def models():
             "regressor-portfolio": regressor("pool", portfolio_parts(), y=AMOUNTS + 5),
             "regressor-metrics": regressor("pool", combiners_for_metrics(), y=AMOUNTS + 5),
             "classifier-search": classifier("pool", base=[("search", search)]),
+            "regressor-blend": dstack.BlendRegressor("pool", cv=2).fit(X, AMOUNTS),
             "regressor-layers": with_second_layer(),
         }
 

@@ -1,0 +1,233 @@
+"""Blend predictions that were made elsewhere: a stack's level 2, with no level 1 to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn import config_context
+from sklearn.base import is_classifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from dstack.data.labels import encode_labels
+from dstack.data.lazy import gather_labels
+from dstack.data.schema import as_pandas
+from dstack.engine.job import Done
+from dstack.models.columns import to_columns
+from dstack.plan.build import Pair, job_key
+from dstack.plan.fit import Result
+from dstack.plan.folds import Fold, Training, draw_folds, held_out, is_count
+from dstack.stacking import given_predictions as given
+from dstack.stacking.base import BaseStacking, Consumer
+from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.fit.outcome import FitOutcome
+from dstack.stacking.fitted.assemble import assemble
+from dstack.stacking.fitted.stack import FitLog, FittedStack
+from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters
+from dstack.stacking.prepare import Problem, prepare, settings_of
+from dstack.stacking.regressor import StackingRegressor
+from dstack.stacking.results import Results, pairs_of
+from dstack.stacking.train import combine, on_all_rows
+
+_SHARED = ("final_estimator", "scoring", "random_state")
+
+
+class Blend(BaseStacking):
+    """A stack whose base models have run elsewhere. See `BlendClassifier` for the parameters."""
+
+    estimators: Any = ()
+    n_jobs = 1
+
+    _parameter_constraints = {name: CONSTRAINTS[name] for name in _SHARED} | {"cv": ["cv_object"]}
+
+    def __init__(
+        self,
+        final_estimator: Any = "auto",
+        *,
+        scoring: Any = None,
+        cv: Any = None,
+        random_state: int | None = None,
+    ) -> None:
+        self.final_estimator = final_estimator
+        self.scoring = scoring
+        self.cv = cv
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:  # type: ignore[override]
+        """Fit level 2 on out-of-fold predictions.
+
+        Parameters
+        ----------
+        X : data frame
+            A column per model, of values or of the second class's probability; or a column
+            `<name>_<class>` for each model and class. Columns of "stack" are ignored, and so are
+            rows in which every prediction is missing.
+        y : array-like
+            The target of the same rows, in the same order.
+        groups : array-like, optional
+            Rows with the same label stay on one side of every fold.
+        sample_weight : array-like, optional
+
+        Returns
+        -------
+        self
+        """
+        return super().fit(X, y, groups=groups, sample_weight=sample_weight)
+
+    def _parameters(self) -> Parameters:
+        self._validate_params()
+        classify = is_classifier(self)
+        parameters = Parameters(
+            owner=type(self).__name__,
+            classifier=classify,
+            default_final=self._default_final,
+            estimators=[("model", DummyClassifier() if classify else DummyRegressor())],
+            stack_method="predict_proba" if classify else "predict",
+            cv="prefit",
+            n_jobs=1,
+            **{name: getattr(self, name) for name in _SHARED},
+        )
+        check_parameters(parameters, set())
+        return parameters
+
+    @contextmanager
+    def _prepared(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Iterator[Problem]:
+        parameters = self._parameters()
+        if y is None:
+            raise ValueError(
+                f"{parameters.owner} requires y to be passed, but the target y is None"
+            )
+        metadata = gather_labels(None, {"X": X, "y": y, **metadata})
+        X, y = metadata.pop("X"), metadata.pop("y")
+        given.check_aligned(X, y=y, **metadata)
+        classes = encode_labels(y)[1] if parameters.classifier else None
+        if isinstance(classes, list):
+            raise ValueError("BlendClassifier takes one label per row. Blend each label apart.")
+        table = as_pandas(X)
+        models = given.models_of(table, classes, int(np.prod(np.shape(y)[1:])))
+        names = {name for _, model in models for name in model.columns}
+        table = table[[name for name in table.columns if name in names]]
+        parameters = replace(parameters, estimators=list(models))
+        with config_context(enable_metadata_routing=False):
+            problem = prepare(parameters, settings_of(parameters), table, y, metadata)
+        folds = _folds(self.cv, problem, given.filled_rows(table))
+        yield replace(problem, folds=folds, parameters=replace(parameters, cv=folds))
+
+    def _fit(self, problem: Problem) -> FittedStack:
+        fitted = assemble(problem, self._train(problem, [on_all_rows(problem)]))
+        return replace(fitted, log=FitLog())
+
+    def _train(
+        self, problem: Problem, trainings: Sequence[Training], also: Sequence[Pair] = ()
+    ) -> FitOutcome:
+        pairs = [pair for m in problem.models for each in trainings for pair in pairs_of(m, each)]
+        results = _as_results(problem, pairs)
+        ensembles = [combine(problem, each, problem.models, results) for each in trainings]
+        return FitOutcome(ensembles, results, pairs, {})
+
+    def get_metadata_routing(self) -> Any:
+        """Ask for `groups` and `sample_weight`, which a blend hands to level 2 itself."""
+        return get_routing_for_object(Consumer())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = False
+        return tags
+
+    _sk_visual_block_ = property()  # It is drawn as a single model.
+
+
+def _folds(cv: Any, problem: Problem, filled: np.ndarray) -> list[Fold]:
+    """Return the folds on which level 2 is chosen and scored. They hold out every filled row."""
+    target, n = problem.target, len(problem.target.y)
+    # A splitter may be the one that made the predictions, and so counts the empty rows too.
+    rows, groups = filled if is_count(cv) else np.arange(n), target.metadata.get("groups")
+    drawn = draw_folds(
+        cv,
+        problem.X.iloc[rows],
+        target.y[rows],
+        None if groups is None else groups[rows],
+        classifier=target.classes is not None,
+        random_state=problem.random_state,
+    )
+    folds = [(np.intersect1d(rows[a], filled), np.intersect1d(rows[b], filled)) for a, b in drawn]
+    folds = [(train, test) for train, test in folds if len(test)]
+    # Level 2 learns from held-out rows only, and these, as the earliest in time, count as such.
+    rest = np.setdiff1d(filled, np.concatenate([filled[:0], *(test for _, test in folds)]))
+    return [(rest[:0], rest), *folds] if len(rest) else folds
+
+
+def _as_results(problem: Problem, pairs: Sequence[Pair]) -> Results:
+    """Return the given predictions as the results that fits on these splits would have had."""
+    y, classes = problem.target.y, problem.target.classes
+    rows = held_out([test for _, test in problem.folds], len(y))
+    table = problem.X.iloc[rows]
+    outputs = {m.name: getattr(m.estimator, m.method)(table) for m in problem.models}
+    truth = y[rows] if classes is None else np.eye(len(classes))[y[rows]]
+    given.warn_of_doubtful({n: np.reshape(own, truth.shape) for n, own in outputs.items()}, truth)
+    results = Results()
+    for model, split in pairs:
+        columns = None
+        if split.test is not None:
+            own = outputs[model.name][np.searchsorted(rows, np.asarray(split.test))]
+            columns = to_columns(own, model.method, classes)
+        result = Result(columns=columns, estimator=model.estimator, seen=None, tokens=[])
+        results.done[model, split] = Done(job_key(model, split), result, 0.0, 0.0, "elsewhere")
+    return results
+
+
+class BlendClassifier(Blend, StackingClassifier):
+    """A classifier that learns from out-of-fold probabilities which were made elsewhere.
+
+    It is level 2 of a stack. A fitted one has the methods and attributes of a
+    `StackingClassifier`, and takes a table of the same models' predictions for new rows, whose
+    columns are matched by name.
+
+    Parameters
+    ----------
+    final_estimator : estimator or {"auto", "pool", "greedy"}, default="auto"
+        What combines the predictions.
+    scoring : str or scorer, optional
+        What the blend is judged by, as for `StackingClassifier`.
+    cv : int, splitter or iterable of (train, test), optional
+        The folds on which level 2 is chosen and scored; best those that made the predictions. By
+        default five stratified folds, which keep groups whole.
+    random_state : int, optional
+        Fills every seed that is unset.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.model_selection import cross_val_predict
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> from sklearn.neighbors import KNeighborsClassifier
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> models = {"bayes": GaussianNB(), "knn": KNeighborsClassifier()}
+    >>> oof = {n: cross_val_predict(m, X, y, method="predict_proba") for n, m in models.items()}
+    >>> oof = pd.DataFrame({name: proba[:, 1] for name, proba in oof.items()})
+    >>> BlendClassifier(scoring="auc").fit(oof, y).cv_score_ > 0.98
+    True
+    """
+
+
+class BlendRegressor(Blend, StackingRegressor):
+    """A regressor that learns from out-of-fold predictions which were made elsewhere.
+
+    The parameters are those of `BlendClassifier`, and a fitted one has the methods and attributes
+    of a `StackingRegressor`.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> rng = np.random.default_rng(0)
+    >>> y = rng.normal(size=300)
+    >>> oof = pd.DataFrame({name: y + rng.normal(size=300) for name in ("mine", "yours")})
+    >>> BlendRegressor("pool").fit(oof, y).predict_interval(oof[:3]).shape
+    (3, 2)
+    """
