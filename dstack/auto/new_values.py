@@ -16,16 +16,17 @@ from dstack.evaluation.nested import mean_score
 from dstack.partitioned.boosters.estimators import spans_cluster
 from dstack.plan.fit import Model
 from dstack.plan.folds import DEFAULT_FOLDS, Training
+from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.prepare import prepare
-from dstack.stacking.train import Trained, train
+from dstack.stacking.train import train
 
 SHARE_OF_BUDGET = 0.1
 _ENOUGH_ROWS = 4_000  # more held-out rows than these would only cost time
 
 
-def note_new_values(problem: AutoProblem, trained: Trained) -> None:
+def note_new_values(problem: AutoProblem, trained: FitOutcome) -> None:
     """Say how well a model of the stack does on known values of `recurring`, and on new ones."""
-    (stack,) = trained.stacks
+    (stack,) = trained.ensembles
     models = [m for m in stack.models if m in problem.models and not spans_cluster(m.estimator)]
     name, table = quoted(problem.recurring), problem.table
     values = table.sample[problem.recurring]
@@ -48,7 +49,9 @@ def note_new_values(problem: AutoProblem, trained: Trained) -> None:
     )
 
 
-def _affordable(problem: AutoProblem, trained: Trained, ranked: list[Model]) -> tuple[Model, int]:
+def _affordable(
+    problem: AutoProblem, trained: FitOutcome, ranked: list[Model]
+) -> tuple[Model, int]:
     """Return the best model that there is time to fit again, and on how many folds."""
     wanted = int(np.ceil(DEFAULT_FOLDS * min(1, _ENOUGH_ROWS / len(problem.table.sample))))
     if problem.budget is None:

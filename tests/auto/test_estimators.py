@@ -82,7 +82,7 @@ def test_the_default_is_the_fixed_portfolio_and_keeps_the_labels():
 def test_folds_are_shuffled_and_keep_groups_whole():
     X, y = numbers()
     groups = np.arange(len(y)) // 4
-    tests = regressor().fit(X, y, groups=groups)._held_out["tests"]
+    tests = regressor().fit(X, y, groups=groups).fitted_.held_out.tests
     assert sum(len(set(groups[test])) for test in tests) == len(set(groups))
     assert all(np.ptp(test) > len(y) / 2 for test in tests)
 
