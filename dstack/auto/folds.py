@@ -64,10 +64,11 @@ def may_follow_time(rows: Sample, time: Any) -> bool:
     """Whether the folds may run in time order, for planning before they are drawn."""
     if not is_count(rows.cv):
         return isinstance(rows.cv, model_selection.TimeSeriesSplit | TimeFolds)
-    return "groups" not in rows.given and _time_column(rows.X, time) is not None
+    return "groups" not in rows.given and followed_column(rows.X, time) is not None
 
 
-def _time_column(table: TypedTable, time: Any) -> Any:
+def followed_column(table: TypedTable, time: Any) -> Any:
+    """Return the column that `time` names, or that it stands for; None if there is none."""
     return time_column(table) if time is None else time_name(time)
 
 
@@ -89,7 +90,7 @@ def _by_time(rows: Sample, time: Any, n: int) -> bool:
     """Hold out later rows only, if there is a time column. Return whether there is."""
     table: TypedTable = rows.X
     named = time_name(time) is not None
-    if (name := _time_column(table, time)) is None:
+    if (name := followed_column(table, time)) is None:
         return False
     if named and (missing := _missing(table.X[name])):
         raise DataError(

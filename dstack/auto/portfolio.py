@@ -35,6 +35,8 @@ from dstack.wrappers.early_stopping import EarlyStopping
 Steps = list[tuple[str, Any]]
 
 _MANY_VALUES = 20  # a category with more is also given as the target's means
+# What one fit needs to match the mean of five fold models.
+_SLOWER_ALONE, _MORE_TREES_ALONE = 0.6, 3
 _MAX_ROUNDS = 3000
 _FEW_ROWS = 1_000  # with no more, one validation set is too small to stop a booster by
 
@@ -53,6 +55,8 @@ class Recipes:
     """What a regressor minimises."""
     badly_scaled: bool = False
     """Whether the target's variation would be lost in single precision, as boosters use."""
+    time: str | None = None
+    """The column that the folds follow. One fit then predicts, so it is made steadier."""
 
     @classmethod
     def of(cls, table: TypedTable, y: Any, classify: bool, scoring: Any = None) -> Recipes:
@@ -97,7 +101,8 @@ class Recipes:
         # The steps before a distributed booster are fitted on rows that it then learns from.
         steps += [] if configuration.family == "distributed" else self._generated(settings)
         if "rate" in settings:
-            settings["rate"] = min(0.25, settings["rate"] * self._rate_factor)
+            rate = settings["rate"] * (1 if self.time is None else _SLOWER_ALONE)
+            settings["rate"] = min(0.25, rate * self._rate_factor)
         *more, model = getattr(self, configuration.family)(**settings)
         if configuration.family != "distributed":
             model = StandardTarget(model) if self.badly_scaled else model
@@ -185,6 +190,7 @@ class Recipes:
     def forest(self, min_samples_leaf: int = 1, means: bool = False, **settings: Any) -> list[Any]:
         # Larger leaves keep the model from growing with the rows.
         least = max(min_samples_leaf, min_samples_leaf * self.rows // 12_000)
+        settings["n_estimators"] *= 1 if self.time is None else _MORE_TREES_ALONE
         model = Forest(bool(self.classes), min_samples_leaf=least, **settings)
         return [DenseEncoder(self.n_codes), model]
 

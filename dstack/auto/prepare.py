@@ -13,7 +13,7 @@ import numpy as np
 
 from dstack.auto import sizing
 from dstack.auto.configurations import BY_NAME, DEFAULT, LIBRARIES, PORTFOLIO, Configuration
-from dstack.auto.folds import check_time, choose_folds, may_follow_time, time_name
+from dstack.auto.folds import check_time, choose_folds, followed_column, may_follow_time, time_name
 from dstack.auto.portfolio import Recipes
 from dstack.auto.recurring import recurring_key
 from dstack.auto.resampling import resampled, takes_weights
@@ -107,6 +107,8 @@ def prepared_table(
             "A larger budget, or more workers, would use more.",
         )
     folds = choose_folds(rows, choices.time, parameters.max_meta_rows)
+    if folds == "time":
+        recipes = replace(recipes, time=followed_column(rows.X, choices.time))
 
     portfolio, estimates = _portfolio(configurations, recipes, rows.X, room, most)
     own = [(name, _own_model(name, model, recipes, rows)) for name, model in parameters.estimators]
