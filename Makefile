@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
 
 .PHONY: demo test test-quick lint check-install
-.PHONY: bench bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli bench-portfolio
+.PHONY: bench bench-ordinary bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli bench-portfolio
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -41,6 +41,9 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.reuse
 	$(BIN)/python -m benchmarks.shipping
+
+bench-ordinary: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks.ordinary
 
 bench-shortcuts: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.shortcuts
