@@ -141,7 +141,7 @@ PARTS = {
 
 
 def trial(part: Part, task: Task, seed: int) -> dict[str, np.ndarray]:
-    """Return, for each model, the library's loss, CPU time to fit, and time for a row, over ours."""
+    """Return, for each model, the library's loss, time to fit and time for a row, over ours."""
     train, test = tables.split(task, seed, MAX_TRAIN)
     y = pd.concat([train, test])["target"]
     y = pd.factorize(y, sort=True)[0] if task.classify else y.to_numpy(float)

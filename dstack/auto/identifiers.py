@@ -7,7 +7,6 @@ their target. A measurement can differ in every row too, so being distinct is no
 from __future__ import annotations
 
 import re
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ _MEASURE_WORDS = frozenset({
     "count", "score", "size", "area", "volume", "weight", "height", "length", "depth", "distance",
     "mileage", "speed", "dose", "temperature",
 })  # fmt: skip
-_DISTINCT = 0.95
+_MOST_TIES = 0.05  # of the distinct values
 _LEAST_ROWS = 10
 _MOST_COPIES = 20
 _TIES_EXPECTED = 7  # chance gives none of this many once in a thousand tables
@@ -53,27 +52,27 @@ class Identifiers:
             len(values) / _MOST_COPIES, 1_000
         ):
             return False
-        labels = tidy(self._cells[column.name], self._notation.missing).dropna()
+        labels = tidy(self._cells[column.name], self._notation.missing)
         # "Order 00123" has two words, and is no text to learn from.
-        shapes = {re.sub(r"\w*\d\w*", "0", text, flags=re.ASCII) for text in labels.iloc[:1_000]}
-        if len(labels) < len(values) / 2 or (column.type == "text" and len(shapes) > 3):
+        some = labels.dropna().iloc[:1_000]
+        shapes = {re.sub(r"\w*\d\w*", "0", text, flags=re.ASCII) for text in some}
+        if labels.count() < len(values) / 2 or (column.type == "text" and len(shapes) > 3):
             return False
-        return self._one_per_row(labels.nunique(), len(labels))
+        return self._ties(labels) < _MOST_TIES * labels.nunique()
 
-    def _one_per_row(self, distinct: int, filled: int) -> bool:
-        """Whether nearly every row has a value of its own, apart from the copies of a row."""
-        if distinct > _DISTINCT * filled:
-            return True
-        if distinct < max(_LEAST_ROWS, filled / _MOST_COPIES):
-            return False
-        return distinct > _DISTINCT * filled * self._first_copies.mean()
-
-    @cached_property
-    def _first_copies(self) -> np.ndarray:
-        # With one or two columns, rows are equal by chance.
-        if self._cells.shape[1] < 3:
-            return np.ones(len(self._cells), bool)
-        return ~self._cells.duplicated().to_numpy()
+    def _ties(self, values: pd.Series) -> float:
+        """Return how many rows repeat an earlier row's value without being a copy of that row."""
+        repeats = values[values.duplicated() & values.notna()]
+        # With few columns or few values, rows are equal by chance.
+        if repeats.empty or self._cells.shape[1] < 3 or values.nunique() < _LEAST_ROWS:
+            return len(repeats)
+        some = repeats.unique()[:100]
+        among = values.isin(some).to_numpy()
+        rows = self._cells[among].reset_index(drop=True)
+        if self._y is not None:
+            rows = pd.concat([rows, pd.Series(self._y[among])], axis=1, ignore_index=True)
+        copies = rows.duplicated().sum() / (len(rows) - len(some))
+        return float(len(repeats) * (1 - copies))
 
     def _is_serial(self, name: str, values: np.ndarray) -> bool:
         filled = ~np.isnan(values)
@@ -81,7 +80,9 @@ class Identifiers:
         if len(numbers) < _LEAST_ROWS or (numbers[:100] % 1).any() or (numbers % 1).any():
             return False
         distinct = np.unique(numbers)
-        if len(distinct) < _LEAST_ROWS or not self._one_per_row(len(distinct), len(numbers)):
+        if len(distinct) < max(_LEAST_ROWS, len(numbers) / _MOST_COPIES):
+            return False
+        if (ties := self._ties(pd.Series(values))) >= _MOST_TIES * len(distinct):
             return False
         words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
         if words[-1:] == ["id"]:
@@ -94,13 +95,10 @@ class Identifiers:
             return True
         if _may_be_times(distinct):
             return False
-        rows = len(numbers)
-        if len(distinct) <= _DISTINCT * rows:
-            rows = int(self._first_copies[filled].sum())
-        return _is_long_key(distinct) or _avoids_ties(distinct, rows - len(distinct))
+        return _is_long_key(distinct) or _avoids_ties(distinct, ties)
 
 
-def _avoids_ties(distinct: np.ndarray, ties: int) -> bool:
+def _avoids_ties(distinct: np.ndarray, ties: float) -> bool:
     """Whether whole numbers lie so close together that measurements would often be equal."""
     steps = np.diff(distinct)
     steps /= np.gcd.reduce(np.minimum(steps, 2**53).astype(np.int64))

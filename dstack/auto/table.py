@@ -162,7 +162,7 @@ def type_columns(
     X = X.drop(columns=list(left_out)) if left_out else X
     for column in columns:
         if column.type in ("category", "text") and column.name in guessed:
-            findings += checks.misread(cells[column.name], notation)
+            findings += checks.misread(column, cells[column.name], notation)
         if column.type == "category" and column.name not in declared:
             findings += checks.respellings(column, cells[column.name], notation)
     findings += checks.leaks(X, y, [c for c in columns if c.name != time], classify=classify)
@@ -182,11 +182,6 @@ def sample_of(frame: Any, width: int | None = None) -> Any:
 
 def _rows_of_each(frame: Any, width: int) -> int:
     return int(max(1, SAMPLE_CELLS // width // frame.npartitions))
-
-
-def sampled_partitions(n: int) -> list[int]:
-    """Return which of `n` partitions a sample is taken from: some from all over the table."""
-    return list(range(n))
 
 
 def _checked_types(types: Mapping[Any, str] | None, features: Sequence[str]) -> dict[str, str]:
@@ -231,7 +226,7 @@ def _useless(
     if len(found) + len(ids) == len(columns):
         # A count that is all there is to predict from is meant as a measurement.
         ids = [column for column in ids if column.type != "number"]
-    return found | {column.name: checks.identifier(column, cells[column.name]) for column in ids}
+    return found | {column.name: checks.identifier(column) for column in ids}
 
 
 def _counts_of_labels(whole: Any, names: list[str]) -> dict[str, pd.Series]:

@@ -110,9 +110,9 @@ def respellings(
         yield Finding("merged", column.name, message)
 
 
-def misread(cells: pd.Series, notation: Notation) -> Iterator[Finding]:
+def misread(column: Column, cells: pd.Series, notation: Notation) -> Iterator[Finding]:
     """Yield a warning if labels may be numbers, or dates in a spelling that is not known."""
-    sample = as_text(cells.iloc[:: max(1, len(cells) // _SAMPLE)])
+    name, sample = quoted(column.name), as_text(cells.iloc[:: max(1, len(cells) // _SAMPLE)])
     if sample.nunique() <= 10:
         return
     numbers, others = notation.numbers(sample)
@@ -120,10 +120,13 @@ def misread(cells: pd.Series, notation: Notation) -> Iterator[Finding]:
     patterns = {re.sub(r"\d+", "0", text) for text in labels}
     mixed = numbers.count() > len(others) / 9 and numbers.nunique() > 10
     if len(others) and (mixed or len(labels) > max(10, 2 * len(patterns))):
+        # A model keeps its notes and its labels, but none of its texts.
+        said = f"{place(others)}, and is read as labels"
+        said = said if column.type == "category" else f"Column {name} is read as text"
         message = DataWarning(
-            f"{place(others)}, and is read as labels. {_PLAINLY} If not,",
-            f"types={{{quoted(cells.name)}: 'category'}} ends this warning.",
-            f"--category {quoted(cells.name)} ends this warning.",
+            f"{said}. {_PLAINLY} If not,",
+            f"types={{{name}: {column.type!r}}} ends this warning.",
+            f"{_type_option(column)} ends this warning.",
         )
         yield Finding("misread", str(cells.name), message)
 
@@ -140,16 +143,19 @@ def constant(column: Column) -> Finding:
     return Finding("constant", column.name, DataNote(text))
 
 
-def identifier(column: Column, cells: pd.Series) -> Finding:
-    """Say that a column was left out as an identifier, and how to keep it."""
+def identifier(column: Column) -> Finding:
+    """Say that a column was left out as an identifier. No value is quoted: notes are saved."""
     name, plainly = quoted(column.name), f" {_PLAINLY}" * (column.type != "number")
     message = DataNote(
-        f"Left out {name}, which looks like an id: each row has its own, such as "
-        f"{quoted(cells.dropna().iloc[0])}.{plainly}",
+        f"Left out {name}, which looks like an id: each row has its own.{plainly}",
         f"types={{{name}: {column.type!r}}} keeps it.",
-        f"--type {quoted(f'{column.name}={column.type}')} keeps it.",
+        f"{_type_option(column)} keeps it.",
     )
     return Finding("identifier", column.name, message)
+
+
+def _type_option(column: Column) -> str:
+    return f"--type {quoted(f'{column.name}={column.type}')}"
 
 
 def leaks(

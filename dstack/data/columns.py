@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from dstack.data.cells import (
 from dstack.data.dates import share_of_dates
 from dstack.data.durations import HOURS_FIRST, clock_of, read_seconds
 from dstack.data.notation import Notation
+from dstack.data.numbers import plain_numbers
 
 TYPES = ("number", "category", "text", "date")
 MAX_CATEGORIES = 10_000
@@ -156,14 +157,12 @@ def _type_of(cells: pd.Series, notation: Notation) -> str:
         return "category"
     sample = _sample(cells)
     if not _only_words(sample, notation):
+        # Where a few values are all that a sample shows, the rarer ones can change the answer.
+        if is_text(cells) and len(sample) < len(cells) and sample.nunique() <= _MOST_BANDS:
+            sample = cells
         clock = _clock(sample, notation)
         numbers, others = notation.numbers(sample, clock)
-        # Where a few values are all that a sample shows, the rarer ones can change the answer.
-        few = numbers.nunique() <= _MOST_BANDS and others.nunique() <= _MOST_BANDS
-        if few and is_text(cells) and len(sample) < len(cells):
-            clock = _clock(sample := cells, notation)
-            numbers, others = notation.numbers(cells, clock)
-        if others.empty or _mostly_numbers(numbers, others, notation):
+        if others.empty or _mostly_numbers(numbers, others, notation, clock):
             compact = numbers.min() > 19_000_000 and not clock and share_of_dates(cells) == 1
             return "date" if compact else "number"
         if is_text(cells) and share_of_dates(sample) > 0.5:
@@ -172,9 +171,12 @@ def _type_of(cells: pd.Series, notation: Notation) -> str:
 
 
 def _sample(cells: pd.Series) -> pd.Series:
-    if len(cells) <= _LOOK_AT:
-        return cells
-    return cells.iloc[np.sort(np.random.default_rng(0).choice(len(cells), _LOOK_AT, replace=False))]
+    return cells if len(cells) <= _LOOK_AT else cells.iloc[_sampled_rows(len(cells))]
+
+
+@lru_cache(maxsize=1)
+def _sampled_rows(n: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(n, _LOOK_AT, replace=False))
 
 
 def _only_words(cells: pd.Series, notation: Notation) -> bool:
@@ -193,6 +195,8 @@ def _clock(cells: pd.Series, notation: Notation) -> str | None:
     if not is_text(cells):
         return HOURS_FIRST if cells.dtype.kind == "m" else None
     text = as_text(_sample(cells))
+    if plain_numbers(text, notation.mark) is not None:
+        return None
     if not contains(text, r"(?i)\d:\d|\d day|^-?p.*t").any():
         return None
     if np.isnan(read_seconds(tidy(text, notation.missing).dropna(), HOURS_FIRST)).mean() > 0.8:
@@ -200,7 +204,9 @@ def _clock(cells: pd.Series, notation: Notation) -> str | None:
     return clock_of(tidy(as_text(cells).drop_duplicates()))
 
 
-def _mostly_numbers(numbers: pd.Series, others: pd.Series, notation: Notation) -> bool:
+def _mostly_numbers(
+    numbers: pd.Series, others: pd.Series, notation: Notation, clock: str | None
+) -> bool:
     """Whether the `others` are mistakes among numbers, rather than labels beside other labels."""
     # Numbers with the wrong decimal mark are a mistake to report, not labels.
     mismarked = Notation(decimal="." if notation.mark == "," else ",").numbers(others)[0].count()
@@ -210,7 +216,7 @@ def _mostly_numbers(numbers: pd.Series, others: pd.Series, notation: Notation) -
     if mismarked or (distinct := numbers.nunique()) > _MOST_BANDS:
         return True
     banded = matches(tidy(others), _BAND)
-    if distinct > _FEW_NUMBERS:
+    if distinct > _FEW_NUMBERS and not clock:
         return not (banded.all() and len(others) >= 3 and not (numbers.dropna() % 1).any())
     recurring = as_text(others).value_counts().max() >= max(3, numbers.count() / 100)
     return not (banded.any() or recurring)
@@ -287,6 +293,8 @@ def _without_slips(sizes: Mapping[str, int]) -> dict[str, int]:
     A rare spelling beside one common spelling is a slip. So is any, in a column in which several
     words come in several cases. The genotypes AA, Aa and aa are neither.
     """
+    if sizes.keys() <= {"true", "false", "1", "0"}:
+        return _merged(sizes, meaning)
     groups = defaultdict(list)
     for text in sorted(sizes, key=lambda text: (-sizes[text], text)):
         groups[key(text)].append(text)
@@ -306,8 +314,3 @@ def _is_word(text: str) -> bool:
     """Whether a text has three letters or more, in a case that a word may be typed in."""
     usual = (text.lower(), text.upper(), text.title(), text.capitalize())
     return sum(map(str.isalpha, text)) > 2 and text in usual
-
-
-def merged_labels(counts: pd.Series) -> list[str]:
-    """Return each label in its commonest spelling, commonest first, given the spellings' counts."""
-    return [text for text, _ in Counter(_merged(_sizes(counts), key)).most_common()]

@@ -24,6 +24,7 @@ _GROUPED = r"[+-]?[1-9]\d{0,2}((,\d{2,3})*,\d{3}|([ '’]\d{3})+)(\.\d*)?"  # no
 _EITHER_MARK = r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,]*"
 _MAY_BE_NUMBER = r"[^a-df-z:/]*|[+-]?inf(inity)?"
 _MARK = "[.,\uff0c\uff0e]"
+_SWAP = bytes.maketrans(b".,", b",.")
 _LOOK_AT = 2_000
 _TO_NUMERIC = "Convert the column to numbers."
 
@@ -31,10 +32,12 @@ _TO_NUMERIC = "Convert the column to numbers."
 def plain_numbers(cells: pd.Series, decimal: str) -> np.ndarray | None:
     """Read text that holds only bare numbers and common gaps, quickly; None for any other."""
     text = pa.array(as_text(cells))
-    if decimal == ",":
-        if pc.any(pc.match_substring(text, ".")).as_py():
-            return None
-        text = pc.replace_substring(text, ",", ".")
+    if decimal == "," and len(text):
+        # Swapping the two marks in the raw bytes is several times as quick as Arrow's replace.
+        text = pa.concat_arrays(getattr(text, "chunks", [text]))
+        valid, offsets, letters = text.buffers()
+        swapped = pa.py_buffer(letters.to_pybytes().translate(_SWAP))
+        text = pa.Array.from_buffers(text.type, len(text), [valid, offsets, swapped])
     values = strict_cast(text, pa.float64())
     return None if values is None or pc.any(pc.is_nan(values)).as_py() else np.array(values)
 
@@ -64,7 +67,7 @@ def read_numbers(cells: pd.Series, decimal: str) -> pd.Series:
 def decimal_mark(cells: pd.DataFrame, sep: str | None, usual: str | None = None) -> str | None:
     """Return the mark that the numbers show, or else the `usual` one; None if none is needed."""
     columns = [plain(column) for _, column in cells.items() if is_text(column)]
-    texts = [as_text(c[~held_as_numbers(c)]) for c in columns]
+    texts = [as_text(c[~held_as_numbers(c)] if c.dtype == object else c) for c in columns]
     # The first rows usually settle it. A later number that goes against them is then an error.
     proof, either = _evidence([text.iloc[:_LOOK_AT] for text in texts])
     if not proof and len(cells) > _LOOK_AT:
@@ -94,7 +97,8 @@ def _evidence(columns: list[pd.Series]) -> tuple[dict[str, pd.Series], list[pd.S
     proof: dict[str, pd.Series] = {}
     either = []
     for column in columns:
-        if not _has_marks(column):
+        # Bare numbers with the mark that is proven already can show nothing new.
+        if any(plain_numbers(column, mark) is not None for mark in proof) or not _has_marks(column):
             continue
         bare = next((mark for mark in ".," if plain_numbers(column, mark) is not None), None)
         # Bare numbers can show no mark but their own, and their first few usually do.

@@ -34,6 +34,7 @@ def kept(values, rng, *, name="v", order=slice(None), y=None):
     y = np.arange(N) >= N / 2 if y is None else y
     with taking_notes() as notes:
         table = typed_table(X.iloc[order], y[order], classify=True)
+    assert not any(str(X[name][0]) in note for note in notes if name not in table.X)
     assert (name in table.X) != any(f"Left out {name!r}" in note for note in notes)
     return name in table.X
 
@@ -41,7 +42,12 @@ def kept(values, rng, *, name="v", order=slice(None), y=None):
 @pytest.mark.parametrize("kind", IDENTIFIERS)
 def test_what_only_identifies_a_row_is_left_out_sorted_shuffled_or_repeated(kind):
     rng = np.random.default_rng(0)
-    for order in (slice(None), rng.permutation(N), rng.permutation(3 * N) % N):
+    for order in (
+        slice(None),
+        rng.permutation(N),
+        rng.permutation(3 * N) % N,
+        np.arange(N + 20) % N,
+    ):
         assert not kept(IDENTIFIERS[kind](rng), rng, order=order)
 
 
@@ -66,3 +72,9 @@ def test_a_count_that_is_named_as_a_time_or_a_quantity_stays(name):
 
 def test_a_count_stays_if_it_is_the_only_column():
     assert list(typed_table(np.arange(50)[:, None], np.arange(50), classify=False).X) == ["x0"]
+
+
+def test_a_label_that_recurs_with_the_same_attributes_and_other_targets_stays():
+    shop = np.arange(N) % 60
+    X = pd.DataFrame({"shop": [f"s{n}" for n in shop], "region": shop % 3, "area": shop / 7})
+    assert "shop" in typed_table(X, np.arange(N) / N, classify=False).X

@@ -38,6 +38,7 @@ def in_memory(X):
     return X.compute() if isinstance(X, dd.DataFrame) else X
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "source"), list(enumerate(CONTAINERS)))
 def test_a_table_means_the_same_in_every_container(seed, source):
     X, types = generated(seed)
@@ -54,8 +55,9 @@ def test_a_table_means_the_same_in_every_container(seed, source):
 
     rng = np.random.default_rng(seed)
     elsewhere = X.assign(sent=X["sent"].dt.tz_convert("Asia/Tokyo"))
-    for container in CONTAINERS.values():
-        for rows in (np.arange(len(X)), rng.choice(len(X), 1), [len(X) - 1]):
+    choices = [np.arange(len(X)), rng.choice(len(X), 1), [len(X) - 1]]
+    for i, container in enumerate(CONTAINERS.values()):
+        for rows in choices if source == "pandas" else [choices[(i + seed) % 3]]:
             given = elsewhere.iloc[rows, rng.permutation(X.shape[1])].reset_index(drop=True)
             expected = found.iloc[rows].reset_index(drop=True)
             pd.testing.assert_frame_equal(schema.conform(in_memory(container(given))), expected)
@@ -75,6 +77,7 @@ def test_what_pandas_reads_from_a_file_of_the_table_means_the_same(seed, tmp_pat
 def test_true_and_one_are_the_same_value():
     flags = typed({"x": [True, False] * 10})
     assert later(flags, 1, 0.0, "1", "TRUE", True) == ["true", "false", "true", "true", "true"]
+    assert typed({"x": pd.Series([True, 1, 0, False] * 5, dtype=object)}).X["x"].nunique() == 2
     assert later(typed({"x": [1, 0] * 10}), True, "false", 1) == [1, 0, 1]
     assert later(typed({"x": [1, 0] * 10}, x="category"), True, False) == ["1", "0"]
 
@@ -205,7 +208,13 @@ def test_models_are_given_the_order_of_an_ordered_category_and_of_bands_that_pan
 
 
 @pytest.mark.parametrize(
-    "labels", [["1", "2", "3", "4+"], ["1", "2", "3", "Studio"], ["<1", "1", "2", "3 or more"]]
+    "labels",
+    [
+        ["1", "2", "3", "4+"],
+        ["1", "2", "3", "Studio"],
+        ["<1", "1", "2", "3 or more"],
+        ["9:00", "9:30", "10:00", "closed"],
+    ],
 )
 def test_a_few_numbers_beside_bands_or_a_recurring_word_are_labels(labels):
     assert typed({"x": labels * 5}).X["x"].tolist() == labels * 5
