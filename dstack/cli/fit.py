@@ -72,12 +72,13 @@ def run(request: Request, dialect: Dialect) -> None:
             note(
                 f"The budget was spent on {len(tried)} of the portfolio's {len(PORTFOLIO)} models."
             )
-        if request.evaluate and (verdict := _verdict(request, data, unfitted)):
-            manifest["verdict"] = verdict
+        evaluation = _evaluation(request, data, unfitted) if request.evaluate else None
+        if evaluation is not None:
+            manifest["verdict"] = str(evaluation)
             storage.write(saved, request.out, manifest, keep_rows=request.keep_rows)
-            say(f"\n{verdict}")
+            say(f"\n{evaluation}")
         if request.report is not None:
-            _report(request, data, stack, manifest, request.report)
+            _report(request, data, stack, manifest, evaluation, request.report)
 
 
 def _check(request: Request) -> None:
@@ -146,18 +147,23 @@ def _facts(request: Request, data: TrainingTable) -> Manifest:
     }
 
 
-def _verdict(request: Request, data: TrainingTable, stack: Any) -> str | None:
+def _evaluation(request: Request, data: TrainingTable, stack: Any) -> Any:
     note("Evaluating the stack by nested cross-validation.")
     try:
         with _failures(request):
-            return str(dstack.evaluate(stack, data.table, data.y, **data.metadata))
+            return dstack.evaluate(stack, data.table, data.y, **data.metadata)
     except Mistake as error:
         warn(f"The model is saved, but there is no verdict. {error.message}")
         return None
 
 
 def _report(
-    request: Request, data: TrainingTable, stack: Any, manifest: Manifest, path: Path
+    request: Request,
+    data: TrainingTable,
+    stack: Any,
+    manifest: Manifest,
+    evaluation: Any,
+    path: Path,
 ) -> None:
     from dstack.cli.report.page import write_fit_report
 
@@ -171,7 +177,7 @@ def _report(
                 )
         except Mistake as error:
             warn(f"The report cannot say which columns matter. {error.message}")
-    write_fit_report(stack, manifest, found, importances, path)
+    write_fit_report(stack, manifest, found, importances, evaluation, path)
     note(f"Wrote {path}.")
 
 

@@ -126,7 +126,8 @@ def plain_metric(scorer: str) -> tuple[str, str]:
 def describe_metric(manifest: Manifest) -> str:
     """Name the score as it is printed, with scikit-learn's sign."""
     name = manifest.get("scoring") or _DEFAULT_SCORING.get(manifest.get("task", ""), "score")
-    return f"negative {plain_metric(name)[0]}" if name.startswith("neg_") else name
+    short = plain_metric(name)[0].rpartition("(")[2].rstrip(")")
+    return f"negative {short}" if name.startswith("neg_") else name
 
 
 def describe_positive(manifest: Manifest) -> str:
@@ -179,9 +180,13 @@ def describe_scores(manifest: Manifest) -> str:
         "constant": "best constant answer",
     }
     rows = [(name, figure(scores[key])) for key, name in names.items() if scores[key] is not None]
+    known = scores["stack"] is not None and scores["constant"] is not None
+    useless = known and scores["stack"] <= scores["constant"]
     return (
         f"Held-out score ({describe_metric(manifest)} on the same {count(scores['rows'], 'row')}; "
         f"greater is better):\n{text_table(rows, ['', 'score'], 'lr')}"
+        + "\nThe stack is no better than giving the same answer for every row."
+        * useless
     )
 
 

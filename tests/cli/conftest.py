@@ -70,7 +70,7 @@ def regressor(tmp_path_factory):
         "--report",
         folder / "report.html",
     ]
-    dstack("fit", table, "--target", "income", "--out", out, *QUICK, *options)
+    dstack("fit", table, "--target", "income", "--out", out, *QUICK, *options, "--evaluate")
     return out
 
 

@@ -30,7 +30,7 @@ PROBE = """<iframe src="report.html" width="400" height="600" onload="
     sources: [...page.querySelectorAll('[src], [href]')].map(e => (e.src || e.href).slice(0, 5)),
     weights: [...page.querySelectorAll('#models meter')].map(meter => meter.value),
     injected: page.querySelectorAll('#x').length,
-    verdict: page.querySelector('pre').textContent,
+    verdict: page.querySelector('#verdict').textContent,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   }))"></iframe>"""
 
@@ -89,6 +89,7 @@ def test_the_report_opens_with_positive_errors_of_the_held_out_rows_and_the_note
     )
     assert not re.search(r"[ >]-\d|\de-\d|minus", page[page.index("<h1>") : page.index("The data")])
     assert all(float(row[1]) > 0 for row in table_of(page, "models"))
+    assert re.search(r"validation its mean absolute error \(MAE\) is \d.* model is \d", page)
     assert table_of(page, "importance")[0][0] == "churn"
 
 
@@ -159,7 +160,9 @@ def test_a_column_that_a_model_has_memorised_does_not_matter(fit, tmp_path):
 @pytest.mark.usefixtures("no_pictures")
 def test_a_level_2_with_no_weights_is_reported_with_its_contributions(regressor, tmp_path):
     stack, manifest = load(regressor), read_manifest(regressor) | {"weights": None}
-    write_fit_report(stack, manifest, quality.of_held_out_rows(stack), None, tmp_path / "r.html")
+    write_fit_report(
+        stack, manifest, quality.of_held_out_rows(stack), None, None, tmp_path / "r.html"
+    )
     shown = {row[0]: row[-1] for row in table_of((tmp_path / "r.html").read_text(), "models")}
     assert shown == {name: f"{share:.3f}" for name, share in stack.contributions_.items()}
 

@@ -34,9 +34,7 @@ def test_the_stacks_score_is_scikit_learns_in_any_batches(
 def test_the_models_own_metric_is_the_default_and_weights_count(regressor, tmp_path):
     frame = customers(200, seed=1).assign(w=np.arange(200) % 3)
     table, predicted = write(frame, tmp_path / "t.csv"), load(regressor).predictions(frame)
-    assert (
-        "negative mean absolute error (MAE) on 200 rows" in dstack("score", regressor, table).stdout
-    )
+    assert "negative MAE on 200 rows" in dstack("score", regressor, table).stdout
     assert scores(regressor, table, "--weight", "w") == {
         name: pytest.approx(-np.average(abs(values - frame["income"]), weights=frame["w"]), 1e-5)
         for name, values in predicted.items()

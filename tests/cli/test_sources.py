@@ -88,6 +88,13 @@ def test_a_file_that_cannot_be_read_safely_is_refused_with_its_cause(tmp_path, c
         read(tmp_path / "t.csv")
 
 
+def test_rows_that_two_ditto_marks_join_are_warned_of(tmp_path):
+    (tmp_path / "t.csv").write_text('city,note,n\nOslo,"a,\nb",1\nRome,",2\nBern,",3\n')
+    with pytest.warns(UserWarning, match="Line 4 .* one row of 2 lines") as said:
+        assert read(tmp_path / "t.csv") == [["Oslo", "1"], ["Rome", "3"]]
+    assert len(said) == 1
+
+
 def test_compressed_files_are_read_and_a_cut_one_is_refused(tmp_path):
     (tmp_path / "t.CSV.GZ").write_bytes(gzip.compress(CLEAN.encode()))
     (tmp_path / "t.csv.xz").write_bytes(lzma.compress(CLEAN.encode()))

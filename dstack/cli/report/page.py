@@ -21,16 +21,23 @@ from dstack.storage import Manifest
 
 _COLUMNS_SHOWN = 25
 _CLASSES_IN_A_MATRIX = 12
+_ROUNDING = 1e-9
 
 
 def write_fit_report(
-    stack: Any, manifest: Manifest, found: Predictions, importances: pd.DataFrame | None, path: Path
+    stack: Any,
+    manifest: Manifest,
+    found: Predictions,
+    importances: pd.DataFrame | None,
+    evaluation: Any,
+    path: Path,
 ) -> None:
-    """Write the page for a fitted stack, given its manifest and its held-out predictions."""
+    """Write the page for a fitted stack, given its held-out predictions and any `evaluation`."""
     ran = [fit for fit in stack.fits_ if not fit.cached]
     height = min(12, 2 + 0.3 * len({fit.worker for fit in ran}))
     header, rows = show.leaderboard_table(manifest, _sign(found))
-    scores, several = stack.cv_scores(), len(stack.estimators_) > 1
+    scores, models = stack.cv_scores(), len(stack.estimators_)
+    side = min(8, 3.5 + 0.3 * models)
     _write(
         "fit.html", manifest, found, importances, path,
         scores=(scores["stack"], scores["single model"], scores["constant"]),
@@ -41,8 +48,11 @@ def write_fit_report(
         dropped=stack.errors_,
         missing_of=show.missing_of,
         values_of=show.values_of,
-        correlation=charts.picture(plot.correlation, stack, size=(8, 5)) if several else None,
-        timeline=charts.picture(plot.timeline, stack, size=(8, height)) if ran else None,
+        correlation=charts.picture(plot.correlation, stack, size=(side, side))
+        if models > 1 else None,
+        correlation_width=6 * side,
+        verdict=None if evaluation is None else _verdict(evaluation, _sign(found)),
+        timeline=charts.picture(plot.timeline, stack, size=(7, height)) if ran else None,
     )  # fmt: skip
 
 
@@ -111,7 +121,7 @@ def _of_values(found: Predictions) -> dict[str, Any]:
     return {
         "classes": None,
         "error": _figures([error], 4)[0],
-        "constant": _figures([constant], 5)[0],
+        "constant": f"{constant:,.{_decimals(error, 3)}f}",
         "constant_error": _figures([constant_error], 4)[0],
         "against_actual": charts.picture(charts.predicted_against_actual, found),
         "error_sizes": charts.picture(charts.error_sizes, found),
@@ -152,6 +162,20 @@ def _of_classes(found: Predictions, facts: Manifest) -> dict[str, Any]:
     return figures
 
 
+def _verdict(evaluation: Any, sign: int) -> dict[str, Any]:
+    stack = evaluation.scores["stack"].mean()
+    scores = _figures([sign * stack, sign * (stack - evaluation.gain)], 4)
+    gains = (evaluation.gain, *evaluation.interval)
+    sizes = _figures([abs(gain) for gain in gains], 3, alike=True)
+    sides = ["better" if gain >= 0 else "worse" for gain in gains]
+    return {
+        "sentence": str(evaluation).splitlines()[0],
+        "scores": scores if math.isfinite(evaluation.gain) else None,
+        "gains": [f"{size} {side}" for size, side in zip(sizes, sides, strict=True)],
+        "bounded": np.isfinite(evaluation.interval).all(),
+    }
+
+
 def _of_columns(importances: pd.DataFrame | None) -> dict[str, Any]:
     if importances is None:
         return {"importances": None}
@@ -159,7 +183,9 @@ def _of_columns(importances: pd.DataFrame | None) -> dict[str, Any]:
     falls = importances["mean"][np.isfinite(importances["mean"])].clip(lower=0)
     shown = falls[:_COLUMNS_SHOWN]
     return {
-        "importances": list(zip(shown.index, _figures(shown.tolist(), 3), shown, strict=True)),
+        "importances": list(
+            zip(shown.index, _figures(shown.tolist(), 3, alike=True), shown, strict=True)
+        ),
         "other_columns": len(falls) - len(shown),
     }
 
@@ -169,11 +195,20 @@ def _sign(found: Predictions) -> int:
     return -1 if found.metric.name.startswith("neg_") else 1
 
 
-def _figures(values: Sequence[float], digits: int) -> list[str]:
-    """Format numbers alike, so that what is only rounding beside the largest of them reads as 0."""
+def _figures(values: Sequence[float], digits: int, *, alike: bool = False) -> list[str]:
+    """Format numbers to so many digits; `alike`, all to the decimals that the largest needs."""
     largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
-    decimals = max(0, digits - 1 - math.floor(math.log10(largest))) if largest > 1e-14 else 0
-    return [f"{v:z,.{decimals}f}" if math.isfinite(v) else "undefined" for v in values]
+
+    def text(value: float) -> str:
+        if abs(value) <= _ROUNDING * largest:  # such as a constant's R²
+            return "0"
+        return f"{value:z,.{_decimals(largest if alike else value, digits)}f}"
+
+    return [text(value) if math.isfinite(value) else "undefined" for value in values]
+
+
+def _decimals(value: float, digits: int) -> int:
+    return max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
 
 
 def _percent(share: float) -> str:

@@ -39,7 +39,7 @@ from dstack.cli.tables.table import (
     rebatched,
 )
 from dstack.data.cells import TEXT
-from dstack.data.messages import count, quoted
+from dstack.data.messages import count, quoted, warn
 
 BLOCK_CHARACTERS = 1 << 21
 
@@ -52,6 +52,7 @@ class TextTable(Table):
     """A delimited file. Its rows are read once, so it may be a pipe."""
 
     sep: str
+    _joined = False
 
     def __init__(self, path: Path, dialect: Dialect, wanted: Sequence[str]) -> None:
         self.source, self._blocks, text = str(path), _blocks(path, dialect.encoding), ""
@@ -129,6 +130,7 @@ class TextTable(Table):
                 rows = self._grammar.split(block[:end], len(self.header), least)
             except WrongWidth as record:
                 raise self._wrong_width(record) from None
+            self._warn_of_joined_rows(block, rows)
             yield rows._replace(lines=rows.lines + self._line)
             self._line += rows.line_count
             rest = block[end:]
@@ -136,6 +138,28 @@ class TextTable(Table):
                 break
         if rest:
             raise self._stray_quote()
+
+    def _warn_of_joined_rows(self, block: str, rows: Block) -> None:
+        """Two stray quotes in one column, such as ditto marks, make one cell of several rows."""
+        if (
+            self._joined
+            or len(self.header) < 3
+            or len(rows.lines) + rows.blank_lines == rows.line_count
+        ):
+            return
+        lines = re.split(LINE_END, block)
+        for start, end in itertools.pairwise([*rows.lines, rows.line_count]):
+            record = [line for line in lines[start:end] if line.strip()]
+            if len(record) > 1 and {line.count(self.sep) + 1 for line in record} == {
+                len(self.header)
+            }:
+                self._joined = True
+                warn(
+                    f"Line {self._line + start} of {self.source} opens a quotation mark that makes "
+                    f"one row of {len(record):,} lines, though each looks like a row. If they are, "
+                    "mend the quotation marks."
+                )
+                return
 
     def _check_nameless(self, rows: Block) -> None:
         for i in self.nameless:
