@@ -44,7 +44,7 @@ def tables(rows: int) -> dict[str, tuple[pd.DataFrame, dict[str, Any]]]:
     return {
         "numbers, 17 digits": (numbers, {}),
         "numbers, 3 decimals": (short, {}),
-        "numbers, labels, dates and gaps": (mixed, {}),
+        "numbers, labels, dates and missing values": (mixed, {}),
         "the same, all quoted": (mixed, {"quoting": csv.QUOTE_ALL}),
         "the same, with ; and decimal commas": (mixed, {"sep": ";", "decimal": ","}),
     }

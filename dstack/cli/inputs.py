@@ -135,15 +135,15 @@ class _Sums:
     def add(self, X: pd.DataFrame) -> None:
         """Count a batch."""
         self._earlier = self._earlier.add(self._latest.sum(), fill_value=0)
-        self._latest = self._amounts(X)
+        self._latest = self._numbers(X)
 
     def in_last_row(self, X: pd.DataFrame) -> bool:
         """Whether the next batch's last row has, in any column, the sum of all the rows above."""
-        amounts = pd.concat([self._latest, self._amounts(X)])
-        return any(ends_in_sum(x, self._earlier.get(name, 0)) for name, x in amounts.items())
+        numbers = pd.concat([self._latest, self._numbers(X)])
+        return any(ends_in_sum(x, self._earlier.get(name, 0)) for name, x in numbers.items())
 
     @staticmethod
-    def _amounts(X: pd.DataFrame) -> pd.DataFrame:
+    def _numbers(X: pd.DataFrame) -> pd.DataFrame:
         return X.select_dtypes("number", exclude="timedelta").astype(float)
 
 

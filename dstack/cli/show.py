@@ -91,9 +91,13 @@ def missing_of(column: dict[str, Any]) -> str:
 def values_of(column: dict[str, Any]) -> str:
     """Return a column's commonest categories, or its range."""
     if "range" in column:
-        ends = (end if isinstance(end, str) else f"{end:,.7g}" for end in column["range"])
+        ends = (end if isinstance(end, str) else _number(end) for end in column["range"])
         return f"{' to '.join(ends)} {column.get('unit', '')}".rstrip()
     return some(column.get("categories", ()), 3)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1e6 <= abs(value) < 1e16 else f"{value:,.7g}"
 
 
 def describe_task(manifest: Manifest) -> str:

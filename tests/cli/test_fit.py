@@ -31,7 +31,9 @@ def test_help_imports_no_heavy_library():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["churn", "price"])
-def test_every_model_takes_every_type_of_column_with_gaps_groups_and_weights(fit, tmp_path, target):
+def test_every_model_takes_every_type_of_column_with_missing_values_and_weights(
+    fit, tmp_path, target
+):
     frame, rng = customers(120), np.random.default_rng(1)
     words = ["late", "fine", "broken", "kind", "slow", "cheap", "great", "again"]
     frame = frame.assign(
@@ -218,6 +220,7 @@ def test_the_notes_have_all_that_was_said_of_the_file_and_each_is_printed_once(f
         assert note in dstack("show", fit.out).stdout
 
 
+@pytest.mark.slow
 def test_a_large_table_knows_the_categories_of_every_partition(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MAX_CELLS", 100)
     monkeypatch.setattr("dstack.auto.table.SAMPLE_CELLS", 100)
@@ -227,6 +230,7 @@ def test_a_large_table_knows_the_categories_of_every_partition(fit, tmp_path, mo
     assert set(read_manifest(fit.out)["columns"][-1]["categories"]) == set(shops)
 
 
+@pytest.mark.slow
 def test_a_table_gives_one_model_in_every_format(fit, tmp_path):
     rng = np.random.default_rng(0)
     frame = customers().assign(
@@ -415,6 +419,7 @@ def test_a_budget_reaches_the_stack(fit):
     assert load(fit.out).budget == 60
 
 
+@pytest.mark.slow
 def test_a_metric_of_labels_names_the_positive_class_and_its_threshold_is_applied(fit, tmp_path):
     frame = customers(300)
     frame["churn"] = np.where((frame["churn"] == "yes") & (frame["visits"] < 4), "gone", "stays")
@@ -430,6 +435,7 @@ def test_a_metric_of_labels_names_the_positive_class_and_its_threshold_is_applie
     assert predictions(fit.out, tmp_path / "table.csv")["prediction"].equals(found["prediction"])
 
 
+@pytest.mark.slow
 def test_a_file_without_rows_is_smaller_and_serves_every_command(fit, tmp_path):
     table, sizes, said = write(customers(300), tmp_path / "t.csv"), [], []
     for options in (["--keep-rows"], [], ["--slim"]):

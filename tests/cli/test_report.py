@@ -107,6 +107,7 @@ def drawn(monkeypatch):
     return axes
 
 
+@pytest.mark.slow
 def test_the_curves_mark_the_threshold_of_the_positive_class(fit, tmp_path, drawn):
     frame = customers(300)
     gone = (frame["churn"] == "yes") & (frame["visits"] < 4)
@@ -121,6 +122,7 @@ def test_the_curves_mark_the_threshold_of_the_positive_class(fit, tmp_path, draw
     assert "error_over_time" not in drawn
 
 
+@pytest.mark.slow
 def test_folds_in_time_order_show_when_the_errors_grew(fit, tmp_path, drawn):
     rng = np.random.default_rng(0)
     frame, days = customers(300), rng.permutation(300)

@@ -236,6 +236,7 @@ CELLS = ["1", "x y", "", " é", '"q"', '"a,b"', '"a""b"', '"a\n\nb"', '"c\r\n"',
 ENDS = ["\n"] * 20 + ["\r\n", "\r", "\n\n", "\n \n", ",\n", "\n,\n"]
 
 
+@pytest.mark.slow
 def test_any_text_gives_the_cells_lines_and_errors_of_the_csv_module(tmp_path, monkeypatch):
     rng, errors = random.Random(0), 0
     monkeypatch.setattr(text, "HEAD_ROWS", 1)
