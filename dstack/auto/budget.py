@@ -8,13 +8,12 @@ results and the cost model, and is told the time.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.stacking.costs import Estimate
-from dstack.stacking.policy import Moment, Policy, Retired, Selector, Standing
+from dstack.stacking.policy import Moment, Retired, Selector, Standing
 from dstack.stacking.race import rounds_of
 from dstack.stacking.results import Results, pairs_of
 
@@ -28,28 +27,6 @@ _LOOK_EVERY = 0.5  # seconds
 
 Useful = Callable[[Training, list[Model], tuple[int, ...], Results, float], list[Model]]
 """Returns the models that level 2 has a use for, judged on some folds, within a tolerance."""
-
-
-def BudgetPolicy(
-    models: Sequence[Model],
-    training: Training,
-    estimates: Mapping[str, Estimate],
-    useful: Useful,
-    *,
-    end: float,
-    level2: Callable[[int], float] = lambda models: 0.0,
-    deadline: float | None = None,
-) -> Policy:
-    """Return a policy with a `Budget`."""
-    budget = Budget(models, training, useful, end=end, level2=level2)
-    return Policy(
-        models,
-        [training],
-        selector=budget,
-        deadline=deadline,
-        drop_failed=True,
-        estimates=estimates,
-    )
 
 
 class Budget(Selector):

@@ -3,6 +3,9 @@
 liblinear, and libsvm when it fits probabilities, seed a process-wide random generator and then
 release the GIL. Two such fits on threads of one process disturb each other's draws, whatever
 their seeds, so they run one at a time.
+
+The threads that a fit gets depend on timing, and its answer must not. So the few models whose
+answers change with their threads always get one.
 """
 
 from __future__ import annotations
@@ -10,19 +13,25 @@ from __future__ import annotations
 import math
 import numbers
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from joblib import parallel_config
-
-from dstack.engine.threads import current
+from dstack.engine.threads import current, limit
 from dstack.models.parts import declared, is_sklearns, parts
 
 _GENERATOR_LOCK = threading.RLock()
 _THREAD_PARAMETERS = {"n_jobs", "thread_count"}
 # LightGBM and XGBoost take these through **kwargs, and let them overrule `n_jobs`.
 _ALIASES = {"num_threads", "num_thread", "nthread", "nthreads", "n_threads"}
+# LightGBM then draws random numbers per thread, and XGBoost's threads race to update weights.
+_DEPEND_ON_THREADS = {
+    "data_sample_strategy": "goss",
+    "boosting_type": "goss",
+    "boosting": "goss",
+    "use_quantized_grad": True,
+    "booster": "gblinear",
+}
 
 
 @contextmanager
@@ -33,10 +42,11 @@ def capped(estimator: Any) -> Iterator[None]:
         return
     found = [(owner, parameters) for _, owner, parameters in parts(estimator)]
     with ExitStack() as stack:
-        if _needs_lock([parameters for _, parameters in found]):
-            threads = 1
+        if _any_part(found, _shares_a_generator):
             stack.enter_context(_GENERATOR_LOCK)
-            stack.enter_context(parallel_config(n_jobs=threads))
+        if _any_part(found, _needs_one_thread):
+            threads = 1
+            stack.enter_context(limit(threads, blas=False))
         for owner, parameters in found:
             if excess := _excess(owner, parameters, threads):
                 stack.enter_context(_lowered(owner, excess, threads))
@@ -54,7 +64,7 @@ def most_threads(estimator: Any) -> float:
     from sklearn.pipeline import FeatureUnion
 
     found = [(owner, parameters) for _, owner, parameters in parts(estimator)]
-    if _needs_lock([parameters for _, parameters in found]):
+    if _any_part(found, _needs_one_thread):
         return 1
     most = 1.0
     for owner, parameters in found:
@@ -70,16 +80,27 @@ def most_threads(estimator: Any) -> float:
     return most
 
 
-def _needs_lock(parameters: list[dict[str, Any]]) -> bool:
-    """Whether a model whose parts have these parameters draws from the process-wide generator."""
-    # A stack's own jobs take the lock, perhaps on other threads, which would wait for ever.
-    if any("scheduler" in own for own in parameters):
-        return False
+def _any_part(found: list[tuple[Any, dict[str, Any]]], test: Callable[..., bool]) -> bool:
+    # A stack's own jobs see to this. They may be on other threads, and wait for ever for the lock.
+    is_stack = any("scheduler" in own for _, own in found)
+    return not is_stack and any(test(owner, own) for owner, own in found)
+
+
+def _shares_a_generator(owner: Any, own: dict[str, Any]) -> bool:
+    """Whether an estimator with these parameters draws from a process-wide generator."""
     # Only the estimators built on liblinear have `dual`; some have other solvers too.
+    liblinear = "dual" in own and own.get("solver", "liblinear") == "liblinear"
+    return liblinear or own.get("probability") is True
+
+
+def _needs_one_thread(owner: Any, own: dict[str, Any]) -> bool:
+    """Whether an estimator's answer would change with its threads, beyond rounding."""
+    # A search for neighbours breaks ties by how it splits the rows among threads.
+    if hasattr(owner, "kneighbors") or _shares_a_generator(owner, own):
+        return True
     return any(
-        ("dual" in own and own.get("solver", "liblinear") == "liblinear")
-        or own.get("probability") is True
-        for own in parameters
+        isinstance(own.get(name), str | int) and own[name] == value
+        for name, value in _DEPEND_ON_THREADS.items()
     )
 
 

@@ -288,9 +288,6 @@ class Policy:
         return overdue, min([self._deadline, *(end for end in ends.values() if end > now)])
 
 
-Decider = Policy
-
-
 def _missing(pairs: Sequence[Pair], results: Results) -> list[Pair]:
     return [pair for pair in pairs if pair not in results.done]
 

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dstack import Blockwise, Incremental, StackingRegressor, Subsample
 from dstack.engine.job import Settings, Started
+from dstack.engine.local import machine
 from dstack.engine.run import start
 from tests.cluster_support import Cluster, wait_until
 from tests.engine.models import OnACard
@@ -121,3 +122,23 @@ def test_a_wrapped_model_on_partitions_asks_for_its_resources_too(cluster, wrap)
 def test_resources_in_another_form_are_refused(resources):
     with pytest.raises(ValueError, match="resources"):
         stack_of(resources=resources).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": 900, "job/step/memory.max": "max"}),
+        ("0::/hidden", {"memory.max": 900}),
+        ("3:cpu:/\n4:memory:/job", {"memory/job/memory.limit_in_bytes": 900}),
+    ],
+)
+def test_available_memory_keeps_to_the_limit_of_a_control_group(own, files, tmp_path, monkeypatch):
+    use = "anon 200\nshmem 100\nfile 500\ntotal_rss 200\ntotal_shmem 100\ntotal_cache 500\n"
+    for name, limit in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{limit}\n")
+        (tmp_path / name).with_name("memory.stat").write_text(use)
+    (tmp_path / "own").write_text(own)
+    monkeypatch.setattr(machine, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    assert machine.available_memory() == 600

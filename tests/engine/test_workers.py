@@ -12,11 +12,13 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 
 from dstack import StackingRegressor
-from dstack.engine.job import Job
-from dstack.engine.local import process
+from dstack.engine import threads
+from dstack.engine.job import Job, Settings
+from dstack.engine.local import machine, process
+from dstack.engine.run import start
 from dstack.engine.serialize import Samples
 from tests.cluster_support import is_alive, wait_until
-from tests.engine.support import finish, meet, values
+from tests.engine.support import ended, finish, follow, gated, meet, plan, starts, values
 from tests.faulty_models import X, y
 
 pytestmark = pytest.mark.slow
@@ -122,3 +124,24 @@ def test_idle_workers_end_and_then_nothing_is_left(forks, monkeypatch):
     worker.prepare([], Samples(), idle_seconds=0.01)
     wait_until(lambda: not (worker.warm or any(map(is_alive, started))))
     worker.end()
+
+
+def test_jobs_that_fill_the_memory_are_taken_back_and_then_run_one_at_a_time(
+    gate, monkeypatch, new_workers
+):
+    def hoard(key):
+        held = np.ones(10**7)
+        gated(gate, key)
+        return len(held), threads.current()
+
+    def is_full():
+        return len(starts(gate, "a") + starts(gate, "b")) == 2
+
+    monkeypatch.setattr(machine, "available_memory", lambda: 0 if is_full() else 10**12)
+    with start(Settings("processes", n_jobs=2)) as live:
+        live.add(plan(*(Job(key, partial(hoard, key), (), "hoard") for key in "ab")))
+        follow(live, until=lambda: is_full() and not psutil.pid_exists(*starts(gate, "b")))
+        assert live.wait(0.2) == []
+        (gate / "open").touch()
+        assert values(ended(follow(live))) == [(10**7, 1), (10**7, 2)]
+    assert [len(starts(gate, key)) for key in "ab"] == [1, 2]

@@ -61,3 +61,78 @@ def test_a_model_is_complete_whenever_one_fits_an_equal_share_of_the_time(data, 
     others.insert(data.draw(st.integers(0, len(others))), min(share, 10) / 5.01)
     costs = {f"m{i}": cost for i, cost in enumerate(others)}
     assert play(costs, slots, deadline=10, patience=min(share, 10) / 2).complete
+
+
+MANY_CORES = [
+    [(16, 0.02), (0.1, 1)],
+    [(16, 0.06), (3, 0.1), (2, 0.1)],
+    [(12, 0.02), (4, 0.02), (3, 0.1), (3, 0.1), (0.2, 1)],
+]
+
+
+def play_threaded(models, cores, **options):
+    """Play models given as (seconds on one thread, serial share)."""
+    costs, serial = ({f"m{i}": model[k] for i, model in enumerate(models)} for k in (0, 1))
+    return play(costs, cores, serial=serial, **options)
+
+
+def in_turn_on_all_cores(models, cores):
+    return sum(5 * work * (serial + (1 - serial) / cores) for work, serial in models)
+
+
+@pytest.mark.parametrize("cores", [8, 16, 64])
+@pytest.mark.parametrize("models", MANY_CORES)
+def test_threads_by_cost_match_the_better_of_one_thread_each_and_all_threads_in_turn(models, cores):
+    one_thread_each = max(5 * sum(work for work, _ in models) / cores, models[0][0])
+    seconds = play_threaded(models, cores).now
+    assert seconds < 1.1 * min(one_thread_each, in_turn_on_all_cores(models, cores))
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.tuples(st.floats(0.5, 20), st.sampled_from([0.02, 0.1, 0.4, 1])), min_size=1, max_size=6
+    ),
+    st.sampled_from([2, 3, 8, 16, 64]),
+    st.integers(1, 3),
+)
+def test_any_models_end_within_the_workers_threads_and_not_much_later_than_in_turn(
+    models, cores, workers
+):
+    # `play` asserts that no job gets more threads than its worker has free.
+    run = play_threaded(models, cores, workers=workers)
+    assert len(run.complete) == len(models)
+    assert run.now <= 1.15 * in_turn_on_all_cores(models, cores)
+
+
+def test_a_long_fit_gets_threads_on_a_clusters_workers():
+    run = play_threaded(MANY_CORES[0], 8, workers=4)
+    assert min(threads for key, threads in run.threads.items() if "m0" in key) >= 4
+    assert run.now < 16 / 2
+
+
+def test_models_that_cannot_use_threads_leave_the_cores_to_each_others_fits():
+    run = play({"a": 10, "b": 10, "c": 10}, 18)
+    assert (run.now, set(run.threads.values())) == (10, {1})
+
+
+def test_a_model_that_says_it_can_use_threads_and_does_not_gets_one_from_then_on():
+    run = play_threaded([(4, 1), (5, 1)], 4)
+    assert [run.threads[key] for key in run.started if "m0" in key][:4] == [2, 1, 1, 1]
+
+
+def test_a_model_gets_no_more_threads_than_it_asks_for():
+    run = play_threaded(MANY_CORES[0], 64, threads={"m0": 3})
+    assert {threads for key, threads in run.threads.items() if "m0" in key} == {3}
+
+
+def test_with_far_more_fits_than_cores_all_but_the_last_get_one_thread():
+    run = play_threaded([(4, 0.1)] * 12, 4)
+    assert {run.threads[key] for key in run.started[:-4]} == {1}
+
+
+def test_fits_that_would_not_fit_in_memory_together_run_fewer_at_once_on_more_threads():
+    run = play_threaded([(16, 0.02)], 32, memory=10e9, needs={"m0": 4e9})
+    assert run.most_at_once == 2
+    assert min(run.threads[key] for key in run.started[1:]) >= 16
+    assert play_threaded([(16, 0.02)], 32, memory=1e9, needs={"m0": 4e9}).most_at_once == 1

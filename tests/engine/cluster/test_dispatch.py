@@ -12,11 +12,13 @@ import scipy.sparse
 from dask.utils import key_split
 from distributed import Client, default_client
 
+from dstack import StackingRegressor
 from dstack.engine import threads as thread_limits
 from dstack.engine.attempt import cancellation
 from dstack.engine.job import Done, Failed, Job, Settings
 from dstack.engine.run import start
 from tests.cluster_support import Cluster, wait_until
+from tests.engine.models import Reports
 from tests.engine.support import (
     finish,
     follow,
@@ -31,6 +33,7 @@ from tests.engine.support import (
     total,
     values,
 )
+from tests.faulty_models import Faulty
 
 X = np.arange(100_000.0)
 
@@ -211,8 +214,12 @@ def test_a_job_in_the_caller_learns_that_the_run_is_over(cluster):
 
 
 @pytest.mark.slow
-def test_few_jobs_share_out_a_workers_threads():
+def test_jobs_get_a_workers_spare_threads_or_those_that_the_policy_gives():
     with Cluster(workers=1, threads=4, forked=True) as cluster:
         for count, threads in [(2, [2, 2]), (4, [1, 1, 1, 1])]:
             jobs = [Job(f"a-{i}", thread_limits.current, (), "a") for i in range(count)]
             assert values(finish(cluster.address, jobs, {})) == threads
+        models = [("threaded", Reports(-1)), ("serial", Faulty())]
+        stack = StackingRegressor(models, scheduler=cluster.address).fit(X.reshape(-1, 2), X[::2])
+    # The refit is a model's first fit, and has the threads that the other model cannot use.
+    assert 3 in stack.estimators_[0].threads_
