@@ -15,7 +15,14 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 _HOST = "127.0.0.1"
-_WORKER_IMPORTS = ("dstack.engine.cluster.tasks", "dstack.plan.fit", "tests.faulty_models")
+_WORKER_IMPORTS = (
+    "dstack.engine.cluster.tasks",
+    "dstack.plan.fit",
+    "tests.faulty_models",
+    "tests.engine.support",
+    "tests.engine.models",
+    "pytest",
+)
 
 
 def free_port():

@@ -10,13 +10,14 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from dstack.data.messages import warn_user
 from dstack.engine.job import Notice
 
 _thread = threading.local()
+_restoring_lock, _restoring, _restorers = threading.Lock(), ExitStack(), set[object]()
 
 
 class _MatchesWhileCollecting(type):
@@ -52,6 +53,26 @@ def collecting() -> Iterator[dict[Notice, None]]:
         yield _thread.notices
     finally:
         _thread.notices = outer
+
+
+@contextmanager
+def restoring_filters() -> Iterator[None]:
+    """Undo jobs' edits of the warning filters, which scikit-learn on two threads can leave behind.
+
+    Calls may overlap, as in a server. If each saved and restored the filters, the second would
+    restore the first one's edits for good. So the first call saves them and the last restores them.
+    """
+    with _restoring_lock:
+        if not _restorers:
+            _restoring.enter_context(warnings.catch_warnings())
+        _restorers.add(token := object())
+    try:
+        yield
+    finally:
+        with _restoring_lock:
+            _restorers.remove(token)
+            if not _restorers:
+                _restoring.close()
 
 
 def carried(function: Callable[[], Any]) -> Callable[[], Any]:

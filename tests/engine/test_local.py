@@ -27,6 +27,7 @@ from threadpoolctl import threadpool_info
 from dstack import StackingRegressor
 from dstack.engine import threads as thread_limits
 from dstack.engine.job import Done, Job, Plan, Settings
+from dstack.engine.local import process
 from dstack.engine.run import count_cores, run
 from tests.cluster_support import is_alive, wait_until
 from tests.engine.models import HoldsALock, Reports
@@ -233,16 +234,16 @@ def test_a_worker_that_dies_while_its_models_process_pool_lives_is_replaced(tmp_
 
 
 @pytest.mark.slow
-def test_what_python_prints_as_it_starts_does_not_reach_the_replies(tmp_path, monkeypatch):
-    class Customized(Ridge):
-        def fit(self, X, y):
-            self.by_ = sys.modules["sitecustomize"].__file__
-            return super().fit(X, y)
-
+def test_what_python_prints_as_it_starts_does_not_reach_the_replies(
+    tmp_path, monkeypatch, new_server
+):
     (tmp_path / "sitecustomize.py").write_text("print('Hello\\nthere', end='', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    stack = StackingRegressor([("a", Customized())], cv=2, scheduler="processes", n_jobs=1)
-    assert stack.fit(X, y).estimators_[0].by_ == str(tmp_path / "sitecustomize.py")
+    job = Job("a", lambda: sys.modules["sitecustomize"].__file__, (), "a")
+    for forks in {False, process.FORKS}:
+        monkeypatch.setattr(process, "FORKS", forks)
+        assert values(Plan((job,), {}), "processes") == {"a": str(tmp_path / "sitecustomize.py")}
+        process._idle.pop().end()
 
 
 def test_on_one_cpu_the_default_still_uses_a_client_and_can_end_a_fit(cluster, monkeypatch):

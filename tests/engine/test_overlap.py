@@ -1,6 +1,5 @@
 """Calls that overlap on threads, as in a server, leave the process as they found it."""
 
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,7 +22,7 @@ def blas_threads():
 
 
 def process_state():
-    return blas_threads(), sys.getswitchinterval(), list(warnings.filters), warnings.showwarning
+    return blas_threads(), list(warnings.filters), warnings.showwarning
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_a_servers_threads_fit_and_predict_at_once(before):
         for answer in server.map(serve, range(6)):
             np.testing.assert_allclose(answer, expected)
         # scikit-learn's own uses of `catch_warnings` are not safe on threads.
-        assert process_state()[:2] == before[:2]
+        assert process_state()[0] == before[0]
 
 
 def test_the_newest_limit_holds_and_what_others_did_meanwhile_is_undone(before):

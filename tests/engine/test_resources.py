@@ -56,7 +56,7 @@ def fold_models(stack):
 
 
 @pytest.mark.slow
-def test_each_fit_sees_one_card_of_those_listed(tmp_path, monkeypatch):
+def test_each_fit_sees_one_card_of_those_listed(tmp_path, monkeypatch, new_server):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     gate = hold(tmp_path)
     fitted = fit_in_background(stack_of(tmp_path))

@@ -36,15 +36,6 @@ def on_two_workers(folder, body):
     return values(finish("processes", [Job(n, partial(both, n), (), n) for n in "ab"], {}))
 
 
-@pytest.fixture
-def new_workers(monkeypatch):
-    """Have the test's runs start workers of their own, from the server that is there."""
-    monkeypatch.setattr(process, "_idle", idle := [])
-    yield
-    for each in idle:
-        each.end()
-
-
 def test_unseeded_twins_draw_different_numbers(tmp_path, new_workers):
     def draw():
         import random
@@ -85,7 +76,7 @@ def test_openmp_works_in_a_worker_that_starts_after_it_has_run_everywhere_else(n
             each.end()
 
 
-def test_a_worker_is_not_reused_once_its_environment_has_changed(tmp_path, monkeypatch):
+def test_a_worker_is_not_reused_once_its_environment_has_changed(tmp_path, monkeypatch, new_server):
     def as_first_read():
         return vars(sys).setdefault("cards_read_once", os.environ.get("CUDA_VISIBLE_DEVICES"))
 
@@ -102,7 +93,7 @@ def test_a_worker_is_not_reused_once_its_environment_has_changed(tmp_path, monke
 
 
 @FORKS
-def test_a_job_whose_server_is_killed_starts_again(tmp_path):
+def test_a_job_whose_server_is_killed_starts_again(tmp_path, new_server):
     def kill_the_server_once():
         if not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
@@ -114,9 +105,8 @@ def test_a_job_whose_server_is_killed_starts_again(tmp_path):
 
 
 @pytest.mark.parametrize("forks", sorted({False, process.FORKS}))
-def test_idle_workers_end_and_then_nothing_is_left(forks, monkeypatch):
+def test_idle_workers_end_and_then_nothing_is_left(forks, monkeypatch, new_server):
     monkeypatch.setattr(process, "FORKS", forks)
-    monkeypatch.setattr(process, "_servers", {})
     before, worker = set(psutil.Process().children(recursive=True)), process.Process()
     worker.prepare([], Samples(), idle_seconds=1e6)
     started = set(psutil.Process().children(recursive=True)) - before

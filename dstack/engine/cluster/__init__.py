@@ -9,7 +9,7 @@ thread, in the queue's order, and starts a job again when its worker is lost.
     workers      the workers that may be used, and their free threads and resources
     packages     the check that a worker must pass first
     inputs       the plan's inputs, sent once and in pieces
-    connection   requests that cannot block the caller, through the active or our own `client`
+    connection   requests that cannot block the caller, through the active client or our own
     tasks        what runs on the workers; a job that may crash or overrun runs in a `child`
     workarounds  all that relies on Dask's internals, each with its reason
 """

@@ -18,7 +18,7 @@ from dask.utils import format_bytes
 from dstack.engine.job import Done, Failed, Job
 from dstack.engine.local import process
 from dstack.engine.local.shared_memory import Folder, Shared
-from dstack.engine.local.slot import ProcessSlot, RunningJob
+from dstack.engine.local.slot import Assignment, ProcessSlot
 from dstack.engine.serialize import Samples
 
 # Long enough to catch the next job, which then need not wait for a child's imports.
@@ -44,7 +44,7 @@ def attempt(
 
     The child may use `limit` bytes of memory. Dask enforces that on the worker's own process only.
     """
-    running = RunningJob(dataclasses.replace(job, gather=True), needs, threads)
+    running = Assignment(dataclasses.replace(job, gather=True), needs, threads)
     over, exhausted = threading.Event(), threading.Event()
 
     def watch(child: process.Process) -> None:

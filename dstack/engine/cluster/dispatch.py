@@ -26,7 +26,7 @@ from dstack.engine.cluster.workarounds import Backlog
 from dstack.engine.cluster.workers import Worker, Workers
 from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Settings, Started
 from dstack.engine.order import Order, Room, Running
-from dstack.engine.overlap import restoring_filters
+from dstack.engine.warnings import restoring_filters
 
 _TICK_SECONDS = 0.05
 # A job that has not started this long after it was sent is waiting behind someone else's task.

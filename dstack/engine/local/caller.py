@@ -11,8 +11,8 @@ from dstack.engine.base import Run
 from dstack.engine.job import Done, Job, Settings, Started
 from dstack.engine.local.dask_tasks import DaskTasks
 from dstack.engine.order import Order, Room
-from dstack.engine.overlap import restoring_filters
 from dstack.engine.threads import limit_blas, worker_threads
+from dstack.engine.warnings import restoring_filters
 
 
 class CallerRun(Run):

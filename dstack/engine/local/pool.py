@@ -24,11 +24,11 @@ from dstack.engine.local import machine, process
 from dstack.engine.local.dask_tasks import DaskTasks
 from dstack.engine.local.machine import CARDS_VARIABLE, Resources, Unit
 from dstack.engine.local.shared_memory import Folder, Shared
-from dstack.engine.local.slot import ProcessSlot, RunningJob, ThreadSlot
+from dstack.engine.local.slot import Assignment, ProcessSlot, ThreadSlot
 from dstack.engine.order import Order, Room
-from dstack.engine.overlap import restoring_filters, switching_often
 from dstack.engine.serialize import Samples
 from dstack.engine.threads import limit_blas
+from dstack.engine.warnings import restoring_filters
 
 Slot = ThreadSlot | ProcessSlot
 
@@ -60,15 +60,15 @@ class PoolRun(Run):
         self._tasks = DaskTasks(self._cleanup)
         self._resources = Resources(processes=not self._on_threads)
         self._values: dict[str, Shared] = {}
-        self._busy: dict[RunningJob, list[Unit]] = {}
+        self._busy: dict[Assignment, list[Unit]] = {}
         """The jobs that hold cores, oldest first, with the resources that they hold."""
-        self._running: dict[str, RunningJob] = {}
+        self._running: dict[str, Assignment] = {}
         """Those of them whose outcomes are still wanted."""
         self._work_changed = threading.Condition(self._lock)
         self._has_events = threading.Condition(self._lock)
         self._error: BaseException | None = None
         self._closed = threading.Event()
-        self._callers_job: RunningJob | None = None
+        self._callers_job: Assignment | None = None
         self._passing_events = threading.Lock()
 
     def __exit__(self, *error: Any) -> None:
@@ -166,10 +166,10 @@ class PoolRun(Run):
         if running is not None:
             self._help(running)
 
-    def _help(self, running: RunningJob) -> None:
+    def _help(self, running: Assignment) -> None:
         """Run a job in the calling thread."""
         try:
-            with switching_often(), running.measured(os.getpid()):
+            with running.measured(os.getpid()):
                 self._perform(ThreadSlot("caller", blas=True), running)
         finally:
             with self._passing_events:
@@ -199,7 +199,7 @@ class PoolRun(Run):
                 self._work_changed.notify()
             self._perform(slot, running)
 
-    def _take(self, *, by_caller: bool = False) -> RunningJob | None:
+    def _take(self, *, by_caller: bool = False) -> Assignment | None:
         """Give the next job its cores and resources, if it can start now."""
         # While the caller helps, one core is taken by the workers' imports.
         free = self._free_cores - by_caller
@@ -215,7 +215,7 @@ class PoolRun(Run):
         if taken is None:
             return None
         job = taken.job
-        running = RunningJob(job, [self._shared(key) for key in job.needs], taken.threads)
+        running = Assignment(job, [self._shared(key) for key in job.needs], taken.threads)
         running.in_process = not (by_caller or job.in_caller or self._on_threads)
         if by_caller:
             self._callers_job = running
@@ -225,7 +225,7 @@ class PoolRun(Run):
         self._has_events.notify()
         return running
 
-    def _perform(self, slot: Slot, running: RunningJob) -> None:
+    def _perform(self, slot: Slot, running: Assignment) -> None:
         """Run a job that has been taken, and record its outcome."""
         key, result = running.job.key, None
         try:
@@ -246,7 +246,7 @@ class PoolRun(Run):
                 self._has_events.notify()
                 self._work_changed.notify()
 
-    def _slot_for(self, running: RunningJob, free: Slot) -> Slot:
+    def _slot_for(self, running: Assignment, free: Slot) -> Slot:
         """Return the slot that runs the job on the core of the slot `free`."""
         if isinstance(free, ThreadSlot):
             return free

@@ -17,7 +17,7 @@ Result = tuple[Done | Failed, Shared | None]
 """A job's outcome, and its value if that stays with the workers."""
 
 
-class RunningJob:
+class Assignment:
     """A job that has been given to a slot. Any thread may abandon it."""
 
     def __init__(self, job: Job, needs: list[Shared], threads: int) -> None:
@@ -74,7 +74,7 @@ class ThreadSlot:
     def start(self) -> None:
         """Wait until the slot can run jobs."""
 
-    def perform(self, running: RunningJob) -> Result:
+    def perform(self, running: Assignment) -> Result:
         """Run a job."""
         job, values = running.job, [need.value() for need in running.needs]
         outcome = attempt(job, values, self._name, running.threads, blas=self._blas)
@@ -102,14 +102,14 @@ class ProcessSlot:
         self._process, self._folder, self._samples = process, folder, samples
         self._fallback, self._idle_seconds = fallback, idle_seconds
         self._closed = self._prepared = False
-        self._running: RunningJob | None = None
+        self._running: Assignment | None = None
 
     def start(self) -> None:
         """Wait until the slot can run jobs. A failure is met again, and reported, by the next."""
         with suppress(ProcessLost):
             self._prepare()
 
-    def perform(self, running: RunningJob) -> Result:
+    def perform(self, running: Assignment) -> Result:
         """Run a job, and start it again if the process dies."""
         self._running = running
         try:
@@ -142,7 +142,7 @@ class ProcessSlot:
                 self._process.prepare(self._folder.places, self._samples, self._idle_seconds)
                 self._prepared = True
 
-    def _send(self, running: RunningJob) -> Result:
+    def _send(self, running: Assignment) -> Result:
         job = running.job
         packed = serialize.pack(job, whole=True).data
         stored = [(need.path(self._folder), need.is_input) for need in running.needs]

@@ -190,10 +190,9 @@ def test_a_worker_cut_off_by_the_network_changes_nothing(tmp_path):
 @pytest.mark.parametrize("on_error", ["raise", "drop"])
 def test_a_crashing_model_is_named_and_not_its_neighbours(on_error):
     """The innocent model shares a worker with one that crashes."""
-    # Each crash costs the start of a new child, so one is not tried again.
-    once = ["--preload", "from dstack.engine.local import slot; slot.MAX_ATTEMPTS = 1"]
+    brief = ["--preload", "from dstack.engine.cluster import child; child._IDLE_SECONDS = 1"]
     models = [("good", Faulty(seconds=0.3)), ("bad", Faulty(fault="crash", seconds=0.1))]
-    with Cluster(workers=1, threads=2, forked=True, options=once) as cluster:
+    with Cluster(workers=1, threads=2, forked=True, options=brief) as cluster:
         stack = StackingRegressor(models, cv=2, scheduler=cluster.address, on_error=on_error)
         if on_error == "drop":
             with pytest.warns(UserWarning, match="'bad' is left out.*signal 9"):
@@ -202,7 +201,7 @@ def test_a_crashing_model_is_named_and_not_its_neighbours(on_error):
         else:
             fitted = fit_in_background(stack)
             cluster.wait_for_workers(0)
-            cluster.add_worker(*once, threads=2)
+            cluster.add_worker(*brief, threads=2)
             with pytest.raises(RuntimeError, match=r"(?s)signal 9.*base model 'bad'"):
                 fitted.result()
         assert len(cluster.client.nthreads()) == 1
