@@ -23,10 +23,11 @@ from dstack.stacking.costs import Costs, Scaling
 _SPARE_VALUES_UNDER_DEADLINE = 32
 # A first job that has run for some time is supposed to run as long again.
 _FIRST_JOB_FACTOR = 2
-# Beyond this many threads most models waste half of them, so more wait for a measurement.
+# Most models waste half of any more threads than this, so only a measured one gets more.
 _MOST_UNTRIED_THREADS = 8
 # A job that is shorter than this gains less from threads than it takes to start them.
 _SHORT_SECONDS = 0.1
+_INSTANT = 1e-3  # seconds; a job that has only just started is not taken to need no time
 _BISECTIONS = 10
 
 
@@ -36,7 +37,7 @@ class Schedule(Order):
     def __init__(self, costs: Costs, deadline: float = math.inf, *, timed: bool = False) -> None:
         """In a `timed` run the aim is to fit many models in a given time, and not to end soon."""
         self._costs, self._deadline = costs, deadline
-        self._timed = timed or deadline < math.inf
+        self._timed = timed
         self.spare_values = _SPARE_VALUES_UNDER_DEADLINE if deadline < math.inf else 0
 
     def learn(self, running: Running, done: Done) -> None:
@@ -86,7 +87,7 @@ def _longest_first(costs: Costs, ready: Ready, now: float) -> list[JobClass]:
 def _guess(costs: Costs, jobs: JobClass, now: float) -> Scaling:
     """Return the scaling of a class whose first job is still running."""
     first = next(iter(jobs.running.values()))
-    rate = _FIRST_JOB_FACTOR * (now - first.since) / (first.job.size or 1.0)
+    rate = _FIRST_JOB_FACTOR * max(now - first.since, _INSTANT) / (first.job.size or 1.0)
     return costs.guess(jobs.name, rate, first.threads)
 
 

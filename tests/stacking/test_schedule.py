@@ -80,7 +80,7 @@ def in_turn_on_all_cores(models, cores):
     return sum(5 * work * (serial + (1 - serial) / cores) for work, serial in models)
 
 
-@pytest.mark.parametrize("cores", [8, 16, 64])
+@pytest.mark.parametrize("cores", [8, 16, 18, 64])
 @pytest.mark.parametrize("models", MANY_CORES)
 def test_threads_by_cost_match_the_better_of_one_thread_each_and_all_threads_in_turn(models, cores):
     one_thread_each = max(5 * sum(work for work, _ in models) / cores, models[0][0])
