@@ -19,6 +19,7 @@ _POWERS = np.linspace(0, 1.2, 13)  # of one over a class's share; 1 suits balanc
 _STEPS = np.exp(np.linspace(-2.4, 2.4, 13))  # by which one class's factor may then be multiplied
 _MOST_CLASSES_ONE_BY_ONE = 12
 _BLOCKS, _STANDARD_ERRORS = 10, 2.5
+_TRIAL_ROWS = 2_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,21 +162,24 @@ def _loss_function(
     """Return the loss of predicting a code for each row.
 
     Most scorers depend only on the confusion matrix, and so give the same for its cells as
-    weighted rows. That is tried on two sets of rows, and then saves reading all of them each time.
+    weighted rows. That is tried on some rows, and then saves reading all of them each time.
     """
     k = len(np.asarray(metric.classes))
 
-    def on_rows(codes: np.ndarray) -> float:
-        return metric.loss_of_codes(codes.astype(np.intp), y, weight)
+    def on_rows(codes: np.ndarray, rows: Any = slice(None)) -> float:
+        own = None if weight is None else weight[rows]
+        return metric.loss_of_codes(codes.astype(np.intp), y[rows], own)
 
-    def on_cells(codes: np.ndarray) -> float:
-        mass = np.bincount(k * y + codes, weight)
+    def on_cells(codes: np.ndarray, rows: Any = slice(None)) -> float:
+        mass = np.bincount(k * y[rows] + codes, None if weight is None else weight[rows])
         cells = np.flatnonzero(mass)
         return metric.loss_of_codes(cells % k, cells // k, mass[cells])
 
-    trials = (k * np.random.default_rng(0).random((2, len(y))) ** [[0.5], [2]]).astype(np.intp)
+    some = np.union1d(np.arange(min(len(y), _TRIAL_ROWS)), np.unique(y, return_index=True)[1])
+    trials = (k * np.random.default_rng(0).random((2, len(some))) ** [[0.5], [2]]).astype(np.intp)
     try:
-        same = all(np.isclose(on_cells(trial), on_rows(trial), 1e-9, 0) for trial in trials)
+        found = np.array([[on_cells(trial, some), on_rows(trial, some)] for trial in trials])
     except Exception:  # The scorer takes no weights, or knows its rows by their position.
-        same = False
+        return on_rows
+    same = np.isfinite(found).all() and np.allclose(found[:, 0], found[:, 1], 1e-9, 0)
     return on_cells if same else on_rows

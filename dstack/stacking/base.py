@@ -345,13 +345,6 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
             check_is_fitted(self, "fitted_")
         return self.fitted_
 
-    _schema = FittedAttribute("predictor.schema")
-    _labels = property(lambda self: self.fitted_.labels)
-    _outputs = property(lambda self: self.fitted_.outputs)
-    _score_outputs = property(lambda self: self.fitted_.score_outputs)
-    _metric = property(lambda self: self.fitted_.predictor.metric)
-    _cross_fitted = property(lambda self: self.fitted_.cross_fitted())
-
     @property
     def _held_out(self) -> dict[str, Any]:
         held = self.fitted_.rows("This")
