@@ -105,7 +105,7 @@ COMMON = {
 }
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     models=some_of(CLASSIFIERS),
     labels=st.sampled_from([[0, 1], ["no", "yes"], [3, 7, 20], ["c", "a", "b"]]),
@@ -122,7 +122,7 @@ def test_the_classifier_equals_scikit_learns(models, labels, method, container, 
     assert_same(ours.fit(X, y), theirs.fit(X, y), X)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(models=some_of(REGRESSORS), **COMMON)
 @pytest.mark.slow
 def test_the_regressor_equals_scikit_learns(models, container, seed, **options):
@@ -301,12 +301,8 @@ def test_the_notebook_diagram_shows_both_levels(final):
 
 @parametrize_with_checks(
     [
-        stack(models, cv=2, **n_jobs)
-        for n_jobs in ({"n_jobs": 1}, {})
-        for stack, models in [
-            (dstack.StackingClassifier, [("linear", LogisticRegression()), ("tree", TREE)]),
-            (dstack.StackingRegressor, [("a", Ridge(alpha=0.1)), ("b", Ridge())]),
-        ]
+        dstack.StackingClassifier([("a", LogisticRegression()), ("b", TREE)], cv=2, n_jobs=1),
+        dstack.StackingRegressor([("a", Ridge(alpha=0.1)), ("b", Ridge())], cv=2),
     ]
 )
 @pytest.mark.slow

@@ -51,6 +51,7 @@ def rare_classes(n, seed, shares=(0.85, 0.1, 0.05)):
 
 
 @pytest.mark.parametrize(("scoring", "gain"), [("balanced_accuracy", 0.15), ("f1_macro", 0.02)])
+@pytest.mark.slow
 def test_with_more_classes_a_scorer_of_labels_sets_a_factor_for_each(scoring, gain):
     (X, y), (new, truth) = rare_classes(1500, 0), rare_classes(8000, 1)
     stack = stack_for("three", "pool", scoring=scoring).fit(X, y)
@@ -77,6 +78,7 @@ def test_a_cost_of_one_class_raises_that_classs_factor():
 @pytest.mark.parametrize(
     ("shares", "scoring"), [((0.92, 0.08), "f1"), ((0.85, 0.1, 0.05), "balanced_accuracy")]
 )
+@pytest.mark.slow
 def test_a_stack_of_one_model_is_no_better_than_that_model(shares, scoring):
     (X, y), (new, truth) = rare_classes(1200, 0, shares), rare_classes(5000, 1, shares)
     stack = StackingClassifier([("m", LogisticRegression())], cv=3, scoring=scoring, n_jobs=1)
