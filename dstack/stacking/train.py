@@ -32,8 +32,6 @@ from dstack.stacking.progress import Progress
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results
 
-Trained = FitOutcome
-
 
 def fit_stack(problem: Problem) -> FittedStack:
     """Fit one stack on all the problem's rows."""

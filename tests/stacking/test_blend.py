@@ -26,6 +26,7 @@ def held_out(kind):
 
 @pytest.mark.parametrize("cv", [3, TimeSeriesSplit(3)], ids=["folds", "time"])
 @pytest.mark.parametrize(("kind", "scoring"), [("values", "mae"), ("two", "f1"), ("three", None)])
+@pytest.mark.slow
 def test_a_blend_of_a_stacks_predictions_is_that_stacks_level_2(kind, scoring, cv, tmp_path):
     (X, y), (new, _), weight = task(kind), task(kind, 50, seed=1), np.arange(300.0) % 3 + 1
     stack = stack_for(kind, "auto", cv=cv, scoring=scoring).fit(X, y, sample_weight=weight)
@@ -102,6 +103,7 @@ def test_a_table_that_cannot_be_blended_is_refused_with_the_cause():
 
 
 @pytest.mark.parametrize("kind", ["values", "two"])
+@pytest.mark.slow
 def test_predictions_that_look_in_sample_are_named(kind):
     (X, y), (oof, _) = task(kind), held_out(kind)
     forest = (RandomForestRegressor if kind == "values" else RandomForestClassifier)(30)

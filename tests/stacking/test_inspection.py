@@ -108,6 +108,7 @@ def test_level_2_never_learns_from_later_rows_whatever_the_order_of_the_folds(cv
     ("kind", "scoring"),
     [("values", "mae"), ("values", "r2"), ("two", "roc_auc"), ("two", "f1"), ("three", "f1_macro")],
 )
+@pytest.mark.slow
 def test_the_stack_its_best_model_and_a_constant_are_scored_on_the_same_rows(kind, scoring):
     X, y = task(kind)
     stack = stack_for(kind, "pool", cv=TimeSeriesSplit(3), scoring=scoring).fit(X, y)
@@ -131,6 +132,7 @@ def test_the_stack_its_best_model_and_a_constant_are_scored_on_the_same_rows(kin
     assert stack.cv_score_ == scores["stack"] and scores.attrs["rows"] == len(held) == 150
 
 
+@pytest.mark.slow
 def test_the_held_out_score_costs_nothing_until_read_and_follows_an_assigned_threshold():
     stack = stack_for("two", scoring="recall").fit(*task("two"))
     assert stack.fitted_.held_out.stack_scores is None and stack.cv_score_ == 1
@@ -304,3 +306,16 @@ def test_a_notebook_shows_the_scores_and_leaves_shared_steps_shared():
     first, second = stack.fitted_.predictor.estimators
     assert first[0] is second[0]
     assert "Held-out" not in stack.set_params(cv="in-sample").fit(*task("values"))._repr_html_()
+
+
+def test_margins_several_labels_and_several_targets_have_a_held_out_score():
+    X, y = task("three")
+    Y, knn, ridge = X[["u", "v"]].to_numpy(), KNeighborsClassifier(), RidgeClassifier()
+    for stack in (
+        StackingClassifier([("m", ridge)], ridge, n_jobs=1).fit(X, y),
+        StackingClassifier([("m", knn)], knn, n_jobs=1, scoring="f1_macro").fit(X, Y > 0),
+        StackingClassifier([("m", knn)], knn, n_jobs=1, scoring="brier").fit(X, Y[:, 0] > 0),
+        stack_for("values").fit(X, Y),
+    ):
+        own, single, constant = stack.cv_scores()
+        assert min(own, single) > constant and own == pytest.approx(single, abs=0.1)

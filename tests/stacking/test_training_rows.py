@@ -51,6 +51,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+@pytest.mark.slow
 def test_a_file_holds_no_row_and_a_pickle_no_name(make, tmp_path):
     model = make()
     loaded, content = saved(model, tmp_path / "m")
@@ -70,6 +71,7 @@ def test_a_file_holds_no_row_and_a_pickle_no_name(make, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "scoring"), [("values", None), ("two", "f1"), ("three", "f1_macro")]
 )
+@pytest.mark.slow
 def test_what_the_rows_showed_survives_any_number_of_saves(kind, scoring, tmp_path):
     X, y = task(kind)
     stack = stack_for(kind, scoring=scoring).fit(X, y)

@@ -43,10 +43,6 @@ class FitOutcome:
     errors: dict[str, BaseException]
     """Why each model that failed or ran late was dropped."""
 
-    @property
-    def stacks(self) -> list[Ensemble]:
-        return self.ensembles
-
     def records(self, models: Sequence[Model]) -> list[Fit]:
         """Return the fits, in the order of `models`: each one's folds, then its refit."""
         place = {model.name: i for i, model in enumerate(models)}
