@@ -17,9 +17,12 @@ def test_the_textbook_example_prints_errors_like_the_books_and_draws_its_figures
 
 
 def test_the_demo_scores_as_scikit_learn_does():
-    # On a part of the digits, since it fits six stacks.
+    # With small forests, on a part of the digits, since it fits six stacks.
     program = f"""
-import runpy, sklearn.datasets
+import runpy, sklearn.datasets, sklearn.ensemble as e
+forest, extra = e.RandomForestClassifier, e.ExtraTreesClassifier
+e.RandomForestClassifier = lambda _, **more: forest(5, **more)
+e.ExtraTreesClassifier = lambda _, **more: extra(5, **more)
 X, y = sklearn.datasets.load_digits(return_X_y=True)
 sklearn.datasets.load_digits = lambda **_: (X[y < 3][:200], y[y < 3][:200])
 runpy.run_path({str(EXAMPLES / "demo.py")!r})

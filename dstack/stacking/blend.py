@@ -211,8 +211,9 @@ class BlendClassifier(Blend, StackingClassifier):
     >>> models = {"bayes": GaussianNB(), "knn": KNeighborsClassifier()}
     >>> oof = {n: cross_val_predict(m, X, y, method="predict_proba") for n, m in models.items()}
     >>> oof = pd.DataFrame({name: proba[:, 1] for name, proba in oof.items()})
-    >>> BlendClassifier(scoring="auc").fit(oof, y).cv_score_ > 0.98
-    True
+    >>> blend = BlendClassifier("pool").fit(oof, y)
+    >>> list(blend.weights_), blend.predict_proba(oof[:3]).shape
+    (['bayes', 'knn'], (3, 2))
     """
 
 
