@@ -26,10 +26,10 @@ _MEASURE_WORDS = frozenset({
     "day", "hour", "minute", "second", "period", "step", "epoch", "cycle", "age", "duration",
     "rank", "price", "amount", "cost", "income", "salary", "revenue", "sale", "population",
     "count", "score", "size", "area", "volume", "weight", "height", "length", "depth", "distance",
-    "mileage", "speed", "dose", "temperature",
+    "dist", "mileage", "speed", "dose", "temperature",
 })  # fmt: skip
 _MOST_TIES = 0.05  # of the distinct values
-_LEAST_ROWS = 10
+_LEAST_ROWS, _MANY = 10, 100
 _MOST_COPIES = 20
 _TIES_EXPECTED = 7  # chance gives none of this many once in a thousand tables
 _KEY_DIGITS = 9
@@ -89,7 +89,8 @@ class Identifiers:
             return True
         if any(word in _MEASURE_WORDS or word[:-1] in _MEASURE_WORDS - {"t"} for word in words):
             return False
-        if words and (words[-1] in _ID_WORDS or words[0] == "id"):
+        # In a small table, a "number" of people or a price "index" can be distinct by chance.
+        if words and (words[0] == "id" or (words[-1] in _ID_WORDS and len(distinct) >= _MANY)):
             return True
         if self._y is not None and _numbers_a_sorted_file(numbers, self._y[filled]):
             return True
@@ -129,4 +130,4 @@ def _may_be_times(distinct: np.ndarray) -> bool:
 def _is_long_key(distinct: np.ndarray) -> bool:
     """Whether all have the same large number of digits, as account numbers do."""
     digits = np.floor(np.log10(np.maximum(distinct[[0, -1]], 1))) + 1
-    return bool(digits[0] == digits[1] >= _KEY_DIGITS and len(distinct) >= 100)
+    return bool(digits[0] == digits[1] >= _KEY_DIGITS and len(distinct) >= _MANY)

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.multiclass import check_classification_targets
 
 from dstack.auto import table_checks as checks
 from dstack.auto.identifiers import Identifiers
-from dstack.data.cells import as_text, plain
-from dstack.data.columns import MAX_CATEGORIES, TYPES, Column, infer
+from dstack.auto.sampling import counts_of_labels, labelled_sample
+from dstack.auto.sampling import sample_of as sample_of
+from dstack.data.cells import plain
+from dstack.data.columns import TYPES, Column, infer
 from dstack.data.convert import Converter
 from dstack.data.frames import array_names, as_pandas, records
 from dstack.data.messages import (
@@ -25,14 +26,12 @@ from dstack.data.messages import (
     record,
     report,
     some,
-    warn,
 )
 from dstack.data.notation import Notation
-from dstack.data.partitions import header, is_lazy
+from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names
 from dstack.data.schema import Schema, inferred_schema
 
-SAMPLE_CELLS = 4_000_000
 REMEDIES = (
     "types={COL: 'category'} reads the column as labels.",
     "--category COL reads the column as labels, and --drop COL leaves it out.",
@@ -81,14 +80,14 @@ def typed_table(
         return X
     if y is None:
         raise DataError("AutoStack requires y to be passed, but the target y is None.")
-    _check_target_type(y, classify)
+    checks.check_target_type(y, classify)
     if is_lazy(X):
         return _typed_lazily(X, y, classify, types, time)
     cells = as_pandas(X)
     cells = cells.set_axis(pd.RangeIndex(len(cells), name="row"))
     if len(cells) < 2:
         raise DataError(f"X has {count(len(cells), 'sample')}, which is too few to learn from.")
-    target = None if is_lazy(y) else _checked_target(y, len(cells), classify)
+    target = None if is_lazy(y) else checks.checked_target(y, len(cells), classify)
     table = type_columns(
         cells, list(cells.columns), Notation(), types, y=target, classify=classify, time=time
     )
@@ -140,7 +139,7 @@ def type_columns(
             "like 2024-01-31."
         )
     if whole is not None:
-        counts = _counts_of_labels(whole, [c.name for c in columns if c.type == "category"])
+        counts = counts_of_labels(whole, [c.name for c in columns if c.type == "category"])
         columns = [
             infer(cells[c.name], notation, types.get(c.name), counts[c.name])
             if c.name in counts
@@ -169,19 +168,6 @@ def type_columns(
     report(findings)
     schema = inferred_schema(columns, X, notation, features)
     return TypedTable(X, schema, len(X), X, None if y is None else np.asarray(y))
-
-
-def sample_of(frame: Any, width: int | None = None) -> Any:
-    """Return, lazily, some rows from every partition of a Dask DataFrame or Series.
-
-    Collections with the same partitions and the same `width`, in columns, give the same rows.
-    """
-    each = _rows_of_each(frame, width or len(frame.columns))
-    return frame.map_partitions(_some_rows, each, meta=header(frame))
-
-
-def _rows_of_each(frame: Any, width: int) -> int:
-    return int(max(1, SAMPLE_CELLS // width // frame.npartitions))
 
 
 def _checked_types(types: Mapping[Any, str] | None, features: Sequence[str]) -> dict[str, str]:
@@ -229,108 +215,17 @@ def _useless(
     return found | {column.name: checks.identifier(column) for column in ids}
 
 
-def _counts_of_labels(whole: Any, names: list[str]) -> dict[str, pd.Series]:
-    """Count the labels of some columns in every partition, since a sample can miss a rare one."""
-    import dask
-
-    if not names:
-        return {}
-    parts = [dask.delayed(_label_counts)(part) for part in whole[names].to_delayed()]
-    while len(parts) > 1:
-        parts = [dask.delayed(_added)(parts[i : i + 16]) for i in range(0, len(parts), 16)]
-    return dict(parts[0].compute())
-
-
-def _label_counts(part: pd.DataFrame) -> dict[str, pd.Series]:
-    return _added([{name: as_text(cells).value_counts() for name, cells in part.items()}])
-
-
-def _added(parts: list[dict[str, pd.Series]]) -> dict[str, pd.Series]:
-    """Add up the counts of each column's labels. Only the commonest are kept, to bound memory."""
-    return {
-        name: pd.concat([part[name] for part in parts])
-        .groupby(level=0)
-        .sum()
-        .nlargest(2 * MAX_CATEGORIES)
-        for name in parts[0]
-    }
-
-
-def _check_target_type(y: Any, classify: bool) -> None:
-    """Refuse several targets, and times as the target of a regression. No Dask row is read."""
-    y = header(y) if is_lazy(y) else y
-    values = np.asarray(y, dtype=object if isinstance(y, list) else None)
-    if values.ndim == 2 and values.shape[1] > 1:
-        raise DataError(
-            f"y has {values.shape[1]} columns, and AutoStack predicts one target. Fit one "
-            "AutoStack for each column, or give StackingClassifier or StackingRegressor models "
-            "that predict several."
-        )
-    if classify or not values.ndim:
-        return
-    name = quoted(getattr(y, "name", None) or "y")
-    kind = pd.api.types.infer_dtype(values.ravel())
-    if kind.startswith("timedelta"):
-        raise DataError(
-            f"The target {name} holds durations. Give it as a number, such as y.dt.total_seconds()."
-        )
-    if kind.startswith(("date", "time")):
-        raise DataError(
-            f"The target {name} holds dates or times. Give it as a number, such as days."
-        )
-
-
-def _checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
-    """Refuse a target that cannot be learnt, and return it; None if its shape is for the stack."""
-    values = np.asarray(y, dtype=object if isinstance(y, list) else None)
-    if values.shape not in ((rows,), (rows, 1)):
-        return None
-    name = str(getattr(y, "name", None) or "y")
-    target = pd.Series(values.ravel(), name=name).infer_objects()
-    if (gaps := target.isna() | target.isin([np.inf, -np.inf])).any():
-        raise DataError(
-            f"{place(target[gaps])}. A target must be finite, and y contains NaN or infinity in "
-            f"{count(gaps.sum(), 'row')}. Leave such rows out."
-        )
-    if classify:
-        if target.dtype.kind == "f":
-            check_classification_targets(target)
-        sizes = target.value_counts().to_dict()
-        checks.check_classes(name, sizes)
-        if message := checks.rare_classes(sizes, target):
-            warn(*message)
-        return target
-    numbers = pd.to_numeric(target, errors="coerce")
-    if numbers.isna().any():
-        raise DataError(
-            f"{place(target[numbers.isna()])}, and a target for regression must be a number. "
-            "If the values are classes, use AutoStackClassifier."
-        )
-    if numbers.nunique() == 1:
-        warn(f"{place(target)} and in every other: there is nothing to predict.")
-    return numbers
-
-
 def _typed_lazily(
     X: Any, y: Any, classify: bool, types: Mapping[Any, str] | None, time: Any
 ) -> TypedTable:
     """Type a Dask collection by a sample. The stack checks its target as it reads the rest."""
-    import dask
     import dask.dataframe as dd
 
     named = hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
     frame = X
     if not hasattr(X, "columns"):
         frame = dd.from_dask_array(X.rechunk({1: -1}), array_names(X.shape[1]))
-    paired = isinstance(y, dd.Series) and y.npartitions == frame.npartitions
-    samples = [sample_of(rows, len(frame.columns)) for rows in ([frame, y] if paired else [frame])]
-    sizes, cells, *targets = dask.compute(frame.map_partitions(len), *samples)
-    target = next((t for t in targets if t.index.equals(cells.index)), None)
-    if target is None:
-        target = _at_sample(y, list(sizes), _rows_of_each(frame, len(frame.columns)))
-    if target is not None and pd.isna(target).any():
-        target = None
-    rows = sum(sizes)
+    cells, target, rows = labelled_sample(frame, y)
     sample = as_pandas(cells).set_axis(pd.RangeIndex(len(cells), name="row"))
     whole = None
     if len(cells) < rows:
@@ -344,28 +239,6 @@ def _typed_lazily(
     meta = table.X.iloc[:0].set_axis(cells.index[:0])
     converted = frame.map_partitions(_Conversion(schema), meta=meta, enforce_metadata=False)
     return TypedTable(converted, schema, int(rows), table.X, table.sample_y)
-
-
-def _some_rows(part: Any, most: int) -> Any:
-    return part.iloc[_some_positions(len(part), most)]
-
-
-def _some_positions(n: int, most: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).choice(n, min(most, n), replace=False))
-
-
-def _at_sample(y: Any, sizes: list[int], most: int) -> np.ndarray | None:
-    """Return y at the rows that were sampled from partitions of these sizes, if it has as many."""
-    if not is_lazy(y):
-        y = np.asarray(y)
-    else:
-        y = y.to_dask_array() if hasattr(y, "to_dask_array") else y.copy()
-        y = y.compute_chunk_sizes() if np.isnan(y.size) else y
-    if y.shape not in ((sum(sizes),), (sum(sizes), 1)):
-        return None
-    starts = np.cumsum([0, *sizes])
-    positions = [start + _some_positions(n, most) for start, n in zip(starts, sizes, strict=False)]
-    return np.asarray(y[np.concatenate(positions)]).ravel()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.tree import DecisionTreeRegressor
+from sklearn.utils.multiclass import check_classification_targets
 
 from dstack.data.cells import as_text, distinct_cells, is_text, key, label, matches
 from dstack.data.columns import MISSING_CODE, Column, category_of
@@ -26,6 +27,7 @@ from dstack.data.messages import (
     warn,
 )
 from dstack.data.notation import Notation
+from dstack.data.partitions import header, is_lazy
 
 MAX_CLASSES = 100
 MIN_CLASS_ROWS = 3
@@ -209,6 +211,61 @@ def _explained(values: pd.Series, truth: np.ndarray) -> float:
     spread = ((held - held.mean(axis=0)) ** 2).sum()
     missed = ((held - tree.predict(codes[half:]).reshape(held.shape)) ** 2).sum()
     return float(1 - missed / spread) if spread else 0.0
+
+
+def check_target_type(y: Any, classify: bool) -> None:
+    """Refuse several targets, and times as the target of a regression. No Dask row is read."""
+    y = header(y) if is_lazy(y) else y
+    values = np.asarray(y, dtype=object if isinstance(y, list) else None)
+    if values.ndim == 2 and values.shape[1] > 1:
+        raise DataError(
+            f"y has {values.shape[1]} columns, and AutoStack predicts one target. Fit one "
+            "AutoStack for each column, or give StackingClassifier or StackingRegressor models "
+            "that predict several."
+        )
+    if classify or not values.ndim:
+        return
+    name = quoted(getattr(y, "name", None) or "y")
+    kind = pd.api.types.infer_dtype(values.ravel())
+    if kind.startswith("timedelta"):
+        raise DataError(
+            f"The target {name} holds durations. Give it as a number, such as y.dt.total_seconds()."
+        )
+    if kind.startswith(("date", "time")):
+        raise DataError(
+            f"The target {name} holds dates or times. Give it as a number, such as days."
+        )
+
+
+def checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
+    """Refuse a target that cannot be learnt, and return it; None if its shape is for the stack."""
+    values = np.asarray(y, dtype=object if isinstance(y, list) else None)
+    if values.shape not in ((rows,), (rows, 1)):
+        return None
+    name = str(getattr(y, "name", None) or "y")
+    target = pd.Series(values.ravel(), name=name).infer_objects()
+    if (gaps := target.isna() | target.isin([np.inf, -np.inf])).any():
+        raise DataError(
+            f"{place(target[gaps])}. A target must be finite, and y contains NaN or infinity in "
+            f"{count(gaps.sum(), 'row')}. Leave such rows out."
+        )
+    if classify:
+        if target.dtype.kind == "f":
+            check_classification_targets(target)
+        sizes = target.value_counts().to_dict()
+        check_classes(name, sizes)
+        if message := rare_classes(sizes, target):
+            warn(*message)
+        return target
+    numbers = pd.to_numeric(target, errors="coerce")
+    if numbers.isna().any():
+        raise DataError(
+            f"{place(target[numbers.isna()])}, and a target for regression must be a number. "
+            "If the values are classes, use AutoStackClassifier."
+        )
+    if numbers.nunique() == 1:
+        warn(f"{place(target)} and in every other: there is nothing to predict.")
+    return numbers
 
 
 def check_classes(name: str, sizes: Mapping[Any, int]) -> None:
