@@ -19,19 +19,20 @@ import numpy as np
 import sklearn.ensemble
 from distributed import Client, default_client
 from sklearn.base import BaseEstimator, RegressorMixin, clone
-from sklearn.linear_model import RidgeCV
+from sklearn.datasets import make_regression
+from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import dstack
 from benchmarks.harness import Target, print_header, print_row, print_targets, timed
-from tests.cluster_support import Cluster, wait_until
-from tests.faulty_models import Faulty, X, y
+from benchmarks.loopback import Cluster, wait_until
 
 OURS, PEER = "dstack", "scikit-learn on joblib's Dask backend"
 IN_ORDER, LONGEST_FIRST = "client.submit, in the list's order", "client.submit, told the lengths"
 MB = 1e6
+X, y = make_regression(60, 4, noise=5, random_state=0)
 KEEP_NO_OLD_TASKS = {
     "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "0",
     "DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING": "False",
@@ -55,6 +56,14 @@ class Sleeper(RegressorMixin, BaseEstimator):
         return self.mean_ + np.sin(self.seconds * X[:, 0])
 
 
+class SlowRidge(Ridge):
+    """Takes long enough for a worker to be killed during its fit."""
+
+    def fit(self, X: Any, y: Any) -> SlowRidge:
+        time.sleep(0.03)
+        return super().fit(X, y)
+
+
 @contextmanager
 def warm_cluster(workers: int, threads: int, settings: Any = None) -> Iterator[Cluster]:
     """Start a cluster with an active client, and import the models everywhere."""
@@ -62,7 +71,7 @@ def warm_cluster(workers: int, threads: int, settings: Any = None) -> Iterator[C
         Cluster(workers, threads, forked=True, scheduler_env=settings) as cluster,
         Client(cluster.address) as client,
     ):
-        client.run(lambda: Faulty().fit(X, y).alpha)
+        client.run(lambda: Ridge().fit(X, y).alpha)
         yield cluster
 
 
@@ -197,7 +206,7 @@ def soak(options: Any, settings: dict[str, str]) -> list[Target]:
     rounds, chance = 6 if options.quick else 50, random.Random(0)
     rng = np.random.default_rng(0)
     data = rng.random((20_000, 12)), rng.random(20_000)
-    models = [(f"m{a}", make_pipeline(StandardScaler(), Faulty(a, seconds=0.03))) for a in (1, 900)]
+    models = [(f"m{a}", make_pipeline(StandardScaler(), SlowRidge(a))) for a in (1, 900)]
     right = dstack.StackingRegressor(models, cv=3, n_jobs=1).fit(*data)
     wrong, hits, kills, sizes = 0, 0, [], []
     with warm_cluster(3, 1, settings) as cluster:

@@ -12,7 +12,6 @@ from typing import Any, Self
 
 from dstack.engine.job import Done, Event, Failed, Job, Plan, Settings
 from dstack.engine.job_queue import JobQueue
-from dstack.engine.local.process import FORKS
 from dstack.engine.order import Order
 
 # Waiting in short steps lets Ctrl-C in on every platform.
@@ -26,7 +25,7 @@ class Run(ABC):
     and waits for the jobs on this process's threads, which cannot be stopped.
     """
 
-    restart_seconds = 0.2 if FORKS else 3.0
+    restart_seconds = 0.0
     """About what it takes to replace the process of a job that is stopped."""
 
     def __init__(self, settings: Settings, order: Order) -> None:

@@ -245,7 +245,7 @@ def test_the_rules_sample_keeps_a_rare_class_and_its_share():
 def test_the_race_goes_by_the_scorer():
     """One model is for the rare, huge values that decide squared error; one for the rest."""
     rng = np.random.default_rng(2)
-    usual, spikes = rng.normal(size=10_000), (rng.random(10_000) < 0.02) * 300.0
+    usual, spikes = rng.normal(size=10_000), (rng.random(10_000) < 0.02) * 1000.0
     target = usual + spikes * rng.uniform(0, 2, 10_000) + 0.1 * rng.normal(size=10_000)
     rows, models = np.column_stack([usual, spikes]), [("usual", Column(0)), ("spikes", Column(1))]
     by_absolute_error = race(models, cv=2, scoring="neg_mean_absolute_error").fit(rows, target)

@@ -25,6 +25,7 @@ from dstack.engine.cluster.running import InCaller, OnWorker
 from dstack.engine.cluster.workarounds import Backlog
 from dstack.engine.cluster.workers import Worker, Workers
 from dstack.engine.job import MAX_ATTEMPTS, Done, Failed, Job, Settings, Started
+from dstack.engine.local.process import RESTART_SECONDS
 from dstack.engine.order import Order, Room, Running
 from dstack.engine.warnings import restoring_filters
 
@@ -38,6 +39,7 @@ _STOP_SECONDS = 3.0
 class ClusterRun(Run):
     """A run on a cluster. It submits tasks only while the caller is in `wait`."""
 
+    restart_seconds = RESTART_SECONDS
     _connection: Connection
     _workers: Workers
     _backlog: Backlog

@@ -44,6 +44,8 @@ _WAITING = "dstack is waiting for the fits that run on threads, since those cann
 class PoolRun(Run):
     """A run on `cores` cores. It has as many slots as it has had open jobs, up to that number."""
 
+    restart_seconds = process.RESTART_SECONDS
+
     def __init__(self, settings: Settings, order: Order, cores: int) -> None:
         super().__init__(settings, order)
         self._cores = self._free_cores = cores

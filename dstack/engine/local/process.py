@@ -22,6 +22,8 @@ from dstack.engine import serialize
 from dstack.engine.local.fork_server import Fork, ForkServer
 
 FORKS = sys.platform == "linux"
+RESTART_SECONDS = 0.2 if FORKS else 3.0
+"""About what it takes to replace a worker, with the imports of the user's own modules."""
 # Imports make no garbage, and looking for some takes a tenth of the start-up.
 _PROGRAM = (
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; "
