@@ -161,11 +161,7 @@ def _mapping(mapping: dict) -> Parts:
 
 
 def _estimator(estimator: Any) -> Parts:
-    """Describe by whole state: that covers parameters, `set_output`, requests and any fit.
-
-    A class of ours lists in `_parameters_added` those that its first release lacked. While they
-    are None they are left out, so that the fits cached by that release are still found.
-    """
+    """Describe by whole state: that covers parameters, `set_output`, requests and any fit."""
     state = getattr(estimator, "__dict__", {})
     if isinstance(source := state.get("input"), str) and source in ("file", "filename"):
         raise Unfingerprintable(f"{type(estimator).__name__} reads files, which may have changed")
@@ -176,8 +172,6 @@ def _estimator(estimator: Any) -> Parts:
         and cls.__reduce__ is object.__reduce__
         and cls.__reduce_ex__ is object.__reduce_ex__
     ):
-        added = getattr(cls, "_parameters_added", ())
-        state = {name: v for name, v in state.items() if not (v is None and name in added)}
         yield from (cls, dict(sorted(state.items())))
     else:
         yield estimator.get_params(deep=False)

@@ -40,8 +40,6 @@ from dstack.engine.warnings import warn
 FORMAT = 1
 _JOB_REVISION = "0.1.0"
 """Part of every entry's name. It changes only if the same model would give another result."""
-_FIRST_HOME = "dstack.plan.cache"
-"""The name of this module in the entries that 0.1.0 wrote."""
 _CHECKSUM_BYTES = 16
 _ABANDONED_SECONDS = 3600
 
@@ -181,7 +179,7 @@ class _Unpickler(pickle.Unpickler):
         self.definitions = definitions
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == _live.__name__ and module in (__name__, _FIRST_HOME):
+        if (module, name) == (__name__, _live.__name__):
             return self.definitions.find
         return super().find_class(module, name)
 

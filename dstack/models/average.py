@@ -25,8 +25,6 @@ def _members_have(method: str) -> Callable[[FoldAverage], bool]:
 class FoldAverage(BaseEstimator):
     """Predicts with the mean of the models that were fitted on the folds, for `refit=False`.
 
-    Pickled stacks name this class.
-
     Attributes
     ----------
     estimators_ : list

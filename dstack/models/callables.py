@@ -21,10 +21,7 @@ Role = Literal["metric of labels", "metric of scores", "scorer", "sampling strat
 
 
 class WithLabels:
-    """Takes class codes, and calls `function` with the labels that they stand for.
-
-    Pickled models name this class, so it stays here.
-    """
+    """Takes class codes, and calls `function` with the labels that they stand for."""
 
     def __init__(self, function: Callable[..., Any], classes: np.ndarray, role: Role) -> None:
         self.function, self.classes, self.role = function, classes, role

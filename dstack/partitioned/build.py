@@ -8,18 +8,14 @@
     then, for all but plain models
                     the sampled rows, in batches -> predictions -> a result per split
 
-Where the partitions hold different kinds of row, as in a sorted table, the rows are first dealt at
-random into as many hands as there are partitions, and copies and sequences learn from those.
-
-Models share a pass wherever they can. Under a deadline each has its own, since a slow model holds
-a shared pass back. Each round of a race has its own pass for predicting, so that the round can be
+Each round of a race has its own pass for predicting, so that the round can be
 judged before the later folds are fitted.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from graphlib import TopologicalSorter
@@ -28,31 +24,20 @@ from typing import Any
 import numpy as np
 
 from dstack.engine.job import Job, Plan
-from dstack.engine.warnings import warn
 from dstack.partitioned import bodies
 from dstack.partitioned.bodies import Trainer
 from dstack.partitioned.boosters import libraries
 from dstack.partitioned.boosters.estimators import spans_cluster
 from dstack.partitioned.layout import FoldId, Partitioned
-from dstack.partitioned.passes import Pass
+from dstack.partitioned.passes import Pass, Passes
 from dstack.partitioned.piecewise import Piecewise, Reading
 from dstack.partitioned.sampling import quotas
-from dstack.partitioned.sources import Reads, read_job
 from dstack.plan.build import ROWS, Pair, build_plan, job_key
 from dstack.plan.fit import Model, OnlyClass, Target
 from dstack.plan.folds import Split
 
-# A model that takes partitions in sequence works on one run, while the next two are being read.
-_SEQUENCE_WINDOW = 3
 # A fold may leave only a few rows of a partition, from which no copy of a model could learn.
 _LEAST_SHARE_FOR_A_COPY = 0.1
-# Small partitions are predicted together up to this many rows, as each call has a cost.
-_BATCH_ROWS = 50_000
-# One deal reads every partition, and keeps the hands that fit in this share of a thread's memory.
-_SHARE_FOR_A_DEAL = 1 / 8
-_MOST_DEALS = 16
-# Even hands that fit in one deal are divided among a few, so that several threads have work.
-_DEALS_AT_ONCE = 4
 # A model's jobs fail together, but for those of only some splits: a race may never need those.
 _APART: dict[str, Any] = {"failure_group": None}
 
@@ -70,7 +55,9 @@ def reads_in_turn(estimator: Any) -> bool:
     return bool(reading.passes or reading.copies)
 
 
-def plan_partitioned(pairs: Mapping[Pair, int], X: Partitioned, target: Target) -> Plan:
+def plan_partitioned(
+    pairs: Mapping[Pair, int], X: Partitioned, target: Target, *, prefit: bool = False
+) -> Plan:
     """Return a plan with one gathered job per pair. `target` and the splits are the sample's.
 
     `pairs` has the priority of each. No pair waits for the fit of one with another priority,
@@ -79,14 +66,14 @@ def plan_partitioned(pairs: Mapping[Pair, int], X: Partitioned, target: Target) 
     splits: dict[Model, dict[Split, int]] = {}
     for (model, split), priority in pairs.items():
         splits.setdefault(model, {})[split] = priority
-    readings = {m: Reading() if X.prefit else reading_of(m.estimator) for m in splits}
+    readings = {m: Reading() if prefit else reading_of(m.estimator) for m in splits}
     # The models of a stack have one `seed`, so those with none of their own share their reads.
     piecewise = {
         model: reading._replace(seed=model.seed) if reading.seed is None else reading
         for model, reading in readings.items()
         if reading is not None
     }
-    builder = _Builder(X, target, list(piecewise.values()))
+    builder = _Builder(X, target, list(piecewise.values()), prefit=prefit)
     for model, reading in piecewise.items():
         builder.add_piecewise(model, splits[model], reading)
     plain = [(model, split) for model, split in pairs if model not in piecewise]
@@ -95,38 +82,24 @@ def plan_partitioned(pairs: Mapping[Pair, int], X: Partitioned, target: Target) 
 
 
 class _Builder:
-    def __init__(self, X: Partitioned, target: Target, readings: list[Reading]) -> None:
-        self._X, self._target = X, target
-        self._layouts = {each.partition.number: each for each in X.layouts}
-        self._numbers = list(self._layouts)
-        self._starts = {each.number: each.start for each in X.scan.partitions}
-        self._slots = X.scan.capacity.slots
-        first = X.layouts[0].partition
-        self._per_row = [name for name in (*first.given, *first.unknown) if name != "y"]
-        own = {"sample_weight", *self._per_row}
-        constants = {k: v for k, v in target.metadata.items() if k not in own}
-        self._common = replace(target, y=target.y[:0], metadata=constants)
-        self._batches = _batches(X)
-        self._share = X.scan.settings.deadline is None
-        self._passes: dict[Any, Pass] = {}
+    def __init__(
+        self, X: Partitioned, target: Target, readings: list[Reading], *, prefit: bool
+    ) -> None:
+        self._X, self._target, self._prefit = X, target, prefit
+        self._passes = Passes(X, target, readings)
+        self._numbers = self._passes.numbers
         self._jobs: list[Job] = []
-        # Models that take partitions in any order can share the pass of one that has its own
-        # order. That pass holds few partitions at a time, so it keeps only a few threads busy.
-        ordered = [each for each in readings if each.passes]
-        few = self._slots <= _SEQUENCE_WINDOW and not any(each.sample for each in ordered)
-        shared = ordered and few and self._share and not X.is_sorted
-        self._shared_order = ordered[0] if shared else None
 
     def jobs(self) -> list[Job]:
         """Return all the jobs, each after those that it waits for."""
-        todo = [*(job for each in self._passes.values() for job in each.jobs()), *self._jobs]
+        todo = [*self._passes.jobs(), *self._jobs]
         by_key = {job.key: job for job in todo}
         graph = {job.key: [k for k in (*job.needs, *job.after) if k in by_key] for job in todo}
         return [by_key[key] for key in TopologicalSorter(graph).static_order()]
 
     def add_plain(self, pairs: list[Pair]) -> dict[str, Any]:
         """Add the models that need their rows in one table. Return the inputs of their jobs."""
-        everything, indices = self._X.all_rows, self._X.indices
+        everything, indices = self._X.gathered, self._X.indices
         assert everything is not None
 
         def among_all_rows(split: Split) -> Split:
@@ -136,7 +109,7 @@ class _Builder:
 
         splits = {split: among_all_rows(split) for split in dict.fromkeys(s for _, s in pairs)}
         plan = build_plan([(m, splits[split]) for m, split in pairs], None, everything.target)
-        source = self._any_order("__table")
+        source = self._passes.any_order("__table")
         keys = [source.read(step, run) for step, run in enumerate(source.runs)]
         self._jobs += [
             Job(ROWS, bodies.join_rows, tuple(keys), "__table", gather=False),
@@ -152,7 +125,7 @@ class _Builder:
         )
         single = [fold for fold, codes in seen.items() if codes is not None and len(codes) == 1]
         ready = dict.fromkeys(single, OnlyClass().fit(None, None))
-        ready |= dict.fromkeys(seen, model.estimator) if self._X.prefit else {}
+        ready |= dict.fromkeys(seen, model.estimator) if self._prefit else {}
         fitted: dict[FoldId, str] = {}
         if folds := [fold for fold in seen if fold not in ready]:
             fitted = self._fits(trainer, folds, reading)
@@ -200,9 +173,9 @@ class _Builder:
             if any(shares[fold][i].any() for fold in folds)
         }
         # Drawing is quick. In the model's own cost class, it would make a slow model look cheap.
-        source, cost = self._any_order(model.name), f"{model.name}__sample"
+        source, cost = self._passes.any_order(model.name), f"{model.name}__sample"
         draws = self._map(source, work, model, "draw", partial(bodies.draw, seed), cost_class=cost)
-        join = partial(bodies.join_samples, self._per_row)
+        join = partial(bodies.join_samples, self._passes.per_row)
         return self._add(model, "sample", join, draws, cost_class=cost)
 
     def _in_sequence(
@@ -213,9 +186,10 @@ class _Builder:
         work = self._by_partition(has_rows)
         for epoch in range(reading.passes):
             if self._X.is_sorted:
-                source, work = self._dealt(model, folds, math.inf, (reading.seed or 0, epoch))
+                source, hands = self._passes.dealt(model.name, math.inf, (reading.seed or 0, epoch))
+                work = dict.fromkeys(hands, folds)
             else:
-                source = self._shuffled(model.name, reading, epoch)
+                source = self._passes.shuffled(model.name, reading, epoch)
             source.after += before
             for step, run in enumerate(source.runs):
                 if own := {number: work[number] for number in run if number in work}:
@@ -231,9 +205,10 @@ class _Builder:
     def _copies(self, trainer: Trainer, folds: list[FoldId], most: float) -> str:
         model, body = trainer.model, partial(bodies.fit_copies, trainer)
         if self._X.is_sorted:
-            source, work = self._dealt(model, folds, most, (0, 0))
+            source, hands = self._passes.dealt(model.name, most, (0, 0))
+            work = dict.fromkeys(hands, folds)
         else:
-            source, work = self._any_order(model.name), self._with_enough_rows(folds, most)
+            source, work = self._passes.any_order(model.name), self._with_enough_rows(folds, most)
         copies = self._map(source, work, model, "copies", body)
         return self._add(model, "merge", partial(bodies.merge, trainer, folds), copies)
 
@@ -247,35 +222,12 @@ class _Builder:
             used[fold] = enough & chosen if (enough & chosen).any() else _evenly_spaced(enough, 1)
         return self._by_partition(used)
 
-    def _dealt(
-        self, model: Model, folds: list[FoldId], most: float, seed: tuple[int, int]
-    ) -> tuple[Pass, dict[int, list[FoldId]]]:
-        """Return a pass over up to `most` random hands, and the splits that learn from each."""
-        scan, hands = self._X.scan, len(self._numbers)
-        fitting = max(1, int(_SHARE_FOR_A_DEAL * scan.thread_memory * hands / max(1, scan.n_bytes)))
-        used = min(hands, _MOST_DEALS * fitting)
-        if used < min(most, hands):
-            warn(
-                f"The rows are sorted, so {model.name!r} learns from random samples of them, and "
-                f"there is memory for {used / hands:.0%} of the rows. To use them all, shuffle "
-                "the rows across the files once."
-            )
-        deals = max(-(-used // fitting), min(used, self._slots, _DEALS_AT_ONCE))
-
-        def runs() -> list[list[int]]:
-            return [run.tolist() for run in np.array_split(np.arange(used), deals)]
-
-        read = partial(self._read_hands, seed)
-        source = self._pass(model.name, f"deal-{seed[0]}-{seed[1]}", read, runs)
-        source.window = min(source.window, self._slots)
-        return source, dict.fromkeys(range(int(min(most, used))), folds)
-
     def _booster(self, trainer: Trainer, fold: FoldId, steps: str | None) -> str:
         # This imports distributed, which only a fit on a cluster should pay for.
         from dstack.partitioned.boosters.fit import fit_on_cluster
 
-        reads = self._block_reads(self._numbers)
-        body = partial(fit_on_cluster, trainer, fold, self._X, reads, self._common.metadata)
+        reads = self._passes.block_reads(self._numbers)
+        body = partial(fit_on_cluster, trainer, fold, self._X, reads, self._passes.common.metadata)
         needs, place = [steps] if steps else [], {"in_caller": True, "exclusive": True, **_APART}
         return self._add(trainer.model, f"fit-{fold}", body, needs, **place)
 
@@ -283,9 +235,9 @@ class _Builder:
         self, trainer: Trainer, tests: Mapping[FoldId, Any], fitted: dict[FoldId, str], name: str
     ) -> dict[FoldId, list[str]]:
         model, predicted = trainer.model, {fold: list[str]() for fold in tests}
-        sizes = (sum(len(self._layouts[i].sampled) for i in batch) for batch in self._batches)
-        starts = np.cumsum([0, *sizes])
-        work: list[dict[FoldId, Any]] = [{} for _ in self._batches]
+        source = self._passes.sampled(model.name, name)
+        starts = np.cumsum([0, *map(self._passes.n_sampled, source.runs)])
+        work: list[dict[FoldId, Any]] = [{} for _ in source.runs]
         for fold, test in tests.items():
             rows = np.sort(test)
             for i, piece in enumerate(np.split(rows, np.searchsorted(rows, starts[1:-1]))):
@@ -294,11 +246,10 @@ class _Builder:
                         piece - starts[i],
                         self._target.routed(model.predict_route, piece),
                     )
-        source = self._pass(model.name, name, self._read_batch, lambda: self._batches)
         source.after += dict.fromkeys(fitted[fold] for fold in tests)
         for step, own in enumerate(work):
             if own:
-                needs = [source.read(step, self._batches[step]), *sorted({fitted[f] for f in own})]
+                needs = [source.read(step, source.runs[step]), *sorted({fitted[f] for f in own})]
                 body = partial(bodies.predict, trainer, own)
                 job = self._job(model, f"{name}_{step}", body, needs, **_APART)
                 source.add_user(step, job)
@@ -335,95 +286,8 @@ class _Builder:
 
     def _seen(self, model: Model, fold: FoldId) -> np.ndarray | None:
         present = self._X.training(fold).any(axis=0)
-        whole = present.all() or model.kind == "value" or self._X.prefit
+        whole = present.all() or model.kind == "value" or self._prefit
         return None if whole else np.flatnonzero(present)
-
-    def _any_order(self, owner: str) -> Pass:
-        if self._shared_order is not None:
-            return self._shuffled(owner, self._shared_order, 0)
-        scan = self._X.scan
-        runs = partial(scan.sources.runs, self._numbers, scan.run_length(kept=True))
-        return self._pass(owner, "fit", self._read_blocks, runs)
-
-    def _shuffled(self, owner: str, reading: Reading, epoch: int) -> Pass:
-        seed, length = reading.seed or 0, self._X.scan.run_length(kept=True)
-
-        def runs() -> list[list[int]]:
-            order = np.random.default_rng((seed, epoch)).permutation(self._numbers).tolist()
-            return [order[start : start + length] for start in range(0, len(order), length)]
-
-        source = self._pass(owner, f"learn-{seed}-{epoch}", self._read_blocks, runs)
-        source.window = min(source.window, _SEQUENCE_WINDOW)
-        return source
-
-    def _pass(self, owner: str, purpose: str, read: Any, runs: Callable[[], Any]) -> Pass:
-        name = f"read-{purpose}" if self._share else f"read-{owner}__{purpose}"
-        if name not in self._passes:
-            window = self._slots * (2 if self._share else 1)
-            self._passes[name] = Pass(name, read, runs(), window)
-        return self._passes[name]
-
-    def _block_reads(self, numbers: list[int]) -> Reads:
-        layouts, facts = (self._layouts[i] for i in numbers), (self._X.fold_ids, self._common)
-        return {
-            each.partition.number: (each.partition.recipe, partial(bodies.read_block, each, *facts))
-            for each in layouts
-        }
-
-    def _read_blocks(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
-        return [read_job(key, self._block_reads(numbers), gather=False, **place)]
-
-    def _read_hands(
-        self, seed: tuple[int, int], key: str, hands: list[int], **place: Any
-    ) -> list[Job]:
-        scan, jobs = self._X.scan, []
-        for run in scan.sources.runs(self._numbers, scan.run_length(kept=False)):
-            reads = {
-                i: (
-                    recipe,
-                    partial(
-                        bodies.deal, read, (*seed, i), self._starts[i], len(self._numbers), hands
-                    ),
-                )
-                for i, (recipe, read) in self._block_reads(run).items()
-            }
-            jobs.append(read_job(f"{key}-{run[0]}", reads, gather=False, **place))
-        join, needs = partial(bodies.join_hands, self._per_row, hands), tuple(j.key for j in jobs)
-        return [*jobs, Job(key, join, needs, place["cost_class"], gather=False)]
-
-    def _read_batch(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
-        scan, jobs = self._X.scan, []
-        for run in scan.sources.runs(numbers, scan.run_length(kept=False)):
-            reads = {
-                i: (each.partition.recipe.only(["X"]), partial(bodies.read_sampled, each))
-                for i, each in zip(run, map(self._layouts.__getitem__, run), strict=True)
-            }
-            jobs.append(read_job(f"{key}-{run[0]}", reads, gather=False, **place))
-        if len(jobs) == 1:
-            return [replace(jobs[0], key=key, body=partial(_read_and_join, jobs[0].body))]
-        needs = tuple(job.key for job in jobs)
-        return [*jobs, Job(key, bodies.join_sampled, needs, place["cost_class"], gather=False)]
-
-
-def _read_and_join(read: Callable[..., Any], *persisted: Any) -> Any:
-    return bodies.join_sampled(read(*persisted))
-
-
-def _batches(X: Partitioned) -> list[list[int]]:
-    """Group the partitions whose sampled rows are predicted together."""
-    scan = X.scan
-    most = min(_BATCH_ROWS, scan.run_bytes * scan.n_rows / max(1, scan.n_bytes))
-    most = max(most, *(each.length for each in scan.partitions))
-    most = min(most, len(X.indices) / (2 * scan.capacity.slots))
-    batches: list[list[int]] = []
-    rows = math.inf
-    for each in (each for each in X.layouts if len(each.sampled)):
-        rows += len(each.sampled)
-        if rows > most:
-            batches.append([])
-            rows = len(each.sampled)
-        batches[-1].append(each.partition.number)
-    return batches
 
 
 def _evenly_spaced(mask: np.ndarray, most: float) -> np.ndarray:

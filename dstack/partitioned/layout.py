@@ -1,7 +1,7 @@
 """Work out, for each partition, its rows in each fold and in the sample that level 2 learns from.
 
 The stack sees an ordinary problem whose rows are those of the sample: y, the metadata and the
-folds are in memory. A `Partitioned` takes the place of its X, and knows of all the other rows.
+folds are in memory. A `Partitioned` knows of all the other rows.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dstack.cache.fingerprint import Unfingerprintable
 from dstack.data.labels import Classes, codes_of, encode_labels
 from dstack.partitioned import cuts
 from dstack.partitioned.sampling import class_weights, first_of_each, quotas, sample_rows
@@ -60,7 +59,7 @@ class Layout:
 
 
 @dataclass(frozen=True, eq=False)
-class AllRows:
+class Gathered:
     """The target and the folds of all the rows, for when the client has them."""
 
     target: Target
@@ -81,12 +80,9 @@ class Partitioned:
     """The splits that the cuts and the counts are for, in their order."""
     definition: Any = field(repr=False)
     """What decides the folds, for the cache's keys."""
-    all_rows: AllRows | None = None
+    gathered: Gathered | None = None
     class_weights: np.ndarray | None = None
     """What a sampled row of each class counts for, if rare classes have more than their share."""
-    prefit: bool = False
-    header: Any = field(default=None, repr=False)
-    """The columns of X, with no rows."""
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -112,13 +108,6 @@ class Partitioned:
         weights = self.class_weights[target.y] * target.metadata.get("sample_weight", 1)
         return replace(target, metadata=target.metadata | {"sample_weight": weights})
 
-    def content(self) -> Any:
-        """Return what decides a fit's result, besides the model and the sample's own target."""
-        for digest in self.scan.digests:
-            if isinstance(digest, Unfingerprintable):
-                raise digest
-        return self.scan.digests, self.definition, self.indices
-
     @cached_property
     def _counts(self) -> np.ndarray:
         return np.array([each.counts for each in self.layouts])
@@ -140,7 +129,7 @@ def by_list(
         weights = sampling.class_weights(counts, np.bincount(strata[sample]))
     shares = np.split(sample, np.searchsorted(sample, _bounds(scan)[1:-1]))
     sampled = [rows - each.start for each, rows in zip(scan.partitions, shares, strict=True)]
-    everything = AllRows(target, folds, {i: train for i, (train, _) in enumerate(folds)})
+    everything = Gathered(target, folds, {i: train for i, (train, _) in enumerate(folds)})
     own = [(train, np.sort(test)) for train, test in within(folds, sample, n)]
     layouts = _listed(scan, everything, sampled)
     return Partitioned(
@@ -192,17 +181,17 @@ def by_pairs(X: Partitioned, classes: Classes, fold_ids: Sequence[FoldId]) -> Pa
 
 def by_trains(X: Partitioned, trains: Mapping[FoldId, np.ndarray]) -> Partitioned:
     """Return X, laid out by list, with splits that learn from these positions among all rows."""
-    assert X.all_rows is not None
-    everything = replace(X.all_rows, trains=trains)
+    assert X.gathered is not None
+    everything = replace(X.gathered, trains=trains)
     layouts = _listed(X.scan, everything, [each.sampled for each in X.layouts])
-    return replace(X, layouts=layouts, fold_ids=list(trains), all_rows=everything)
+    return replace(X, layouts=layouts, fold_ids=list(trains), gathered=everything)
 
 
 def _bounds(scan: Scan) -> np.ndarray:
     return np.array([*(each.start for each in scan.partitions), scan.n_rows])
 
 
-def _listed(scan: Scan, everything: AllRows, sampled: list[np.ndarray]) -> list[Layout]:
+def _listed(scan: Scan, everything: Gathered, sampled: list[np.ndarray]) -> list[Layout]:
     strata = everything.target.strata
     listed = cuts.listed(list(everything.trains.values()), _bounds(scan))
     layouts, width = [], int(strata.max()) + 1

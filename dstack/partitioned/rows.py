@@ -32,10 +32,12 @@ class InPartitions:
     """The `Rows` of Dask collections."""
 
     layout: Partitioned
+    prefit: bool = False
+    """Whether the models are fitted already, and only predict."""
 
     @property
     def X(self) -> Any:
-        return self.layout.header
+        return self.layout.scan.header
 
     @property
     def positions(self) -> np.ndarray:
@@ -49,7 +51,7 @@ class InPartitions:
         return {}
 
     def plan(self, pairs: Mapping[Pair, int], target: Target) -> Plan:
-        return plan_partitioned(pairs, self.layout, target)
+        return plan_partitioned(pairs, self.layout, target, prefit=self.prefit)
 
     def content(self) -> Any:
         digests = self.layout.scan.digests
@@ -64,10 +66,9 @@ class InPartitions:
 
     def nested(self, target: Target, folds: list[Fold], draw: DrawTrainings) -> Nested:
         X, timed = self.layout, isinstance(self.layout.definition, cuts.Before)
-        if (whole := X.all_rows) is not None:
+        if (whole := X.gathered) is not None:
             trainings = draw(no_columns(whole.target.y), whole.target, whole.folds)
             X = by_list(X.scan, whole.target, whole.folds, X.sampling, nested=True)
-            X = replace(X, header=self.X)
             target, folds = X.weighted(whole.target.take(X.indices)), X.folds
             X = by_trains(X, {split.fold: np.asarray(split.train) for split in _splits(trainings)})
             trainings = _in_sample(trainings, X.indices, X.scan.n_rows)

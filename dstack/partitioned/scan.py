@@ -6,27 +6,29 @@ gets them only where they are few, or where it asks.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.compose import ColumnTransformer, make_column_selector
 
 from dstack.cache.fingerprint import Unfingerprintable, fingerprint
 from dstack.cache.own_code import CodeDiffers
 from dstack.data.indexes import IndexDigest, check_order, digest_index, join_digests
 from dstack.data.labels import check_values, encode_labels
-from dstack.data.partitions import LINE_UP, Recipe, n_bytes
+from dstack.data.partitions import LINE_UP, Recipe, header, is_lazy, n_bytes
 from dstack.data.rows import indexable, is_per_row, n_rows, take
-from dstack.data.text_gaps import as_pandas_reads, has_gaps
+from dstack.data.text_gaps import KEEP, as_pandas_reads, gap_of, has_gaps
 from dstack.engine.capacity import capacity
 from dstack.engine.job import Done, Settings
 from dstack.engine.run import run
+from dstack.models.parts import parts
 from dstack.partitioned.cuts import N_BUCKETS, buckets_of
-from dstack.partitioned.sources import Reads, Sources, read_job
+from dstack.partitioned.sources import Reads, Sources, open_sources, read_job
 from dstack.plan.row_order import Moments, blocks_differ, moments
 
 Labels = dict[str, np.ndarray]
@@ -108,6 +110,7 @@ class Scan:
         self,
         sources: Sources,
         settings: Settings,
+        header: Any,
         *,
         classifier: bool,
         keep: int,
@@ -120,6 +123,8 @@ class Scan:
         `digest` is for the cache's keys, and `compare` for `columns_differ`.
         """
         self.sources, self.settings, self.classifier = sources, settings, classifier
+        self.header = header
+        """The columns of X, with no rows."""
         self.capacity = capacity(settings)
         self.buckets = np.zeros(N_BUCKETS, dtype=np.int64)
         self._classes: dict[int, ClassCounts] = {}
@@ -250,6 +255,47 @@ class Scan:
                     elif not isinstance(outcome.error, CodeDiffers):
                         raise outcome.error
             in_caller = True  # A process has another copy of the user's code that makes the rows.
+
+
+def scan_input(
+    given: Mapping[str, Any],
+    estimators: Sequence[Any],
+    settings: Settings,
+    cleanup: ExitStack,
+    **options: Any,
+) -> tuple[Scan, dict[str, Any]]:
+    """Scan those of X, y and the metadata that are lazy. Return the others too.
+
+    Partitions can be read until `cleanup` is closed. The `options` are those of `Scan`.
+    """
+    lazy = {name: value for name, value in given.items() if is_lazy(value)}
+    others = {name: value for name, value in given.items() if name not in lazy}
+    gap, selection_changes = _text_for(given["X"], estimators)
+    sources = open_sources(lazy, settings, cleanup)
+    scan = Scan(sources, settings, header(given["X"]), gap=gap, **options)
+    scan.check_order(others)
+    if selection_changes:
+        scan.digests.append("text is selected by the type that pandas gives it")
+    return scan, others
+
+
+def _text_for(X: Any, estimators: Sequence[Any]) -> tuple[Any, bool]:
+    """Return the mark for gaps in text, and whether converting it changes which columns are used.
+
+    Models that ask for Dask's `string` columns by that type keep them as they are.
+    """
+    gap, raw = gap_of(X), header(X)
+    selectors = [
+        columns
+        for _, part, _ in parts(list(estimators))
+        if isinstance(part, ColumnTransformer) and hasattr(raw, "select_dtypes")
+        for *_, columns in part.transformers
+        if isinstance(columns, make_column_selector)
+    ]
+    picks = [(each, set(each(raw)), set(each(as_pandas_reads(raw, gap)))) for each in selectors]
+    if any(each.dtype_include is not None and before - after for each, before, after in picks):
+        return KEEP, False
+    return gap, any(before != after for _, before, after in picks)
 
 
 def join_labels(pieces: list[Labels]) -> Labels:

@@ -1,4 +1,4 @@
-"""Folds in the order of a time column. Pickled stacks name this class, so it stays here."""
+"""Folds in the order of a time column."""
 
 from __future__ import annotations
 

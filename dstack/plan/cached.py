@@ -1,29 +1,34 @@
-"""Take finished fits out of a plan by finding them in the cache, and store new ones there."""
+"""Take finished fits out of a plan by finding them in the cache, and store new ones there.
+
+A fit's key names everything that its result depends on. Users' caches hold these keys, so what goes
+into the key of an existing kind of fit never changes.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
-from dstack.cache import keys
 from dstack.cache.fingerprint import Unfingerprintable, fingerprint
 from dstack.cache.folder import Cache
 from dstack.engine.job import Done
 from dstack.engine.warnings import warn
+from dstack.models.seeds import is_seeded
 from dstack.plan.build import Pair, job_key
 from dstack.plan.fit import Model, Target, fault_in
 from dstack.plan.folds import Split
 from dstack.plan.probe import agrees_here
+from dstack.plan.rows import Rows
+
+_STORED = ("value", "started", "seconds", "worker", "notices")
+_COSMETIC = ("display", "print_changed_only")
 
 
 class CachedFits:
     """The cache's entries for fits on one set of rows."""
 
-    def __init__(
-        self, cache: Cache, X: Any, target: Target, *, sampled: bool | None = None
-    ) -> None:
-        self._cache, self._X, self._target, self._sampled = cache, X, target, sampled
+    def __init__(self, cache: Cache, rows: Rows, target: Target) -> None:
+        self._cache, self._rows, self._target = cache, rows, target
         self._of_model = functools.cache(self._model_key)
         self._of_split = functools.cache(self._split_key)
         self._of_metadata = functools.cache(lambda name: fingerprint(target.metadata[name]))
@@ -60,27 +65,25 @@ class CachedFits:
         if (of_model := self._of_model(model)) is None:
             return None
         method = None if split.test is None else model.method
-        return keys.fit_key(of_model, self._of_split(split), method)
+        return fingerprint(of_model, self._of_split(split), method)
 
     @functools.cached_property
     def _data_key(self) -> str:
-        X, target = self._X if self._sampled is False else self._X.content(), self._target
-        return keys.data_key(X, target.y, target.classes, target.config)
+        target = self._target
+        config = {name: value for name, value in target.config.items() if name not in _COSMETIC}
+        return fingerprint(self._rows.content(), target.y, target.classes, config)
 
     def _model_key(self, model: Model) -> str | None:
         route = model.route | {f"{model.method}:{k}": v for k, v in model.predict_route.items()}
+        # Twins with no seed are two draws, and must stay two.
+        twin = None if is_seeded(model.estimator) else model.name
         try:
             metadata = {keyword: self._of_metadata(name) for keyword, name in sorted(route.items())}
-            return keys.model_key(self._data_key, model.name, model.estimator, metadata)
+            return fingerprint(self._data_key, model.estimator, metadata, twin)
         except Unfingerprintable as error:
             warn(f"The fits of {model.name!r} are not cached: {error}")
             return None
 
     def _split_key(self, split: Split) -> str:
-        if self._sampled is None:
-            return keys.split_key(*self._X.sides(split))
-        # Two folds can have the same rows within a sample, and different ones outside it.
-        return keys.split_key(split.train, split.test, *([split.fold] if self._sampled else []))
-
-
-_STORED = ("value", "started", "seconds", "worker", "notices")
+        sides = self._rows.sides(split)
+        return fingerprint(["all" if isinstance(side, slice) else side for side in sides])

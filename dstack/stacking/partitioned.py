@@ -1,4 +1,4 @@
-"""Prepare the problem for Dask input: a sample's target and folds, and a `Partitioned` X."""
+"""Prepare the problem for Dask input: a sample's target and folds, and rows `InPartitions`."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ import numpy as np
 from dask.utils import format_bytes
 from sklearn.model_selection import KFold
 
-from dstack.data.partitions import as_collection, header, is_lazy
+from dstack.data.partitions import as_collection, is_lazy
 from dstack.engine.job import Settings
 from dstack.engine.run import runs_on_cluster
 from dstack.models.metadata import takes_weights
 from dstack.models.seeds import as_seed, derive
 from dstack.partitioned.boosters import estimators as boosters
 from dstack.partitioned.build import reading_of, reads_in_turn
-from dstack.partitioned.layout import Partitioned, Sampling, by_list, by_rule, by_time
-from dstack.partitioned.prepare import scan_input
+from dstack.partitioned.layout import Sampling, by_list, by_rule, by_time
 from dstack.partitioned.rows import InPartitions, no_columns
-from dstack.partitioned.scan import Labels, Scan
+from dstack.partitioned.scan import Labels, Scan, scan_input
 from dstack.partitioned.time_folds import TimeFolds
 from dstack.plan.folds import DEFAULT_FOLDS, Fold, has_folds, is_count
 from dstack.stacking import input_checks
@@ -59,15 +58,9 @@ def prepare_partitioned(
         if (weights := others.get("sample_weight")) is not None:
             others["sample_weight"] = input_checks.check_weights(weights, scan.n_rows)
         problem = _lay_out(parameters, settings, scan, scan.add_labels(others), gather=bool(plain))
-        if problem.parameters.shortcut_names and _has_sorted_folds(problem):
+        if problem.parameters.shortcut_names and _has_sorted_folds(problem, scan):
             problem = replace(problem, parameters=without_shortcuts(problem.parameters))
-        yield replace(problem, X=replace(problem.X, prefit=parameters.prefit, header=header(X)))
-
-
-def sampled(whole: Problem, scan: Scan, *, nested: bool = False) -> Problem:
-    """Return the problem of the sample, given that of all the rows. See `by_list` for `nested`."""
-    X = by_list(scan, whole.target, whole.folds, _sampling(whole.parameters), nested=nested)
-    return _with_rows(replace(whole, target=whole.target.take(X.indices)), X)
+        yield problem
 
 
 def _lay_out(
@@ -84,21 +77,21 @@ def _lay_out(
         y = labels.pop("y")
         return prepare(parameters, settings, no_columns(y), y, constants | labels, folds)
 
-    cv, size = parameters.cv, parameters.max_meta_rows
+    cv, sampling = parameters.cv, _sampling(parameters)
     counted, timed = is_count(cv), isinstance(cv, TimeFolds)
-    if scan.n_rows <= size or gather or not (counted or timed or not has_folds(cv)):
-        return sampled(prepare_on(scan.labels()), scan)
-    n_folds = KFold(DEFAULT_FOLDS if cv is None else cv).n_splits if counted else 0
-    X, labels = by_rule(scan, n_folds, _sampling(parameters))
-    problem = prepare_on(labels, X.folds)
-    if timed:
-        X = by_time(X, problem.target, {i: test for i, (_, test) in enumerate(problem.folds)})
-        X = replace(X, folds=problem.folds, definition=X.layouts[0].cut)
-    return _with_rows(problem, X)
-
-
-def _with_rows(problem: Problem, X: Partitioned) -> Problem:
-    return problem.on(InPartitions(X), X.weighted(problem.target), X.folds)
+    if scan.n_rows <= sampling.size or gather or not (counted or timed or not has_folds(cv)):
+        problem = prepare_on(scan.labels())
+        X = by_list(scan, problem.target, problem.folds, sampling)
+        target = problem.target.take(X.indices)
+    else:
+        n_folds = KFold(DEFAULT_FOLDS if cv is None else cv).n_splits if counted else 0
+        X, labels = by_rule(scan, n_folds, sampling)
+        problem = prepare_on(labels, X.folds)
+        target = problem.target
+        if timed:
+            X = by_time(X, target, {i: test for i, (_, test) in enumerate(problem.folds)})
+            X = replace(X, folds=problem.folds, definition=X.layouts[0].cut)
+    return problem.on(InPartitions(X, parameters.prefit), X.weighted(target), X.folds)
 
 
 def _sampling(parameters: Parameters) -> Sampling:
@@ -109,11 +102,11 @@ def _sampling(parameters: Parameters) -> Sampling:
     return Sampling(parameters.max_meta_rows, seed, weighted)
 
 
-def _has_sorted_folds(problem: Problem) -> bool:
+def _has_sorted_folds(problem: Problem, scan: Scan) -> bool:
     """Whether the folds are runs of partitions whose columns differ. `prepare` has seen only y."""
     cv, metadata = problem.parameters.cv, problem.target.metadata
     runs = has_folds(cv) and (is_count(cv) or not getattr(cv, "shuffle", True))
-    return runs and "groups" not in metadata and problem.X.scan.columns_differ()
+    return runs and "groups" not in metadata and scan.columns_differ()
 
 
 def _check_models(parameters: Parameters, settings: Settings) -> tuple[list[str], list[str]]:

@@ -43,9 +43,9 @@ class Problem:
     """Everything that one fit of a stack works from."""
 
     parameters: Parameters
-    X: Any
-    """The rows; for Dask input a `Partitioned`, whose sample has the target and folds."""
+    rows: Rows
     target: Target
+    """Like the folds, it is of the rows that level 2 sees, which for Dask input are a sample."""
     folds: list[Fold]
     models: list[Model]
     final: Any
@@ -54,31 +54,23 @@ class Problem:
     random_state: int | None
     settings: Settings
     cache: Cache | None
-    partitioned: bool = False
 
     @classmethod
     def of_level1(
         cls, parameters: Parameters, X: Any, target: Target, models: list[Model], settings: Settings
     ) -> Problem:
         """Return a problem of base models alone, with no level 2 and no cache."""
-        return cls(parameters, X, target, [], models, None, {}, None, settings, None)
+        return cls(parameters, InMemory(X), target, [], models, None, {}, None, settings, None)
 
     @property
-    def rows(self) -> Rows:
-        """The rows that the base models learn from."""
-        if self.partitioned:
-            from dstack.partitioned.rows import InPartitions
-
-            return InPartitions(self.X)
-        return InMemory(self.X, self.parameters.prefit)
+    def X(self) -> Any:
+        """The table as the client has it. Of Dask input, it has the columns and no rows."""
+        return self.rows.X
 
     def on(self, rows: Rows, target: Target, folds: list[Fold]) -> Self:
         """Return the same problem on other rows."""
         route = final_route(self.final, list(target.metadata))
-        X, partitioned = getattr(rows, "layout", rows.X), rows.positions is not None
-        return replace(
-            self, X=X, partitioned=partitioned, target=target, folds=folds, final_route=route
-        )
+        return replace(self, rows=rows, target=target, folds=folds, final_route=route)
 
     def nested(self, draw: Callable[[Problem], list[Training]]) -> tuple[Self, list[Training]]:
         """Draw the trainings of several stacks. Return the problem that can fit them, and them."""
@@ -157,9 +149,9 @@ def prepare(
     input_checks.check_level2(parameters, models, X, target, folds)
     route = final_route(final, list(metadata))
     _warn_of_missing_classes(y, classes, folds)
-    cache = open_cache(parameters.memory)
+    rows, cache = InMemory(X, parameters.prefit), open_cache(parameters.memory)
     return Problem(
-        parameters, X, target, folds, models, final, route, random_state, settings, cache
+        parameters, rows, target, folds, models, final, route, random_state, settings, cache
     )
 
 

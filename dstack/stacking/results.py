@@ -88,7 +88,7 @@ class Results:
         test = training.folds[fold][1]
         if model.one_result:
             result = self[model, training.whole]
-            return (result["held_out"] if "held_out" in result else result["out_of_bag"])[test]
+            return (result["out_of_bag"] if model.out_of_bag else result["held_out"])[test]
         return self.predictions(model, training.splits[fold], training.among_all(test))
 
     def outer_columns(self, model: Model, training: Training) -> np.ndarray:

@@ -65,7 +65,7 @@ class PiecewiseWrapper(Wrapper):
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
         if is_lazy(X):
-            from dstack.partitioned.prepare import fit_wrapper
+            from dstack.partitioned.standalone import fit_wrapper
 
             fitted = vars(fit_wrapper(self, X, y, metadata))
             self.__dict__.update(

@@ -1,4 +1,4 @@
-"""Fit a copy on each partition. Pickled stacks name this class, so it stays here."""
+"""Fit a copy on each partition."""
 
 from __future__ import annotations
 
@@ -51,8 +51,6 @@ class Blockwise(PiecewiseWrapper):
     """
 
     estimators_: list[Any]
-    max_estimators: int | None = None  # Pickles of the first release lack it.
-    _parameters_added = ("max_estimators",)
 
     def __init__(self, estimator: Any, max_estimators: int | None = None) -> None:
         self.estimator = estimator

@@ -70,8 +70,6 @@ class EarlyStopping(Wrapper):
     # Without these the validation rows would be wrong, so nobody should have to ask for them.
     __metadata_request__fit = {"sample_weight": True, "groups": True, "time_ordered": True}  # noqa: RUF012
 
-    n_splits: int | None = None  # Pickles from before this parameter lack it.
-
     def __init__(
         self,
         estimator: Any,

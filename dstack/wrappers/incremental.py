@@ -1,4 +1,4 @@
-"""Learn a partition at a time. Pickled stacks name this class, so it stays here."""
+"""Learn a partition at a time."""
 
 from __future__ import annotations
 

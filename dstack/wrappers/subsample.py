@@ -1,4 +1,4 @@
-"""Fit on a sample of the training rows. Pickled stacks name this class, so it stays here."""
+"""Fit on a sample of the training rows."""
 
 from __future__ import annotations
 

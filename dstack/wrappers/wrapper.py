@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
+from dstack import legacy
 from dstack.data.lazy import score_model
 
 
@@ -42,6 +43,9 @@ class Wrapper(MetaEstimatorMixin, BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of a classifier, or the R² of a regressor."""
         return score_model(self, X, y, sample_weight)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(legacy.upgraded(type(self), state))
 
     def __sklearn_tags__(self) -> Tags:
         tags, inner = super().__sklearn_tags__(), copy.deepcopy(get_tags(self.estimator))

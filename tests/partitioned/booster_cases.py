@@ -1,14 +1,21 @@
-"""Stacks with distributed boosters. These open ports, so `test_boosters` runs this file in a
-network namespace of its own. The tests share one cluster, and those that kill workers come last.
+"""Stacks with distributed boosters. These open ports, so they run in a network namespace.
+
+`test_boosters` starts `serve` there, and names one case after another. They share one cluster.
 """
 
 import gc
+import inspect
 import os
 import pickle
 import socket
+import sys
+import tempfile
 import threading
 import time
+import traceback
 import warnings
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import dask
@@ -35,8 +42,7 @@ from tests import cluster_support
 from tests.cluster_support import Cluster, wait_until
 from tests.partitioned.support import NUMBERS, Gate, divided, table
 
-assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
-
+CASES, ENDED = {}, "The case has "
 FRAME = table(1200)
 BOUNDS = (0, 300, 300, 500, 900, None)
 LAZY = divided(FRAME, BOUNDS)
@@ -45,11 +51,34 @@ XGB = {"n_estimators": 15, "max_depth": 3}
 ROOMY = ("--memory-limit", "4GB")
 
 
-@pytest.fixture(scope="module")
-def own():
+def case(function):
+    """List a case. One that takes `library` is listed for each."""
+    if "library" not in inspect.signature(function).parameters:
+        CASES[function.__name__] = function
+        return
+    for library in ("lightgbm", "xgboost"):
+        CASES[f"{function.__name__}-{library}"] = partial(function, library=library)
+
+
+def serve():
+    """Run the case that each line of the input names, and print how it ended."""
+    assert not [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]
     cluster_support._WORKER_IMPORTS += (__name__, "dstack.partitioned.boosters.fit")
-    with Cluster(workers=2, forked=True, options=ROOMY) as running:
-        yield running
+    with Cluster(workers=2, forked=True, options=ROOMY) as own:
+        for line in sys.stdin:
+            function, outcome = CASES[line.strip()], "passed"
+            for _ in range(2 - len(own.client.nthreads())):
+                own.add_worker(*ROOMY)
+            own.wait_for_workers(2)
+            with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+                offered = {"own": own, "monkeypatch": patch, "tmp_path": Path(folder)}
+                wanted = offered.keys() & inspect.signature(function).parameters
+                try:
+                    function(**{name: offered[name] for name in wanted})
+                except (Exception, pytest.fail.Exception):
+                    traceback.print_exc()
+                    outcome = "failed"
+            print(f"\n{ENDED}{outcome}", flush=True)
 
 
 def stack_of(kind, own, models, **options):
@@ -64,7 +93,8 @@ def assert_left_free(own):
         assert own.client.submit(model.fit, X, y, workers=[worker], pure=False).result(60).fitted_
 
 
-def test_boosters_mix_with_other_models_and_leave_local_ones(own, tmp_path):
+@case
+def boosters_mix_with_other_models_and_leave_local_ones(own, tmp_path):
     # Sorted by class, with categories that differ by partition and say most about the label.
     frame = FRAME.assign(town=FRAME["label"].where(FRAME["row"] % 5 > 0, "elsewhere") + "-town")
     frame = frame.sort_values("label")
@@ -109,7 +139,8 @@ class Spy(DaskLGBMRegressor):
         return super().fit(X, y, sample_weight=sample_weight, **options)
 
 
-def test_each_fit_gets_its_own_rows_lazily_and_in_memory_rows_work_too(own):
+@case
+def each_fit_gets_its_own_rows_lazily_and_in_memory_rows_work_too(own):
     X = FRAME[["group", "weight", *NUMBERS]].to_numpy()
     stack = stack_of(
         StackingRegressor, own, [("spy", Spy(**LIGHT))], max_meta_rows=300, refit=False
@@ -120,7 +151,8 @@ def test_each_fit_gets_its_own_rows_lazily_and_in_memory_rows_work_too(own):
     assert len(stack.oof_) == 300 and stack.score(X, FRAME["value"]) > 0.8
 
 
-def test_a_pipeline_and_classes_that_a_fold_or_a_worker_lacks(own):
+@case
+def a_pipeline_and_classes_that_a_fold_or_a_worker_lacks(own):
     label = np.where(FRAME["row"] == 7, "once", FRAME["label"])
     lazy = divided(FRAME.assign(label=label, text=FRAME["label"]), BOUNDS)
     encode = make_column_transformer((OneHotEncoder(), ["text"]), sparse_threshold=1)
@@ -135,7 +167,8 @@ def test_a_pipeline_and_classes_that_a_fold_or_a_worker_lacks(own):
         assert (stack.classes_[columns.argmax(axis=1)] == FRAME["label"]).all()
 
 
-def test_a_race_retires_a_booster_and_the_other_repeats_and_predicts_on_workers(own, monkeypatch):
+@case
+def a_race_retires_a_booster_and_the_other_repeats_and_predicts_on_workers(own, monkeypatch):
     monkeypatch.setattr("lightgbm.Booster.predict", None)  # in the client only
     useless = DaskLGBMRegressor(n_estimators=1, learning_rate=1e-6, verbose=-1)
     models = [("light", DaskLGBMRegressor(subsample=0.5, subsample_freq=1, **LIGHT))]
@@ -147,7 +180,8 @@ def test_a_race_retires_a_booster_and_the_other_repeats_and_predicts_on_workers(
     assert race.shortcuts_ == {"useless": "retired after 1 of 2 folds"}
 
 
-def test_a_worker_with_no_rows_of_a_fold_and_nested_evaluation(own):
+@case
+def a_worker_with_no_rows_of_a_fold_and_nested_evaluation(own):
     first = min(own.client.nthreads())
     held = own.client.persist(divided(FRAME[:270], (0, 90, None)), workers=[first])
     stack = stack_of(StackingRegressor, own, [("light", DaskLGBMRegressor(**LIGHT))])
@@ -159,14 +193,16 @@ def test_a_worker_with_no_rows_of_a_fold_and_nested_evaluation(own):
     own.client.cancel(held)
 
 
-def test_an_objective_that_the_workers_have_otherwise_is_named(own, monkeypatch):
+@case
+def an_objective_that_the_workers_have_otherwise_is_named(own, monkeypatch):
     monkeypatch.setattr("tests.partitioned.support.CRAWL_SECONDS", 0.0)
     stack = stack_of(StackingRegressor, own, [("m", endless("lightgbm", Gate(own.folder, 2)))])
     with pytest.raises(RuntimeError, match=r"'m'.*uses 'tests.partitioned.support'"):
         stack.fit(LAZY[NUMBERS], LAZY["value"])
 
 
-def test_a_booster_that_raises_is_named_or_dropped(own):
+@case
+def a_booster_that_raises_is_named_or_dropped(own):
     models = [("bad", DaskLGBMRegressor(num_leaves=-3)), ("ridge", Ridge())]
     with pytest.warns(UserWarning, match="'bad' is left out"):
         stack = stack_of(StackingRegressor, own, models, on_error="drop")
@@ -175,7 +211,8 @@ def test_a_booster_that_raises_is_named_or_dropped(own):
     assert_left_free(own)
 
 
-def test_what_a_failed_fit_leaves_on_the_workers_does_not_break_the_next(own):
+@case
+def what_a_failed_fit_leaves_on_the_workers_does_not_break_the_next(own):
     def collecting(y, predicted):
         gc.collect()
         return predicted - y, np.ones(len(y))
@@ -203,10 +240,8 @@ def endless(library, gate):
     return DaskXGBRegressor(objective=gate, **XGB | {"n_estimators": gate.rounds})
 
 
-@pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
-def test_an_endless_fit_gives_way_and_is_stopped_at_the_deadline(
-    own, tmp_path, library, monkeypatch
-):
+@case
+def an_endless_fit_gives_way_and_is_stopped_at_the_deadline(own, tmp_path, library, monkeypatch):
     gate, finish, done = Gate(tmp_path, rounds=10**6), _Fits._finish, []
 
     def counting(self, pair, outcome):
@@ -236,7 +271,8 @@ def test_an_endless_fit_gives_way_and_is_stopped_at_the_deadline(
     assert_left_free(own)
 
 
-def test_a_fit_that_does_not_advance_is_given_up(own, tmp_path):
+@case
+def a_fit_that_does_not_advance_is_given_up(own, tmp_path):
     gate = Gate(tmp_path, rounds=5, stuck=True)
     stack = stack_of(StackingRegressor, own, [("stuck", endless("lightgbm", gate))])
     with (
@@ -248,9 +284,8 @@ def test_a_fit_that_does_not_advance_is_given_up(own, tmp_path):
     assert_left_free(own)
 
 
-@pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
-def test_a_fit_that_loses_a_worker_is_made_again(own, tmp_path, library):
-    own.wait_for_workers(2)
+@case
+def a_fit_that_loses_a_worker_is_made_again(own, tmp_path, library):
     gate, victim = (
         Gate(tmp_path, rounds=20, stuck=True),
         own.client.run(lambda dask_worker: dask_worker.name).popitem()[1],
@@ -270,7 +305,8 @@ def test_a_fit_that_loses_a_worker_is_made_again(own, tmp_path, library):
     assert_left_free(own)
 
 
-def test_a_fit_that_keeps_losing_workers_ends_with_a_named_error(own, monkeypatch):
+@case
+def a_fit_that_keeps_losing_workers_ends_with_a_named_error(own, monkeypatch):
     monkeypatch.setattr("dstack.partitioned.boosters.fit.ATTEMPTS", 1)
     fatal = DaskLGBMRegressor(objective=lambda y, predicted: os._exit(1), **LIGHT)
     with pytest.raises(RuntimeError, match=r"(?s)lost a worker 1 times.*'fatal'"):

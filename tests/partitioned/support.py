@@ -23,7 +23,7 @@ CRAWL_SECONDS = 0.05
 @pytest.fixture
 def one_core(monkeypatch):
     """Have a wrapper, which takes no n_jobs, fit in the calling thread."""
-    monkeypatch.setattr("dstack.partitioned.prepare.Settings", partial(Settings, n_jobs=1))
+    monkeypatch.setattr("dstack.partitioned.standalone.Settings", partial(Settings, n_jobs=1))
 
 
 def table(n=360):

@@ -1,5 +1,6 @@
 """Distributed boosters. What is refused needs no cluster; the rest runs in a network namespace."""
 
+import subprocess
 import sys
 
 import pytest
@@ -11,19 +12,28 @@ from xgboost import XGBRegressor
 from dstack import StackingRegressor, Subsample
 from dstack.engine.capacity import Capacity
 from tests.namespaces import isolated_host
+from tests.partitioned.booster_cases import CASES, ENDED
 from tests.partitioned.support import NUMBERS, divided, table
 
 FRAME = table()
 LAZY, BOOSTER = divided(FRAME), DaskLGBMRegressor()
 
 
-@pytest.mark.slow
-def test_fits_on_a_cluster():
+@pytest.fixture(scope="module")
+def server():
     with isolated_host() as host:
-        cases = "tests/partitioned/booster_cases.py"
-        options = "-q", "-x", "--timeout=90", "-p", "no:cacheprovider"
-        _, output = host.run(sys.executable, "-m", "pytest", *options, cases)
-    assert " passed" in output and " skipped" not in output
+        script = "from tests.partitioned.booster_cases import serve; serve()"
+        yield host.start(sys.executable, "-c", script, stdin=subprocess.PIPE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_cluster(server, name):
+    print(name, file=server.stdin, flush=True)
+    output = ""
+    while (line := server.stdout.readline()) and not line.startswith(ENDED):
+        output += line
+    assert line == f"{ENDED}passed\n", output
 
 
 @pytest.mark.parametrize("rows", [FRAME, LAZY], ids=["in memory", "lazy"])

@@ -67,7 +67,7 @@ def test_folds_in_time_learn_from_all_the_earlier_rows_in_any_order(most):
     assert not np.nansum(stack.oof_)
     times = FRAME["time"].to_numpy()
     for member, test in zip(
-        stack.estimators_[0].estimators_, stack._held_out["tests"], strict=True
+        stack.estimators_[0].estimators_, stack.fitted_.held_out.tests, strict=True
     ):
         learnt = np.concatenate(member.estimator_.batches_)
         assert len(learnt) == (times < times[stack.oof_indices_[test]].min()).sum()

@@ -209,8 +209,10 @@ def test_answers_are_lazy_keep_the_index_and_outlive_a_later_fit(tmp_path, metho
 
 @pytest.mark.parametrize("as_array", [False, True])
 def test_the_model_is_in_the_graph_once_and_without_its_training_rows(as_array):
-    stack = classifier([("knn", KNeighborsClassifier())]).fit(X.to_numpy(), FRAME["label"])
-    stack.oof_, stack.estimators_[0].ballast_ = np.ones(10**6), np.random.rand(10**5)
+    stack = classifier([("bayes", BAYES)], final_estimator=BAYES)
+    stack.fit(np.tile(X, (300, 1)), np.tile(FRAME["value"] > 0, 300))
+    stack.estimators_[0].ballast_ = np.random.rand(10**5)
+    assert stack.oof_.nbytes > 8e5
     lazy = da.ones((360, 4), chunks=30) if as_array else divided(X, range(0, 361, 30))
     answer = stack.predict(lazy)
     graph = (answer if as_array else answer.optimize()).__dask_graph__()
@@ -290,11 +292,12 @@ def test_a_failing_model_raises_with_its_name_or_is_dropped(wrap):
 
 
 @pytest.mark.parametrize("wrap", [Blockwise, lambda model: Subsample(model, 50)])
+@pytest.mark.slow
 def test_at_the_time_limit_a_slow_model_has_not_held_the_others_back(wrap, tmp_path, monkeypatch):
     gate = hold(tmp_path)
     skip_waits(monkeypatch, lambda key: "slow" in key)
     models = [("slow", wrap(Faulty(folder=tmp_path))), ("fast", Incremental(Recall()))]
-    stack = regressor(models, scheduler="threads", n_jobs=2, time_limit=LIMIT)
+    stack = regressor(models, scheduler="processes", n_jobs=2, time_limit=LIMIT)
     try:
         with pytest.warns(UserWarning, match="'slow' is left out"):
             stack.fit(divided(FRAME, range(0, 361, 45)), FRAME["value"])
@@ -402,11 +405,11 @@ def test_many_partitions_go_in_runs_that_change_no_answer(monkeypatch):
         [("a", Incremental(SGDRegressor())), ("b", Blockwise(DummyRegressor()))], cv=2
     )
 
-    def counting(*arguments):
-        counts.append(len((plan := plan_partitioned(*arguments)).jobs))
+    def counting(*arguments, **options):
+        counts.append(len((plan := plan_partitioned(*arguments, **options)).jobs))
         return plan
 
-    monkeypatch.setattr("dstack.partitioned.build.plan_partitioned", counting)
+    monkeypatch.setattr("dstack.partitioned.rows.plan_partitioned", counting)
     answers = []
     for runs in (2, 12):
         monkeypatch.setattr("dstack.partitioned.scan._RUNS_PER_THREAD", runs)

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -230,7 +232,7 @@ def test_catboost_is_refitted_at_the_rate_that_it_was_stopped_at():
 def test_a_pickle_that_lacks_n_splits_can_be_cloned():
     model = EarlyStopping(Ridge())
     del model.n_splits
-    assert clone(model).n_splits is None
+    assert clone(pickle.loads(pickle.dumps(model))).n_splits is None
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

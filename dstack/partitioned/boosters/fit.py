@@ -190,7 +190,7 @@ class _Fit:
         per_row = {k: v for k, v in keywords.items() if route[v] not in constants}
         used = np.any(X.training(self._fold), axis=1).tolist()
         steps = leading_steps(model)
-        if steps or not rows.has_categories(X.header):
+        if steps or not rows.has_categories(X.scan.header):
             # Otherwise a partition with only test rows is read too, for the categories it names.
             reads = {i: read for (i, read), use in zip(reads.items(), used, strict=True) if use}
         sizes = np.array(self._limits if all(self._limits) else [1] * len(self._limits), float)

@@ -138,6 +138,10 @@ def disconnect(token: str, hosts: Collection[str]) -> None:
     It takes the end of a connection for a read of no bytes, and reads again, for ever. It does
     not tell its sockets, so they are found as those that native code has connected, since the fit
     began, to one of `hosts` or to a peer that is gone.
+
+    No supported way frees the thread. LightGBM's `time_out` ends only a read that blocks,
+    `free_network` closes only the calling thread's connections, and callbacks run only between
+    rounds. Dask can restart a worker only under a nanny, and that loses the user's data on it.
     """
     candidates = _connections() - _fits[token].older_sockets
     pythons = {each.fileno() for each in gc.get_objects() if issubclass(type(each), socket.socket)}
