@@ -1,7 +1,8 @@
-"""Replay recorded fits through the race, to see what its rule saves and what that costs.
+"""Replay recorded fits through the shortcuts, to see what they save and what that costs.
 
-No model is fitted twice, so a change to the rule is judged in seconds. The rule was tuned on the
-tuning tasks; `--confirm` runs the others.
+No model is fitted twice, so a change to the rule is judged in seconds, and the work is CPU time,
+which other programs do not disturb. The rule was chosen on the tuning tasks; `--confirm` runs the
+others.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression, RidgeCV
@@ -20,22 +22,30 @@ from benchmarks.harness import print_header, print_row
 from benchmarks.recorded import Data, Record
 from dstack.combine import make_combiner
 from dstack.engine.job import Done
+from dstack.plan import out_of_bag
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training
 from dstack.stacking.race import Race
 from dstack.stacking.results import Results
 
+FINALS = ("default", "pool")
+
+
+def level2(data: Data, oof: list[np.ndarray], final: str) -> Any:
+    """Return the final estimator, fitted on these models' columns."""
+    model = LogisticRegression() if data.classify else RidgeCV()
+    if final != "default":
+        options = {"default": model, "splits": None, "random_state": 0}
+        model = make_combiner(final, classifier=data.classify, n_models=len(oof), **options)
+    return model.fit(np.hstack(oof), data.y)
+
 
 def stack_loss(data: Data, oof: list[np.ndarray], test: list[np.ndarray], final: str) -> float:
     """Return the log loss or RMSE of a level 2 that learns from these models' columns."""
-    level2 = LogisticRegression() if data.classify else RidgeCV()
-    if final != "default":
-        options = {"default": level2, "splits": None, "random_state": 0}
-        level2 = make_combiner(final, classifier=data.classify, n_models=len(oof), **options)
-    level2.fit(np.hstack(oof), data.y)
+    model, features = level2(data, oof, final), np.hstack(test)
     if data.classify:
-        return log_loss(data.y_test, level2.predict_proba(np.hstack(test)))
-    return root_mean_squared_error(data.y_test, level2.predict(np.hstack(test)))
+        return log_loss(data.y_test, model.predict_proba(features), labels=model.classes_)
+    return root_mean_squared_error(data.y_test, model.predict(features))
 
 
 def replay(
@@ -48,29 +58,33 @@ def replay(
     estimator, method = (
         (LogisticRegression(), "predict_proba") if data.classify else (RidgeCV(), "predict")
     )
+    target = Target(data.y, np.unique(data.y) if data.classify else None)
+    oob = oob and out_of_bag.rows_allow(None, data.X, data.y, target.strata, {})
     models, results = [], Results()
     for name, record in records.items():
-        models.append(
-            model := Model(
-                name, estimator, method, out_of_bag=oob and record.out_of_bag is not None
-            )
-        )
+        model = Model(name, estimator, method, out_of_bag=oob and record.out_of_bag is not None)
+        models.append(model)
         whole = {"out_of_bag": record.out_of_bag}
         results.done[model, training.whole] = Done("", whole, 0, record.refit_seconds, "")
         for split, i in zip(training.splits, order, strict=True):
             result = {"columns": record.oof[split.test]}
             results.done[model, split] = Done("", result, 0, record.fold_seconds[i], "")
-    target = Target(data.y, np.unique(data.y) if data.classify else None)
-    race = Race(target, "squared", pooled=final != "default")
+
+    def weights(training: Training, some: list[Model]) -> dict[str, float]:
+        found = level2(data, [results.oof(model, training) for model in some], final).weights_
+        return {model.name: weight for model, weight in zip(some, found, strict=True)}
+
+    pooled = final != "default"
+    race = Race(target, "squared", pooled=pooled, weights=weights if pooled else None)
     standing = race(training, models, results)
     oof = {model.name: results.oof(model, training) for model in standing.models}
     return oof, sum(results.done[pair].seconds for pair in standing.needed)
 
 
-def judge(data: Data, records: dict[str, Record], final: str, *, oob: bool) -> list[float]:
-    """Return how many times less work the race is, and its loss over the whole stack's.
+def judge(data: Data, records: dict[str, Record], final: str, *, oob: bool) -> np.ndarray:
+    """Return how many times less work the shortcuts are, and the loss over the whole stack's.
 
-    Each fold has a turn at going first.
+    There is a row for each fold's turn at going first.
     """
     every, runs = records.values(), []
     work = sum(sum(each.fold_seconds) + each.refit_seconds for each in every)
@@ -79,7 +93,7 @@ def judge(data: Data, records: dict[str, Record], final: str, *, oob: bool) -> l
         oof, seconds = replay(data, records, first_fold, final, oob=oob)
         loss = stack_loss(data, list(oof.values()), [records[name].test for name in oof], final)
         runs.append([work / seconds, loss / whole])
-    return [geometric_mean(column) for column in zip(*runs, strict=True)]
+    return np.array(runs)
 
 
 def main() -> None:
@@ -89,12 +103,14 @@ def main() -> None:
     parser.add_argument("--confirm", action="store_true", help="use the confirmation tasks")
     parser.add_argument("--race-only", action="store_true", help="no out-of-bag forests")
     options = parser.parse_args()
-    print_header("task", "less work", "loss", 'less work under "pool"', "loss")
+    figures = ("less work", "loss", "worst turn")
+    print_header("task", *(f"{final}: {figure}" for final in FINALS for figure in figures))
     rows, oob = [], not options.race_only
     for name in options.tasks or (recorded.CONFIRMATION if options.confirm else recorded.TUNING):
         data, records = recorded.recorded(name, 0, options.folder)
         with threadpool_limits(1):
-            rows.append([x for f in ("default", "pool") for x in judge(data, records, f, oob=oob)])
+            runs = [judge(data, records, final, oob=oob).T for final in FINALS]
+        rows.append([x for each in runs for x in (*map(geometric_mean, each), each[1].max())])
         print_row(name, *(f"{figure:.3f}" for figure in rows[-1]))
     print_row("geometric mean", *(f"{geometric_mean(c):.3f}" for c in zip(*rows, strict=True)))
 

@@ -16,11 +16,46 @@ from sklearn.model_selection import check_cv
 from threadpoolctl import threadpool_limits
 
 from benchmarks import tasks
+from benchmarks.tasks import Task
 from dstack.models.parts import declared
 
-ALL_TASKS = {**tasks.TUNING, **tasks.CONFIRMATION}
-TUNING = ["ames", "cells", "chile", "churn", "credit", "diamonds", "hpc"]
-CONFIRMATION = list(tasks.CONFIRMATION)
+# The race's rule was chosen on `TUNING`. `CONFIRMATION` took no part in that. Its first five
+# tasks have little noise, where a model that is wrongly retired costs the most.
+TUNING = {
+    "diamonds": tasks.TUNING["diamonds"],
+    "cars": Task("modeldata/car_prices", "Price", False),
+    "storms": Task("dplyr/storms", "pressure", False, ("name",)),
+    "olives": Task("dslabs/olive", "area", True, ("region",)),
+    "calories": Task("openintro/fastfood", "calories", False, ("item",)),
+    "runs": Task("openintro/mlbbat10", "run", False, ("name",)),
+    **{name: tasks.TUNING[name] for name in ("computers", "college", "churn", "hpc", "credit")},
+    **{name: tasks.CONFIRMATION[name] for name in ("quakes", "fishing", "sacramento", "spam")},
+    "humidity": Task("nycflights13/weather", "humid", False, ("time_hour",)),
+    "balances": Task("ISLR/Credit", "Balance", False, ("ID",)),
+    "heat": Task("modeldata/biomass", "HHV", False, ("sample", "dataset")),
+    "bodies": Task("openintro/bdims", "wgt", False),
+    "tumours": Task("dslabs/brca", "y", True),
+    "cities": Task("mosaicData/Weather", "city", True, ("date",)),
+    "juice": Task("ISLR/OJ", "Purchase", True),
+    "pensions": Task("wooldridge/k401ksubs", "pira", True),
+    "food": Task("Ecdat/BudgetFood", "wfood", False),
+    "lives": Task("gapminder/gapminder", "lifeExp", False, ("country",)),
+    "scores": Task("AER/CollegeDistance", "score", False),
+    "shapes": Task("modeldata/two_class_dat", "Class", True),
+}
+CONFIRMATION = {
+    "volume": Task("ggplot2/txhousing", "volume", False),
+    "hawks": Task("Stat2Data/Hawks", "Species", True, ("BandNumber", "CaptureTime", "ReleaseTime")),
+    "cards": Task("AER/CreditCard", "card", True),
+    "schools": Task("AER/CASchools", "math", False, ("district", "school")),
+    "defaults": Task("ISLR/Default", "default", True),
+    "mileage": Task("ISLR/Auto", "mpg", False, ("name",)),
+    "tips": Task("modeldata/taxi", "tip", True),
+    "births": Task("openintro/ncbirths", "weight", False, ("lowbirthweight",)),
+    "earnings": Task("carData/SLID", "wages", False),
+    "infections": Task("causaldata/abortion", "lnr", False),
+}
+ALL_TASKS = {**TUNING, **CONFIRMATION}
 
 
 class Data(NamedTuple):
@@ -32,7 +67,7 @@ class Data(NamedTuple):
 
 
 def load(name: str, seed: int) -> Data:
-    """Return a split of a task. Amounts are standardised, as an SVM and a network need."""
+    """Return a split of a task. A numeric target is standardised, as an SVM and a network need."""
     with warnings.catch_warnings(action="ignore"):  # of categories that only the test rows have
         trial = tasks.draw(ALL_TASKS[name], seed)
     y, y_test, classify = trial.y, trial.y_test, ALL_TASKS[name].classify

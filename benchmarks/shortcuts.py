@@ -27,7 +27,9 @@ LISTS = {"sixteen": (recorded.sixteen, 3.5), "five": (recorded.five, 2)}
 _TRIAL_TASKS, _OUT_OF_THE_RACE = 1, 1.2
 
 
-def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> Run:
+def fit_tasks(
+    contender: str, models_name: str, names: list[str], rows: int, options: dict[str, Any]
+) -> Run:
     """Fit a stack to each task in turn, after a small one that starts the workers.
 
     Without shortcuts our stack is scikit-learn's, so the peers' losses are also that stack's.
@@ -45,7 +47,7 @@ def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> 
             kind = "StackingClassifier" if data.classify else "StackingRegressor"
             models = LISTS[models_name][0](data.classify)
             if contender == OURS:
-                stack = getattr(dstack, kind)(models, shortcuts=True)
+                stack = getattr(dstack, kind)(models, **options)
             else:
                 stack = getattr(ensemble, kind)(models, n_jobs=1 if contender == PEERS[0] else -1)
             seconds.append(timed(stack.fit, data.X[:most], data.y[:most]))
@@ -57,16 +59,55 @@ def fit_tasks(contender: str, models_name: str, names: list[str], rows: int) -> 
     return {"seconds": seconds[1:], "losses": losses[1:]}
 
 
+def _tasks(options: Any) -> tuple[list[str], int]:
+    """Return the tasks' names, and the most rows to learn from."""
+    names = list(recorded.CONFIRMATION)
+    return (names[:3], 300) if options.quick else (names, 2000)
+
+
+def _targets(what: str, speedups: list[float], ratios: list[float], least: float) -> list[Target]:
+    return [
+        Target(f"{what}: speed-up, geometric mean", geometric_mean(speedups), least),
+        Target(f"{what}: added loss, mean", 100 * (geometric_mean(ratios) - 1), most=0.5, unit="%"),
+        Target(f"{what}: added loss, worst task", 100 * (max(ratios) - 1), most=2, unit="%"),
+    ]
+
+
+def pool(options: Any) -> list[Target]:
+    """Time the sixteen models under "pool". The loss is over that of "pool" with no shortcuts."""
+    names, rows = _tasks(options)
+    peer, exact, short = (
+        in_fresh_process(
+            fit_tasks,
+            contender,
+            "sixteen",
+            names,
+            rows,
+            {"final_estimator": "pool", "shortcuts": on},
+        )
+        for contender, on in [(PEERS[1], False), (OURS, False), (OURS, True)]
+    )
+    speedups = list(np.divide(peer["seconds"], short["seconds"]))
+    ratios = list(np.divide(short["losses"], exact["losses"]))
+    harness.print_header(
+        'under "pool", seconds', PEERS[1], OURS, "with shortcuts", "speed-up", "loss"
+    )
+    for i, name in enumerate(names):
+        cells = [f"{run['seconds'][i]:.2f}" for run in (peer, exact, short)]
+        harness.print_row(name, *cells, f"{speedups[i]:.2f}x", f"{ratios[i]:.3f}")
+    return _targets('sixteen models under "pool"', speedups, ratios, 3.5)
+
+
 def against_peers(models_name: str, options: Any) -> list[Target]:
     """Print a row for each task. A peer that is well behind on the first task stops there."""
-    names, rows = (
-        (recorded.CONFIRMATION[:3], 300) if options.quick else (recorded.CONFIRMATION, 2000)
-    )
+    names, rows = _tasks(options)
     runs = {name: {"seconds": [], "losses": []} for name in (*PEERS, OURS)}
     contenders = list(runs)
     for some in (names[:_TRIAL_TASKS], names[_TRIAL_TASKS:]):
         for contender in contenders:
-            run = in_fresh_process(fit_tasks, contender, models_name, some, rows)
+            run = in_fresh_process(
+                fit_tasks, contender, models_name, some, rows, {"shortcuts": True}
+            )
             runs[contender] = {
                 key: [*earlier, *run[key]] for key, earlier in runs[contender].items()
             }
@@ -84,12 +125,7 @@ def against_peers(models_name: str, options: Any) -> list[Target]:
         ratios.append(runs[OURS]["losses"][i] / runs[best]["losses"][i])
         cells = [f"{times[c]:.2f}" if c in times else "" for c in runs]
         harness.print_row(name, *cells, f"{speedups[-1]:.2f}x", f"{ratios[-1]:.3f}")
-    what = f"{models_name} models:"
-    return [
-        Target(f"{what} speed-up, geometric mean", geometric_mean(speedups), LISTS[models_name][1]),
-        Target(f"{what} added loss, mean", 100 * (geometric_mean(ratios) - 1), most=0.5, unit="%"),
-        Target(f"{what} added loss, worst task", 100 * (max(ratios) - 1), most=2, unit="%"),
-    ]
+    return _targets(f"{models_name} models", speedups, ratios, LISTS[models_name][1])
 
 
 class Replayed(RegressorMixin, BaseEstimator):
@@ -193,8 +229,8 @@ class _Blend(RegressorMixin, BaseEstimator):
 
 
 def main() -> None:
-    options = harness.start(__doc__, (*LISTS, "sixty", "arithmetic"), (*PEERS, OURS))
-    others = {"sixty": sixty, "arithmetic": arithmetic}
+    options = harness.start(__doc__, ("pool", *LISTS, "sixty", "arithmetic"), (*PEERS, OURS))
+    others = {"pool": pool, "sixty": sixty, "arithmetic": arithmetic}
     targets = []
     for case in options.cases:
         targets += against_peers(case, options) if case in LISTS else others[case](options)

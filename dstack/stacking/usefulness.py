@@ -23,12 +23,18 @@ from dstack.data.labels import Classes
 from dstack.models.columns import Kind
 from dstack.scoring.losses import Loss, as_least_squares
 
-SAMPLES = 16
 LEAST_ROWS = 40
 LEAST_GROUPS = 10
 LEAST_OF_A_CLASS = 10
 """With fewer rows, groups or rows of the second commonest class, no model is retired."""
 
+# Where classes are seldom confused, the few errors are all the evidence. So no model is retired
+# until the log loss of the held-out rows adds up to this. A logistic regression needs more: its
+# penalty then holds it back, and each further model, even a twin, lets it be more confident.
+_LEAST_LOSS_POOLED, _LEAST_LOSS = 30, 60
+# With few perturbations, chance decides which of several like models stay. Each one costs a solve
+# for every model, so a long list gets fewer.
+_MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_SOLVES = 64, 16, 2_048
 _MOST_ROWS, _FEWEST_ROWS = 20_000, 1_500
 _MOST_PRODUCTS = 1e8  # rows x classes x models x models: what one Newton step multiplies
 _STEPS = 6
@@ -42,8 +48,8 @@ def round_tolerance(share_left: float, held_out: int, rows: int) -> float:
     Chance gives a useless model an apparent worth of about 1 / `held_out`, which is allowed for.
     But on a table of few `rows`, chance and real worth cannot be told apart, so less is allowed.
     """
-    most = 0.015 * min(1, rows / 2_000)
-    return share_left**2 * max(0.004, min(6 / held_out, most))
+    most = 0.008 * min(1, rows / 2_000)
+    return share_left**2 * max(0.0025, min(4 / held_out, most))
 
 
 def choose_rows(
@@ -108,7 +114,10 @@ def useful_models(
     value, gradients, hessian, best = (
         _log_loss(F, y, share) if single else _error(F, y.reshape(len(y), -1), share, loss)
     )
-    noise = np.random.default_rng(0).choice([-1.0, 1.0], (SAMPLES // 2, units.max() + 1))[:, units]
+    if single and value * _effective(weight) < (_LEAST_LOSS_POOLED if pooled else _LEAST_LOSS):
+        return keep
+    samples = np.clip(_MOST_SOLVES // len(known), _FEWEST_SAMPLES, _MOST_SAMPLES)
+    noise = np.random.default_rng(0).choice([-1.0, 1.0], (samples // 2, units.max() + 1))[:, units]
     centred = gradients - np.outer(share, gradients.sum(axis=0))
     shifts = np.vstack([noise @ centred, -noise @ centred])
     linear, signs = hessian @ best - gradients.sum(axis=0), np.ones(len(known))
@@ -122,17 +131,19 @@ def useful_models(
 
 
 def _is_enough(y: np.ndarray, classes: Classes, weight: np.ndarray, units: np.ndarray) -> bool:
-    def effective(weights: np.ndarray) -> float:
-        return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
-
-    if y.dtype.kind not in "biuf" or not np.isfinite(y).all() or effective(weight) < LEAST_ROWS:
+    if y.dtype.kind not in "biuf" or not np.isfinite(y).all() or _effective(weight) < LEAST_ROWS:
         return False
-    if effective(np.bincount(units, weight)) < LEAST_GROUPS:
+    if _effective(np.bincount(units, weight)) < LEAST_GROUPS:
         return False
     if classes is None:
         return True
     sizes = np.bincount(y.ravel().astype(np.intp), minlength=2)
     return bool(np.sort(sizes)[-2] >= LEAST_OF_A_CLASS)
+
+
+def _effective(weights: np.ndarray) -> float:
+    """Return the number of equally weighted rows that would say as much as these."""
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
 
 def _margins(columns: np.ndarray, kind: Kind, n_classes: int, pooled: bool) -> np.ndarray:
