@@ -25,8 +25,8 @@ from sklearn.model_selection import StratifiedKFold
 import dstack
 from benchmarks.cluster import MB
 from benchmarks.harness import Run, Target, in_fresh_process, print_header, print_row, timed
+from benchmarks.loopback import Cluster
 from benchmarks.tasks import TUNING
-from tests.cluster_support import Cluster
 
 LIMITED = ("--memory-limit", "1GB", "--nanny")
 ROOMY = ("--memory-limit", "3GB", "--nanny")

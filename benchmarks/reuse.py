@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 
 from benchmarks import harness
@@ -25,7 +26,6 @@ from benchmarks.harness import (
 )
 from benchmarks.speed import fit_twice
 from benchmarks.workloads import load
-from tests.by_hand import logistic
 
 CACHED_PIPELINES = "sklearn-memory"
 CONTENDERS = (*PEERS, CACHED_PIPELINES, OURS)
@@ -37,7 +37,7 @@ def sitting(quick: bool, contender: str, folder: str, restarted: bool) -> Run:
     five = six[:5]
     name, forest = six[0]
     changed = [(name, clone(forest).set_params(min_samples_leaf=3)), *six[1:]]
-    finals = logistic(10), GaussianNB(), RandomForestClassifier(10, random_state=0)
+    finals = LogisticRegression(C=0.1), GaussianNB(), RandomForestClassifier(10, random_state=0)
     steps = [(five, None), *((five, final) for final in finals), (six, None), (changed, None)]
     harness.import_for(contender)
     began = time.perf_counter()

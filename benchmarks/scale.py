@@ -37,8 +37,8 @@ from benchmarks.harness import (
     print_targets,
     timed,
 )
-from tests.cluster_support import Cluster
-from tests.namespaces import isolated_host
+from benchmarks.hosts import isolated_host
+from benchmarks.loopback import Cluster
 
 FEATURES = [f"x{i}" for i in range(100)]
 FILE_ROWS, FILES = 150_000, 100

@@ -19,15 +19,12 @@ _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info
 
 REVISIONS = {
     "dstack.auto.encoders": "0.3.0",
-    "dstack.auto.estimators": "0.3.0",
     "dstack.auto.features": "0.3.0",
     "dstack.auto.forest": "0.3.0",
     "dstack.auto.kernel": "0.3.0",
     "dstack.auto.learner": "0.3.0",
     "dstack.auto.network": "0.3.0",
     "dstack.auto.portfolio": "0.3.0",
-    "dstack.stacking.classifier": "0.3.0",
-    "dstack.stacking.regressor": "0.3.0",
     "dstack.wrappers.blockwise": "0.3.0",
     "dstack.wrappers.early_stopping": "0.3.0",
     "dstack.wrappers.incremental": "0.3.0",

@@ -345,11 +345,6 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
             check_is_fitted(self, "fitted_")
         return self.fitted_
 
-    @property
-    def _held_out(self) -> dict[str, Any]:
-        held = self.fitted_.rows("This")
-        return {"y": held.y, "sample_weight": held.weight, "tests": held.tests}
-
     # What scikit-learn expects of an estimator that is made of named models
 
     # The stack only passes these on, so it has no requests of its own.

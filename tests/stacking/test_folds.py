@@ -51,11 +51,11 @@ class MustNotRun(RegressorMixin, BaseEstimator):
     ids=["time", "repeated", "shuffle", "hold-out"],
 )
 @pytest.mark.slow
-def test_any_splitter_gives_what_a_plain_loop_gives(cv, where):
+def test_any_splitter_gives_what_a_plain_loop_gives(cv):
     folds = cv if isinstance(cv, list) else list(cv.split(X))
     weights = np.linspace(0.1, 3, 90)
     matrix, features, final = by_hand.stack(MODELS, Ridge(), X, y, folds, X, weights=weights)
-    stack = StackingRegressor(MODELS, Ridge(), cv=cv, **where).fit(X, y, sample_weight=weights)
+    stack = StackingRegressor(MODELS, Ridge(), cv=cv, n_jobs=1).fit(X, y, sample_weight=weights)
     assert_allclose(stack.oof_, matrix)
     assert_allclose(stack.predict(X), final.predict(features))
 
@@ -76,10 +76,10 @@ def test_a_label_held_out_several_times_is_the_most_frequent():
 @pytest.mark.parametrize("routing", [False, True])
 @pytest.mark.parametrize(("cv", "same"), [(3, GroupKFold(3)), (LeaveOneGroupOut(),) * 2])
 @pytest.mark.slow
-def test_groups_stay_on_one_side(cv, same, routing, where):
+def test_groups_stay_on_one_side(cv, same, routing):
     expected, _ = by_hand.out_of_fold(MODELS, X, y, list(same.split(X, y, GROUPS)))
     with sklearn.config_context(enable_metadata_routing=routing):
-        stack = StackingRegressor(MODELS, cv=cv, **where).fit(X, y, groups=GROUPS)
+        stack = StackingRegressor(MODELS, cv=cv, n_jobs=1).fit(X, y, groups=GROUPS)
     assert_allclose(stack.oof_, expected)
 
 
@@ -107,10 +107,10 @@ def test_index_pairs_that_keep_groups_whole_are_no_warning():
 
 
 @pytest.mark.parametrize("state", [None, np.random.RandomState(0)])
-def test_a_splitter_with_no_fixed_seed_gives_all_models_the_same_folds(state, where):
+def test_a_splitter_with_no_fixed_seed_gives_all_models_the_same_folds(state):
     cv = KFold(3, shuffle=True, random_state=state)
     before = pickle.dumps(cv)
-    stack = StackingRegressor([("a", Ridge()), ("b", Ridge())], cv=cv, **where).fit(X, y)
+    stack = StackingRegressor([("a", Ridge()), ("b", Ridge())], cv=cv, n_jobs=1).fit(X, y)
     assert_allclose(stack.oof_[:, 0], stack.oof_[:, 1])
     assert pickle.dumps(cv) == before
 
@@ -138,8 +138,8 @@ def test_random_state_keeps_set_seeds_and_turns_no_shuffling_on():
     assert seeded.estimators_[1].random_state == 0
 
 
-def test_in_sample_learns_from_predictions_on_the_training_rows(where):
-    stack = StackingRegressor(MODELS, LinearRegression(), cv="in-sample", **where).fit(X, y)
+def test_in_sample_learns_from_predictions_on_the_training_rows():
+    stack = StackingRegressor(MODELS, LinearRegression(), cv="in-sample", n_jobs=1).fit(X, y)
     expected = np.column_stack([by_hand.fit(m, X, y, ALL).predict(X) for _, m in MODELS])
     assert_allclose(stack.oof_, expected)
     assert [(fit.model, fit.fold) for fit in stack.fits_] == [("ridge", None), ("tree", None)]

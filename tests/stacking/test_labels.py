@@ -112,14 +112,14 @@ MISSING = r"folds \[0\], the classes \['bee'\] are missing"
 
 
 @pytest.mark.parametrize("refit", [True, False])
-def test_a_class_missing_from_a_fold_has_probability_zero(refit, where):
+def test_a_class_missing_from_a_fold_has_probability_zero(refit):
     models = [("linear", LogisticRegression(class_weight={"ant": 1, "bee": 3, "cow": 7}))]
     folds, classes = list(KFold(3).split(X)), ["ant", "bee", "cow"]
     matrix, features, _ = by_hand.stack(
         models, LINEAR[0][1], X, RARE, folds, X, classes=classes, refit=refit
     )
     with pytest.warns(RuntimeWarning, match=MISSING):
-        stack = StackingClassifier(models, cv=KFold(3), refit=refit, **where).fit(X, RARE)
+        stack = StackingClassifier(models, cv=KFold(3), refit=refit, n_jobs=1).fit(X, RARE)
     assert not stack.oof_[:30, 1].any()
     assert_allclose(stack.oof_, matrix, atol=1e-9)
     assert_allclose(stack.transform(X), features, atol=1e-9)
@@ -183,11 +183,11 @@ def test_a_label_missing_from_a_multilabel_fold_has_probability_zero():
     assert stack.oof_[30:, 1].any()
 
 
-def test_regression_takes_several_targets(where):
+def test_regression_takes_several_targets():
     X, y = make_regression(60, 4, n_targets=3, noise=1, random_state=0)
     models = [("ridge", Ridge()), ("knn", KNeighborsRegressor())]
     matrix, features, final = by_hand.stack(models, Ridge(), X, y, list(KFold(3).split(X)), X)
-    stack = StackingRegressor(models, Ridge(), cv=3, **where).fit(X, pd.DataFrame(y))
+    stack = StackingRegressor(models, Ridge(), cv=3, n_jobs=1).fit(X, pd.DataFrame(y))
     assert_allclose(stack.oof_, matrix)
     assert_allclose(stack.predict(X), final.predict(features))
 

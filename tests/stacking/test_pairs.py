@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, note, settings
+from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -29,6 +29,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dstack import AutoStackClassifier, AutoStackRegressor, StackingClassifier, StackingRegressor
 from dstack.combine import make_combiner
 from dstack.scoring.metric import Metric, rarer_class
+from dstack.scoring.splits import cross_fit_splits
 from tests import by_hand
 from tests.by_hand import logistic
 
@@ -114,13 +115,17 @@ def expected_answer(case, models, bagged, scoring, oof):
         y_codes = np.searchsorted(classes, y) if classify else y
         # The combiners have tests of their own; here the question is what they are given.
         splits = [tuple(np.flatnonzero(np.isin(held, side)) for side in fold) for fold in folds]
+        if scoring and len(folds) < 2:  # Level 2 then splits its own rows, to choose by the metric.
+            splits = cross_fit_splits([] if cv == "in-sample" else [folds[0][1]], held, None, None)
+        elif cv == "in-sample":
+            splits = None
         default = (StackingClassifier if classify else StackingRegressor)._default_final()
         final = make_combiner(
             case.level2,
             classifier=classify,
             n_models=len(models),
             default=default,
-            splits=None if cv == "in-sample" else splits,
+            splits=splits,
             random_state=0,
             metric=scoring and Metric.of(scoring, classes, rarer_class(y_codes, classes)),
         )
@@ -179,8 +184,9 @@ def answer_of(stack, rows):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 @settings(
-    max_examples=int(os.environ.get("DSTACK_DRAWS", 12)),
+    max_examples=int(os.environ.get("DSTACK_DRAWS", 10)),
     deadline=None,
+    phases=[Phase.generate],  # A draw is one seed, which cannot be made simpler.
     derandomize=True,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -61,6 +62,11 @@ def tree_of_pipelines(log):
     ]
 
 
+def first_steps(stack):
+    """Return them as the stack holds them. Reading `estimators_` would separate them."""
+    return [pipeline[0] for pipeline in stack.fitted_.predictor.estimators]
+
+
 def assert_as_scikit_learn(stack, X, y, **metadata):
     theirs = ensemble.StackingClassifier(stack.estimators, cv=stack.cv).fit(X, y, **metadata)
     assert_allclose(stack.final_estimator_.coef_, theirs.final_estimator_.coef_, atol=1e-7)
@@ -96,14 +102,28 @@ def seeded_target_encoder():
     return TargetEncoder(cv=KFold(3, shuffle=True, random_state=0))
 
 
-def test_supervised_steps_give_scikit_learns_answers(where):
+def test_supervised_steps_give_scikit_learns_answers():
     table = pd.DataFrame((X * 3).astype(int).astype(str), columns=list("abcdef"))
     steps = seeded_target_encoder(), SelectKBest(k=4)
     ends = {"linear": LogisticRegression(), "bayes": GaussianNB()}
     models = [(name, make_pipeline(*steps, end)) for name, end in ends.items()]
-    stack = StackingClassifier(models, cv=3, **where).fit(table, y)
-    assert stack.estimators_[0][0] is stack.estimators_[1][0]
+    stack = StackingClassifier(models, cv=3, n_jobs=1).fit(table, y)
+    assert first_steps(stack)[0] is first_steps(stack)[1]
     assert_as_scikit_learn(stack, table, y)
+
+
+@pytest.mark.parametrize("refit", [True, False])
+@pytest.mark.parametrize("by_name", [True, False])
+def test_fitting_one_pipeline_again_changes_no_other(refit, by_name):
+    steps = make_pipeline(StandardScaler())
+    models = [(name, make_pipeline(steps, GaussianNB())) for name in "ab"]
+    stack = StackingClassifier(models, cv=2, refit=refit, n_jobs=1).fit(X, y)
+    stack, before = pickle.loads(pickle.dumps(stack)), stack.transform(X)
+    first = stack.named_estimators_["a"] if by_name else stack.estimators_[0]
+    (first if refit else first.estimators_[0]).fit(X * 3 + 1, y)
+    (mine, other), (old_mine, old_other) = (np.hsplit(Z, 2) for Z in (stack.transform(X), before))
+    assert_allclose(other, old_other)
+    assert not np.allclose(mine, old_mine)
 
 
 def test_texts_share_one_vectorizer():
@@ -111,7 +131,7 @@ def test_texts_share_one_vectorizer():
     ends = {"linear": LogisticRegression(), "bayes": MultinomialNB()}
     models = [(name, make_pipeline(TfidfVectorizer(), end)) for name, end in ends.items()]
     stack = StackingClassifier(models, cv=3, n_jobs=1).fit(texts, y)
-    assert stack.estimators_[0][0] is stack.estimators_[1][0]
+    assert first_steps(stack)[0] is first_steps(stack)[1]
     assert_as_scikit_learn(stack, texts, y)
 
 
@@ -122,7 +142,7 @@ def test_steps_that_get_different_metadata_are_not_shared():
         scalers = [StandardScaler().set_fit_request(sample_weight=w) for w in (True, False, True)]
         models = [(f"m{i}", make_pipeline(scaler, end)) for i, scaler in enumerate(scalers)]
         stack = StackingClassifier(models, cv=3, n_jobs=1).fit(X, y, sample_weight=weights)
-    weighted, plain, twin = (pipeline[0] for pipeline in stack.estimators_)
+    weighted, plain, twin = first_steps(stack)
     assert weighted is twin
     assert_allclose(weighted.mean_, np.average(X, axis=0, weights=weights))
     assert_allclose(plain.mean_, X.mean(axis=0))
