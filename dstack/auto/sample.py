@@ -13,6 +13,7 @@ from dstack.auto.table import TypedTable
 from dstack.data.lazy import gather_labels
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import indexable, n_rows, take
+from dstack.models.seeds import derive
 from dstack.plan.folds import is_count, within
 from dstack.stacking import input_checks
 from dstack.stacking.usefulness import LEAST_OF_A_CLASS
@@ -51,7 +52,9 @@ class Sample:
             codes = pd.factorize(np.ravel(self.given["y"]), use_na_sentinel=False)[0]
         sizes = np.bincount(codes)
         chance = np.clip(2 * LEAST_OF_A_CLASS / sizes, most / n, 1)
-        kept = np.flatnonzero(np.random.default_rng(self.seed).random(n) < chance[codes])
+        # The plain seed could be the very one that drew, sorted or split the user's rows.
+        rng = np.random.default_rng(derive(self.seed, "sample"))
+        kept = np.flatnonzero(rng.random(n) < chance[codes])
         self.total = self.total or n
         self.take(kept)
         if np.ptp(chance):

@@ -308,3 +308,10 @@ def test_resources_may_name_the_portfolios_models():
     assert regressor(resources={"linear": {"GPU": 1}})._parameters().resources
     with pytest.raises(ValueError, match="resources names 'liner'"):
         regressor(resources={"liner": {"GPU": 1}}).fit(*numbers())
+
+
+def test_a_sample_is_not_drawn_by_the_numbers_that_made_the_table():
+    y = np.random.default_rng(0).random(9_000)
+    with pytest.warns(DataNote, match="enough to learn from"):
+        stack = regressor(1e-3, models=["linear"]).fit(numbers(9_000, seed=1)[0], y)
+    assert y[stack.oof_indices_].mean() == pytest.approx(0.5, abs=0.03)
