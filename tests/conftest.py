@@ -34,7 +34,7 @@ def cluster():
     """Two one-thread workers, shared by all tests: kill none of them, and leave no task."""
     from tests.cluster_support import Cluster
 
-    with Cluster(workers=2) as running:
+    with Cluster(workers=2, forked=True) as running:
         yield running
 
 
