@@ -26,15 +26,15 @@ from benchmarks.portfolio import Recording, loss, recorded
 from dstack.auto import sizing
 from dstack.auto.budget import Budget
 from dstack.auto.configurations import PORTFOLIO
-from dstack.auto.prepare import combiner_for
+from dstack.auto.problem import combiner_for
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
-from dstack.stacking.costs import Estimate
+from dstack.stacking.fit.costs import Estimate
+from dstack.stacking.fit.level1 import fit_level1
 from dstack.stacking.fit.level2 import fit_level2
-from dstack.stacking.level1 import fit_level1
-from dstack.stacking.policy import Policy
-from dstack.stacking.race import Race
-from dstack.stacking.results import Results
+from dstack.stacking.fit.policy import Policy
+from dstack.stacking.fit.race import Race
+from dstack.stacking.fit.results import Results
 
 WORKERS = (2, 8, 64)
 

@@ -25,8 +25,8 @@ from dstack.engine.job import Done
 from dstack.plan import out_of_bag
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training
-from dstack.stacking.race import Race
-from dstack.stacking.results import Results
+from dstack.stacking.fit.race import Race
+from dstack.stacking.fit.results import Results
 
 FINALS = ("default", "pool")
 

@@ -20,7 +20,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 import dstack
 from benchmarks import harness, recorded
 from benchmarks.harness import OURS, PEERS, Run, Target, in_fresh_process, timed
-from dstack.stacking.race import Race
+from dstack.stacking.fit.race import Race
 
 SEED = 101
 LISTS = {"sixteen": (recorded.sixteen, 3.5), "five": (recorded.five, 2)}

@@ -21,8 +21,6 @@ from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, TimeSeri
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from tests.by_hand import logistic
-
 MAX_TRAIN, MAX_TEST = 2_000, 4_000
 
 
@@ -159,6 +157,14 @@ def draw(task: Task, seed: int) -> Trial:
     )  # fmt: skip
     X = encoder.fit_transform(frame.iloc[train])
     return Trial(X, y[train], list(folds), encoder.transform(frame.iloc[test]), y[test])
+
+
+def logistic(penalty: float, **parameters: Any) -> Any:
+    """Return a logistic regression. From scikit-learn 1.10 on, `alpha` replaces `C`."""
+    has_alpha = "alpha" in linear_model.LogisticRegression().get_params()
+    return linear_model.LogisticRegression(
+        **{"alpha": penalty} if has_alpha else {"C": 1 / penalty}, **parameters
+    )
 
 
 def base_models(classify: bool, seed: int) -> list[tuple[str, Any]]:

@@ -22,13 +22,13 @@ from dstack.models.seeds import seed
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split, Training
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.fit.input_checks import check_lengths
+from dstack.stacking.fit.level1 import fit_level1
 from dstack.stacking.fit.outcome import report
-from dstack.stacking.input_checks import check_lengths
-from dstack.stacking.level1 import fit_level1
+from dstack.stacking.fit.policy import Policy
+from dstack.stacking.fit.problem import Problem, prepare, settings_of, with_own_code
+from dstack.stacking.fit.results import Results
 from dstack.stacking.parameters import choose_method, is_dropped
-from dstack.stacking.policy import Policy
-from dstack.stacking.prepare import Problem, prepare, settings_of, with_own_code
-from dstack.stacking.results import Results
 from dstack.stacking.train import on_all_rows, train
 
 __all__ = [

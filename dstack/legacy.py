@@ -25,7 +25,8 @@ NEW_HOMES = {
     "dstack.engine.process": "dstack.engine.local.process",
     "dstack.stacking.average": "dstack.models.average",
     "dstack.stacking.evaluation": "dstack.evaluation.verdict",
-    "dstack.stacking.record": "dstack.stacking.results",
+    "dstack.stacking.record": "dstack.stacking.fit.results",
+    "dstack.stacking.results": "dstack.stacking.fit.results",
 }
 """Each old module, and the one that has its classes now. An entry is never removed."""
 
@@ -40,6 +41,8 @@ ADDED: dict[str, State] = {
     "_Auto": {"metric": None, "choice": None},
     "Blockwise": {"max_estimators": None},
     "EarlyStopping": {"n_splits": None},
+    "Subsample": {"_prior_factors": None},
+    "TableEncoder": {"ranks": (), "origins": ()},
 }
 """By class, the attributes that it has gained, with the values that give its earlier behaviour."""
 

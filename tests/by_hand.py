@@ -2,17 +2,8 @@
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing as rows_of
-
-
-def logistic(penalty, **parameters):
-    """Return a logistic regression. From scikit-learn 1.10 on, `alpha` replaces `C`."""
-    has_alpha = "alpha" in LogisticRegression().get_params()
-    return LogisticRegression(
-        **{"alpha": penalty} if has_alpha else {"C": 1 / penalty}, **parameters
-    )
 
 
 def fit(model, X, y, rows, weights=None):

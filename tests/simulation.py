@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from dstack.engine.job import Done, Failed, Job
 from dstack.engine.job_queue import JobQueue
 from dstack.engine.order import Room
-from dstack.stacking.costs import Costs
-from dstack.stacking.schedule import Schedule
+from dstack.stacking.fit.costs import Costs
+from dstack.stacking.fit.schedule import Schedule
 
 _LOOK_SECONDS = 0.1
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.stacking.policy import Moment, Retired, Selector, Standing
-from dstack.stacking.race import rounds_of
-from dstack.stacking.results import Results, pairs_of
+from dstack.stacking.fit.policy import Moment, Retired, Selector, Standing
+from dstack.stacking.fit.race import rounds_of
+from dstack.stacking.fit.results import Results, pairs_of
 
 PATIENCE = 12
 """No more models are begun after this many in a row have added nothing."""

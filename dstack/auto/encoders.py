@@ -16,6 +16,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.pipeline import Pipeline
 
+from dstack import legacy
 from dstack.auto.text import topic_names
 from dstack.data.columns import Column
 from dstack.models.average import FoldAverage
@@ -36,9 +37,6 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     origins : sequence of float
         What to subtract from each of the numbers, if from any.
     """
-
-    ranks: Sequence[Any] = ()
-    origins: Sequence[float] = ()
 
     def __init__(
         self,
@@ -73,6 +71,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             coded[coded < 0] = np.nan
         matrix[:, len(codes) : len(codes) + len(self.origins)] -= self.origins
         return matrix
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(legacy.upgraded(type(self), state))
 
     def __sklearn_is_fitted__(self) -> bool:
         return True

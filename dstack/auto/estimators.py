@@ -15,7 +15,7 @@ from sklearn.utils import Tags, TransformerTags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from dstack.auto.configurations import NAMES
-from dstack.auto.prepare import AutoProblem, Choices, prepared_table
+from dstack.auto.problem import AutoProblem, Choices, prepared_table
 from dstack.auto.train import fit_portfolio, train_portfolio
 from dstack.data.messages import taking_notes
 from dstack.data.sklearn_private import Interval
@@ -24,9 +24,9 @@ from dstack.plan.folds import Training
 from dstack.stacking.base import BaseStacking, Consumer, FittedAttribute
 from dstack.stacking.classifier import StackingClassifier
 from dstack.stacking.fit.outcome import FitOutcome
+from dstack.stacking.fit.problem import Problem
 from dstack.stacking.fitted.stack import FittedStack
 from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters
-from dstack.stacking.prepare import Problem
 from dstack.stacking.regressor import StackingRegressor
 
 _SHARED = ("scoring", "cv", "time_limit", "n_jobs", "random_state", "verbose", "resources")

@@ -1,4 +1,4 @@
-"""scikit-learn's forests, stored small. Pickled stacks name this class.
+"""scikit-learn's forests, stored small.
 
 scikit-learn keeps 64 bytes for each node, and 8 more for each class. Fully grown trees on 20,000
 rows of 26 classes then take a gigabyte over five folds, which has to travel from the workers and

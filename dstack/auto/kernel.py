@@ -1,4 +1,4 @@
-"""Kernel ridge regression that learns its own distance. Pickled stacks name this class.
+"""Kernel ridge regression that learns its own distance.
 
 The distance is that of a recursive feature machine (Radhakrishnan and others, 2024): fit on a
 sample, stretch the space along the directions in which the fit changes most, and repeat.

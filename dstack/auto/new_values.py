@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupKFold
 
-from dstack.auto.prepare import AutoProblem, scorer_of
+from dstack.auto.problem import AutoProblem, scorer_of
 from dstack.auto.text import TextSchema
 from dstack.data.messages import quoted, warn
 from dstack.evaluation.nested import mean_score
@@ -17,7 +17,7 @@ from dstack.partitioned.boosters.estimators import spans_cluster
 from dstack.plan.fit import Model
 from dstack.plan.folds import DEFAULT_FOLDS, Training
 from dstack.stacking.fit.outcome import FitOutcome
-from dstack.stacking.prepare import prepare
+from dstack.stacking.fit.problem import prepare
 from dstack.stacking.train import train
 
 SHARE_OF_BUDGET = 0.1

@@ -276,6 +276,6 @@ class Recipes:
 
 
 def whole_codes(X: np.ndarray, n_codes: int) -> pd.DataFrame:
-    """Return the matrix with its codes as integers, as CatBoost wants them. Pickles name this."""
+    """Return the matrix with its codes as integers, as CatBoost wants them."""
     codes = pd.DataFrame(np.nan_to_num(X[:, :n_codes], nan=-1).astype(np.int32))
     return pd.concat([codes, pd.DataFrame(X[:, n_codes:])], axis=1, ignore_index=True)

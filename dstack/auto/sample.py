@@ -15,8 +15,8 @@ from dstack.data.partitions import is_lazy
 from dstack.data.rows import indexable, n_rows, take
 from dstack.models.seeds import derive
 from dstack.plan.folds import is_count, within
-from dstack.stacking import input_checks
-from dstack.stacking.usefulness import LEAST_OF_A_CLASS
+from dstack.stacking.fit import input_checks
+from dstack.stacking.fit.usefulness import LEAST_OF_A_CLASS
 
 
 class Sample:

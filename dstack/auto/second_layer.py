@@ -22,7 +22,7 @@ from scipy.special import softmax
 from dstack.auto.encoders import DenseEncoder, TableEncoder
 from dstack.auto.forest import Forest
 from dstack.auto.learner import Learner
-from dstack.auto.prepare import AutoProblem
+from dstack.auto.problem import AutoProblem
 from dstack.auto.sizing import Shape
 from dstack.combine.pool import FLOOR, PoolClassifier, PoolRegressor
 from dstack.engine.job import Done, Failed, Job, Plan, Settings
@@ -33,8 +33,8 @@ from dstack.models.columns import to_columns
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring.losses import default_losses
+from dstack.stacking.fit.results import Results
 from dstack.stacking.fitted.predictor import LaterLayer
-from dstack.stacking.results import Results
 
 PREFIX = "layer2-"
 PARTS = 3

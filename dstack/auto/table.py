@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from dstack.auto import table_checks as checks
+from dstack.auto.dask_sample import counts_of_labels, labelled_sample
+from dstack.auto.dask_sample import sample_of as sample_of
 from dstack.auto.identifiers import Identifiers
-from dstack.auto.sampling import counts_of_labels, labelled_sample
-from dstack.auto.sampling import sample_of as sample_of
 from dstack.data.cells import plain
 from dstack.data.columns import TYPES, Column, infer
 from dstack.data.convert import Converter

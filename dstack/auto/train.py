@@ -14,21 +14,21 @@ from dstack.auto import sizing
 from dstack.auto.budget import Budget
 from dstack.auto.encoders import share_table_encoder
 from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
-from dstack.auto.prepare import AutoProblem, scorer_of
+from dstack.auto.problem import AutoProblem, scorer_of
 from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
 from dstack.evaluation.nested import mean_score
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
+from dstack.stacking.fit.level1 import fit_level1
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome, report
+from dstack.stacking.fit.policy import Policy
+from dstack.stacking.fit.progress import Progress
+from dstack.stacking.fit.race import Race
+from dstack.stacking.fit.results import Results, pairs_of
 from dstack.stacking.fitted.assemble import assemble
 from dstack.stacking.fitted.stack import FittedStack
-from dstack.stacking.level1 import fit_level1
-from dstack.stacking.policy import Policy
-from dstack.stacking.progress import Progress
-from dstack.stacking.race import Race
-from dstack.stacking.results import Results, pairs_of
 from dstack.stacking.train import combine, on_all_rows, train
 
 _SECOND_LAYERS_SHARE = 0.1  # of the budget: the most that is kept back for it

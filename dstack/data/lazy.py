@@ -10,11 +10,11 @@ import numpy as np
 from sklearn import config_context, get_config
 from sklearn.base import is_classifier
 
+from dstack.data.dask_text import as_pandas_reads, gap_of
 from dstack.data.indexes import check_order, digest_index
 from dstack.data.labels import Classes
 from dstack.data.partitions import by_rows, header, is_lazy
 from dstack.data.rows import n_rows
-from dstack.data.text_gaps import as_pandas_reads, gap_of
 
 
 def gather_labels(X: Any, labels: Mapping[str, Any]) -> dict[str, Any]:

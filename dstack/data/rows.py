@@ -19,7 +19,7 @@ from narwhals.dependencies import (
 from numpy.dtypes import ObjectDType
 from scipy import sparse
 
-Rows = np.ndarray | slice | None
+Positions = np.ndarray | slice | None
 """Positions of rows, a run of rows, or None for all of them."""
 
 # A validation set belongs to no fold, even when it happens to be as long as X.
@@ -78,7 +78,7 @@ def _slices_by_rows(X: Any) -> bool:
         return False
 
 
-def take(X: Any, rows: Rows = None) -> Any:
+def take(X: Any, rows: Positions = None) -> Any:
     """Return the rows, by position, as a copy that a model may write into."""
     if rows is None:
         rows = slice(None)
@@ -133,7 +133,7 @@ def _holds_records(cells: np.ndarray) -> bool:
     return bool(cells.size) and isinstance(cells.flat[0], list | dict | np.ndarray)
 
 
-def take_metadata(metadata: Mapping[str, Any], rows: Rows, n: int) -> dict[str, Any]:
+def take_metadata(metadata: Mapping[str, Any], rows: Positions, n: int) -> dict[str, Any]:
     """Slice the values that have one entry for each of `n` rows; pass the others whole."""
     return {
         name: take(indexable(value), rows) if is_per_row(name, value, n) else value

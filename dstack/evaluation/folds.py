@@ -11,7 +11,7 @@ from sklearn.model_selection import PredefinedSplit
 from dstack.data.rows import take
 from dstack.engine.warnings import warn
 from dstack.plan.folds import Fold, Split, Training, draw_folds, is_count, within
-from dstack.stacking.prepare import Problem
+from dstack.stacking.fit.problem import Problem
 
 
 def nested_trainings(problem: Problem) -> list[Training]:

@@ -25,11 +25,11 @@ from dstack.scoring import predictions
 from dstack.scoring.decision_rule import DecisionRule, tuned_rule
 from dstack.scoring.scorer import Scorer, mean_and_std
 from dstack.stacking.base import BaseStacking
+from dstack.stacking.fit.input_checks import check_lengths
 from dstack.stacking.fit.level2 import features_of, metric_of
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome
-from dstack.stacking.input_checks import check_lengths
-from dstack.stacking.prepare import Problem
-from dstack.stacking.results import Results
+from dstack.stacking.fit.problem import Problem
+from dstack.stacking.fit.results import Results
 
 
 def evaluate(

@@ -17,10 +17,10 @@ import numpy as np
 from scipy import sparse
 
 from dstack.cache.own_code import PROCESS, CodeDiffers, OwnCode, own_code
+from dstack.data.dask_text import as_pandas_reads, gap_of
 from dstack.data.lazy import respond_lazily
 from dstack.data.partitions import header
 from dstack.data.rows import n_rows, take
-from dstack.data.text_gaps import as_pandas_reads, gap_of
 from dstack.plan.probe import AnswersDiffer, Probe, agrees_here, answer, probe_rows
 
 _MADE_UP_ROWS = 16

@@ -18,14 +18,13 @@ from sklearn.compose import ColumnTransformer, make_column_selector
 
 from dstack.cache.fingerprint import Unfingerprintable, fingerprint
 from dstack.cache.own_code import CodeDiffers
+from dstack.data.dask_text import KEEP, as_pandas_reads, gap_of, has_gaps
 from dstack.data.indexes import IndexDigest, check_order, digest_index, join_digests
 from dstack.data.labels import check_values, encode_labels
 from dstack.data.partitions import LINE_UP, Recipe, header, is_lazy, n_bytes
 from dstack.data.rows import indexable, is_per_row, n_rows, take
-from dstack.data.text_gaps import KEEP, as_pandas_reads, gap_of, has_gaps
-from dstack.engine.capacity import capacity
 from dstack.engine.job import Done, Settings
-from dstack.engine.run import run
+from dstack.engine.run import capacity, run
 from dstack.models.parts import parts
 from dstack.partitioned.cuts import N_BUCKETS, buckets_of
 from dstack.partitioned.sources import Reads, Sources, open_sources, read_job
@@ -56,7 +55,7 @@ class Partition:
     """Makes X, and the labels that are not in `given`."""
     given: Labels
     gap: Any
-    """What models get for a gap in text; see `dstack.data.text_gaps`."""
+    """What models get for a gap in text; see `dstack.data.dask_text`."""
 
     @property
     def unknown(self) -> list[str]:

@@ -17,9 +17,8 @@ import dask
 
 from dstack.cache.own_code import own_code
 from dstack.data.partitions import Graph, Key, Recipe, futures_in, spill, take_apart
-from dstack.engine.capacity import connected, identity
 from dstack.engine.job import Job, Plan, Settings
-from dstack.engine.run import count_cores, runs_on_cluster
+from dstack.engine.run import connected, count_cores, identity, runs_on_cluster
 
 Reads = Mapping[int, tuple[Recipe, Callable[[dict[str, Any]], Any]]]
 """For each partition's number, its recipe and the function to call on what that makes."""

@@ -18,7 +18,7 @@ from dstack.plot.legend import add_legend
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from dstack.stacking.results import Fit
+    from dstack.stacking.fit.results import Fit
 
 _MOST_IN_LEGEND = 20
 _MOST_LABELS = 32

@@ -27,6 +27,8 @@ from dstack.partitioned.boosters.estimators import has_distributed
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
 from dstack.stacking.fit.outcome import FitOutcome
+from dstack.stacking.fit.problem import Problem, prepare, settings_of
+from dstack.stacking.fit.routing import router_of
 from dstack.stacking.fitted import lazy, notebook
 from dstack.stacking.fitted.lazy import lazy_on_dask
 from dstack.stacking.fitted.stack import FittedStack, Unavailable
@@ -37,8 +39,6 @@ from dstack.stacking.parameters import (
     is_dropped,
     is_stack,
 )
-from dstack.stacking.prepare import Problem, prepare, settings_of
-from dstack.stacking.routing import router_of
 from dstack.stacking.train import fit_stack, train
 
 
@@ -458,7 +458,7 @@ def prepared(
     given = {name: value for name, value in {"y": y, **metadata}.items() if value is not None}
     distributed = has_distributed(parameters.models, parameters.final_estimator)
     if y is not None and (is_lazy(X) or (distributed and not parameters.prefit)):
-        from dstack.stacking.partitioned import prepare_partitioned
+        from dstack.stacking.fit.partitioned import prepare_partitioned
 
         with prepare_partitioned(parameters, settings, X, given) as problem:
             yield problem

@@ -26,12 +26,12 @@ from dstack.stacking import given_predictions as given
 from dstack.stacking.base import BaseStacking, Consumer
 from dstack.stacking.classifier import StackingClassifier
 from dstack.stacking.fit.outcome import FitOutcome
+from dstack.stacking.fit.problem import Problem, prepare, settings_of
+from dstack.stacking.fit.results import Results, pairs_of
 from dstack.stacking.fitted.assemble import assemble
 from dstack.stacking.fitted.stack import FitLog, FittedStack
 from dstack.stacking.parameters import CONSTRAINTS, Parameters, check_parameters
-from dstack.stacking.prepare import Problem, prepare, settings_of
 from dstack.stacking.regressor import StackingRegressor
-from dstack.stacking.results import Results, pairs_of
 from dstack.stacking.train import combine, on_all_rows
 
 _SHARED = ("final_estimator", "scoring", "random_state")

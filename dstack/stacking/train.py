@@ -21,16 +21,16 @@ from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.scoring.scorer import race_loss
+from dstack.stacking.fit.level1 import fit_level1
 from dstack.stacking.fit.level2 import fit_level2
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome, report
+from dstack.stacking.fit.policy import Policy, keep_all
+from dstack.stacking.fit.problem import Problem
+from dstack.stacking.fit.progress import Progress
+from dstack.stacking.fit.race import Race
+from dstack.stacking.fit.results import Results
 from dstack.stacking.fitted.assemble import assemble
 from dstack.stacking.fitted.stack import FittedStack
-from dstack.stacking.level1 import fit_level1
-from dstack.stacking.policy import Policy, keep_all
-from dstack.stacking.prepare import Problem
-from dstack.stacking.progress import Progress
-from dstack.stacking.race import Race
-from dstack.stacking.results import Results
 
 
 def fit_stack(problem: Problem) -> FittedStack:

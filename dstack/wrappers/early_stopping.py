@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, check_scalar, column_or_1d
 
 from dstack.data.labels import check_values, decode_labels, encode_labels
 from dstack.data.lazy import gather_labels
-from dstack.data.rows import Rows, indexable, take, take_metadata
+from dstack.data.rows import Positions, indexable, take, take_metadata
 from dstack.models.metadata import last_step, split_keywords
 from dstack.models.parts import fresh
 from dstack.models.relabel import relabel
@@ -131,7 +131,7 @@ class EarlyStopping(Wrapper):
             relabel(template, classes)
         factors = None if classes is None else class_factors(last_step(template), y)
 
-        def part(rows: Rows, factors: np.ndarray | None = None) -> Part:
+        def part(rows: Positions, factors: np.ndarray | None = None) -> Part:
             scales = [take(each, rows) for each in (weight, factors) if each is not None]
             return Part(take(X, rows), take(y, rows), np.prod(scales, axis=0) if scales else None)
 

@@ -49,7 +49,7 @@ class Subsample(PiecewiseWrapper):
     500
     """
 
-    _prior_factors: np.ndarray | None = None
+    _prior_factors: np.ndarray | None
 
     def __init__(self, estimator: Any, max_samples: int | float, random_state: Any = None) -> None:
         self.estimator = estimator

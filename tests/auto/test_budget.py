@@ -10,9 +10,9 @@ from dstack.engine.job import Done
 from dstack.plan.build import job_key
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.stacking.costs import Estimate
-from dstack.stacking.policy import Policy, Underway
-from dstack.stacking.results import Results
+from dstack.stacking.fit.costs import Estimate
+from dstack.stacking.fit.policy import Policy, Underway
+from dstack.stacking.fit.results import Results
 
 FOLDS = [(np.array([(i + 1) % 5]), np.array([i])) for i in range(5)]
 

@@ -22,12 +22,13 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dstack
 from dstack import AutoStackClassifier, AutoStackRegressor
-from dstack.auto import prepare, sizing
+from dstack.auto import problem as prepare
+from dstack.auto import sizing
 from dstack.auto.configurations import DEFAULT
 from dstack.combine.auto import AutoClassifier, AutoRegressor
 from dstack.data.messages import DataNote
-from dstack.engine.capacity import Capacity
-from dstack.stacking import level1
+from dstack.engine.run import Capacity
+from dstack.stacking.fit import level1
 from tests.auto.support import QUICK, numbers, raw_table
 
 AMPLE = 1e4
@@ -189,8 +190,8 @@ def test_time_limit_also_ends_the_last_fits_of_an_evaluation_under_a_budget(monk
 
 
 def test_a_model_of_the_users_replaces_the_stand_in_for_lightgbm(monkeypatch):
-    monkeypatch.setattr("dstack.auto.prepare.find_spec", lambda name: None)
-    monkeypatch.setattr("dstack.auto.prepare.DEFAULT", ["lightgbm", "linear"])
+    monkeypatch.setattr("dstack.auto.problem.find_spec", lambda name: None)
+    monkeypatch.setattr("dstack.auto.problem.DEFAULT", ["lightgbm", "linear"])
     with pytest.warns(UserWarning, match="Skipped"):
         stack = regressor(models=None, estimators=[("histogram", Ridge())]).fit(*numbers())
     assert [fit.model for fit in stack.fits_ if fit.fold == 0] == ["linear", "histogram"]

@@ -139,7 +139,7 @@ def test_a_type_that_cannot_be_meant_is_refused(types, message):
 
 @pytest.mark.filterwarnings("error")
 def test_a_dask_table_knows_the_labels_of_every_partition(monkeypatch):
-    monkeypatch.setattr("dstack.auto.sampling.SAMPLE_CELLS", 400)
+    monkeypatch.setattr("dstack.auto.dask_sample.SAMPLE_CELLS", 400)
     X = pd.DataFrame({"shop": [f"s{n // 20}" for n in range(800)], "x": np.arange(800) % 7 / 3})
     X.loc[[13, 555], "shop"] = ["rare", "rarer"]
     y = X["x"] + np.random.default_rng(0).normal(size=800)

@@ -223,7 +223,7 @@ def test_the_notes_have_all_that_was_said_of_the_file_and_each_is_printed_once(f
 @pytest.mark.slow
 def test_a_large_table_knows_the_categories_of_every_partition(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MAX_CELLS", 100)
-    monkeypatch.setattr("dstack.auto.sampling.SAMPLE_CELLS", 100)
+    monkeypatch.setattr("dstack.auto.dask_sample.SAMPLE_CELLS", 100)
     shops = [f"shop {n // 2 % 50}" for n in range(300)]
     customers(300).assign(shop=shops).to_parquet(tmp_path / "t.parquet", row_group_size=100)
     fit(tmp_path / "t.parquet", "--category", "shop")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from dstack.engine.job import Done, Failed, Job
 from dstack.engine.job_queue import JobQueue
 from dstack.engine.order import Order, Room
-from dstack.stacking.costs import Costs
-from dstack.stacking.schedule import Schedule
+from dstack.stacking.fit.costs import Costs
+from dstack.stacking.fit.schedule import Schedule
 from tests.simulation import play, stack_jobs
 
 

@@ -37,7 +37,7 @@ from xgboost.dask import DaskXGBClassifier, DaskXGBRegressor
 import dstack
 from dstack import StackingClassifier, StackingRegressor, Subsample
 from dstack.engine.base import Run
-from dstack.stacking.level1 import _Fits
+from dstack.stacking.fit.level1 import _Fits
 from tests import cluster_support
 from tests.cluster_support import Cluster, wait_until
 from tests.partitioned.support import NUMBERS, Gate, divided, table
@@ -260,7 +260,7 @@ def an_endless_fit_gives_way_and_is_stopped_at_the_deadline(own, tmp_path, libra
     jumps, wait = [], Run.wait
     monkeypatch.setattr(Run, "wait", lambda run, timeout=None: wait(run, 0.05))
     monkeypatch.setattr(_Fits, "_finish", counting)
-    monkeypatch.setattr("dstack.stacking.level1.time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr("dstack.stacking.fit.level1.time", SimpleNamespace(monotonic=clock))
     models = [("endless", endless(library, gate)), ("quick", DaskLGBMRegressor(**LIGHT))]
     stack = stack_of(StackingRegressor, own, models, time_limit=9e3, refit=False)
     with pytest.warns(UserWarning, match="'endless' is left out"):

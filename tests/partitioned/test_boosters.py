@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from xgboost import XGBRegressor
 
 from dstack import StackingRegressor, Subsample
-from dstack.engine.capacity import Capacity
+from dstack.engine.run import Capacity
 from tests.namespaces import isolated_host
 from tests.partitioned.booster_cases import CASES, ENDED
 from tests.partitioned.support import NUMBERS, divided, table
@@ -54,7 +54,7 @@ def test_a_booster_that_cannot_be_driven_is_refused(rows, model, final, message)
 
 
 def test_rows_that_the_cluster_cannot_hold_are_refused_before_any_fit(monkeypatch):
-    monkeypatch.setattr("dstack.stacking.partitioned.runs_on_cluster", lambda _: True)
+    monkeypatch.setattr("dstack.stacking.fit.partitioned.runs_on_cluster", lambda _: True)
     monkeypatch.setattr("dstack.partitioned.scan.capacity", lambda _: Capacity(2, 20_000, 40_000))
     with pytest.raises(MemoryError, match=r"\['m'\].* 14\.\d+ kiB.* 39.06 kiB in all. Add workers"):
         StackingRegressor([("m", BOOSTER)], n_jobs=1).fit(LAZY[NUMBERS], LAZY["value"])

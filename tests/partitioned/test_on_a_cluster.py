@@ -6,8 +6,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dstack import Blockwise, Incremental, StackingRegressor, Subsample
-from dstack.engine.capacity import capacity
 from dstack.engine.job import Settings
+from dstack.engine.run import capacity
 from tests.cluster_support import Cluster, wait_until
 from tests.partitioned.support import Recall, divided, table
 

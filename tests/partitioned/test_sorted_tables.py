@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeRegressor
 
 from dstack import Blockwise, Incremental, StackingClassifier, StackingRegressor, Subsample
-from dstack.engine.capacity import Capacity
+from dstack.engine.run import Capacity
 from tests.partitioned.support import Recall, divided
 
 pytestmark = pytest.mark.usefixtures("one_core")

@@ -34,7 +34,7 @@ from dstack import (
     StackingRegressor,
     Subsample,
 )
-from dstack.engine.capacity import Capacity
+from dstack.engine.run import Capacity
 from dstack.partitioned.build import plan_partitioned
 from tests.clock import LIMIT, skip_waits
 from tests.faulty_models import Faulty, hold

@@ -3,7 +3,7 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 from dstack import StackingRegressor, plot
-from dstack.stacking.results import Fit
+from dstack.stacking.fit.results import Fit
 from tests.faulty_models import Faulty, X, y
 
 

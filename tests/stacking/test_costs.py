@@ -22,7 +22,7 @@ from xgboost import XGBRegressor
 
 from dstack.engine.threads import limit
 from dstack.models.threads import capped, most_threads
-from dstack.stacking.costs import Costs, Estimate, Scaling
+from dstack.stacking.fit.costs import Costs, Estimate, Scaling
 
 
 def costs_after(*jobs, threads=math.inf):

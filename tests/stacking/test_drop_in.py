@@ -37,7 +37,7 @@ from sklearn.utils import estimator_html_repr
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dstack
-from tests.by_hand import logistic
+from benchmarks.tasks import logistic
 
 CLASSIFIERS = {
     "linear": LogisticRegression(),

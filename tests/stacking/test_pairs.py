@@ -26,12 +26,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, Normalizer
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
+from benchmarks.tasks import logistic
 from dstack import AutoStackClassifier, AutoStackRegressor, StackingClassifier, StackingRegressor
 from dstack.combine import make_combiner
 from dstack.scoring.metric import Metric, rarer_class
 from dstack.scoring.splits import cross_fit_splits
 from tests import by_hand
-from tests.by_hand import logistic
 
 N = 72
 rng = np.random.default_rng(0)

@@ -13,9 +13,9 @@ from dstack.engine.job import Done
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training
 from dstack.stacking.fit.outcome import report
-from dstack.stacking.policy import Policy, Underway
-from dstack.stacking.race import Race
-from dstack.stacking.results import Results
+from dstack.stacking.fit.policy import Policy, Underway
+from dstack.stacking.fit.race import Race
+from dstack.stacking.fit.results import Results
 
 N = 900
 rng = np.random.default_rng(0)

@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from dstack import Blockwise, StackingClassifier, StackingRegressor, evaluate
-from dstack.stacking.usefulness import choose_rows, useful_models
+from dstack.stacking.fit.usefulness import choose_rows, useful_models
 from tests.cluster_support import wait_until
 from tests.faulty_models import Faulty, begun, hold
 

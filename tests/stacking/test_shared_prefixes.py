@@ -19,8 +19,8 @@ from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
 
+from benchmarks.tasks import logistic
 from dstack import StackingClassifier
-from tests.by_hand import logistic
 
 X, y = make_classification(90, 6, random_state=0)
 SPLITS = 4  # Three folds and the refit.

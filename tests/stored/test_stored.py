@@ -61,7 +61,7 @@ NAMES_IN_PICKLES = {
     "dstack.stacking.fitted.stack.FitLog",
     "dstack.stacking.fitted.stack.FittedStack",
     "dstack.stacking.record.Fit",
-    "dstack.stacking.results.Fit",
+    "dstack.stacking.fit.results.Fit",
     "dstack.stacking.regressor.StackingRegressor",
     "dstack.wrappers.blockwise.Blockwise",
     "dstack.wrappers.early_stopping.EarlyStopping",

@@ -23,7 +23,7 @@ from sklearn.pipeline import Pipeline
 
 from dstack.engine import warnings as job_warnings
 from dstack.engine.attempt import cancellation
-from dstack.engine.capacity import connected
+from dstack.engine.run import connected
 from dstack.partitioned.bodies import ByFold, Timed, Trainer
 from dstack.partitioned.boosters import estimators, libraries, rows, workers
 from dstack.partitioned.callers_code import Steps

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from dstack.combine import make_combiner, unfitted
 from dstack.combine.base import ClassCombiner, Combiner
 from dstack.data.labels import Classes
-from dstack.data.rows import Rows, indexable, prepend_columns, take, take_metadata
+from dstack.data.rows import Positions, indexable, prepend_columns, take, take_metadata
 from dstack.engine import threads as thread_limits
 from dstack.engine.run import count_cores, worker_threads
 from dstack.engine.warnings import collecting
@@ -28,9 +28,9 @@ from dstack.scoring.decision_rule import DecisionRule, needs_rule, tuned_rule
 from dstack.scoring.metric import Metric, rarer_class
 from dstack.scoring.predictions import Precomputed, score_method
 from dstack.scoring.splits import Splits, cross_fit_splits, forward_order
-from dstack.stacking.input_checks import check_level2
+from dstack.stacking.fit.input_checks import check_level2
+from dstack.stacking.fit.problem import LAST_LAYERS_SHARE, Problem
 from dstack.stacking.parameters import is_stack
-from dstack.stacking.prepare import LAST_LAYERS_SHARE, Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -266,7 +266,12 @@ def features_of(problem: Problem, blocks: Mapping[str, np.ndarray], rows: np.nda
 
 
 def join(
-    blocks: Mapping[str, np.ndarray], X: Any, rows: Rows = None, *, passthrough: bool, owner: str
+    blocks: Mapping[str, np.ndarray],
+    X: Any,
+    rows: Positions = None,
+    *,
+    passthrough: bool,
+    owner: str,
 ) -> Any:
     """Return each named model's columns, and with `passthrough` those `rows` of X beside them."""
     matrix = np.hstack(list(blocks.values()))

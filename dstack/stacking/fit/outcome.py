@@ -15,8 +15,8 @@ from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.stacking.fit.level2 import Level2
-from dstack.stacking.policy import Policy, Retired
-from dstack.stacking.results import Fit, Results
+from dstack.stacking.fit.policy import Policy, Retired
+from dstack.stacking.fit.results import Fit, Results
 
 
 @dataclass(frozen=True)

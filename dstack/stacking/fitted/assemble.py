@@ -20,11 +20,11 @@ from dstack.scoring.predictions import in_codes
 from dstack.scoring.splits import forward_order
 from dstack.stacking.fit.level2 import has_own_folds
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome
+from dstack.stacking.fit.problem import Problem
+from dstack.stacking.fit.results import Results
 from dstack.stacking.fitted.held_out import MOST_CELLS_KEPT, ByFold, HeldOut, group_codes
 from dstack.stacking.fitted.predictor import Predictor
 from dstack.stacking.fitted.stack import FitLog, FittedStack
-from dstack.stacking.prepare import Problem
-from dstack.stacking.results import Results
 
 _CONTRIBUTION_ROWS_IN_FIT = 200
 

@@ -25,11 +25,11 @@ from dstack.scoring.leaderboard import checked_target, new_rows_table
 from dstack.scoring.metric import Metric, scorer_name
 from dstack.scoring.predictions import for_stack, score_method
 from dstack.scoring.scorer import Scorer
+from dstack.stacking.fit.input_checks import check_lengths, check_weights
+from dstack.stacking.fit.results import Fit
 from dstack.stacking.fitted.held_out import HeldOut
 from dstack.stacking.fitted.predictor import STACK, STACK_CODES, Blocks, Predictor
-from dstack.stacking.input_checks import check_lengths, check_weights
 from dstack.stacking.parameters import is_stack
-from dstack.stacking.results import Fit
 
 _CONTRIBUTION_ROWS = 2_000
 

@@ -16,10 +16,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dstack import StackingRegressor
-from dstack.engine.capacity import connected, identity
 from dstack.engine.cluster import workarounds
 from dstack.engine.job import Job, Settings
-from dstack.engine.run import start
+from dstack.engine.run import connected, identity, start
 from tests.cluster_support import Cluster, wait_until
 from tests.engine.support import (
     finish,

@@ -23,16 +23,15 @@ from dstack.auto.text import with_topics
 from dstack.combine import POOL_WITH_PRIOR
 from dstack.data.messages import count, note, quoted, record
 from dstack.data.rows import n_columns
-from dstack.engine.capacity import Capacity, capacity
 from dstack.engine.job import Settings
-from dstack.engine.run import count_cores, runs_on_cluster, worker_threads
+from dstack.engine.run import Capacity, capacity, count_cores, runs_on_cluster, worker_threads
 from dstack.models.seeds import as_seed
 from dstack.plan.folds import DEFAULT_FOLDS, is_count, is_time_ordered
 from dstack.scoring.scorer import Scorer
 from dstack.stacking.base import prepared
-from dstack.stacking.costs import Estimate
+from dstack.stacking.fit.costs import Estimate
+from dstack.stacking.fit.problem import Problem, settings_of
 from dstack.stacking.parameters import Parameters, is_dropped
-from dstack.stacking.prepare import Problem, settings_of
 from dstack.wrappers.subsample import Subsample
 
 # Any machine holds these, so it is not asked for its memory, which is slow.

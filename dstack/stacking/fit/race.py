@@ -16,9 +16,9 @@ from dstack.plan.build import Pair
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Training, is_time_ordered
 from dstack.scoring.losses import Loss
-from dstack.stacking.policy import Retired, Selector, Standing, keep_all
-from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.usefulness import choose_rows, round_tolerance, useful_models
+from dstack.stacking.fit.policy import Retired, Selector, Standing, keep_all
+from dstack.stacking.fit.results import Results, pairs_of
+from dstack.stacking.fit.usefulness import choose_rows, round_tolerance, useful_models
 
 _MOST_ROUNDS = 5
 _QUICK_SECONDS = 0.05  # Quicker fits are run ahead in less time than it takes to choose among them.

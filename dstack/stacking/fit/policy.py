@@ -23,9 +23,9 @@ from dstack.models.threads import most_threads
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
-from dstack.stacking.costs import Costs, Estimate
-from dstack.stacking.results import Results, pairs_of
-from dstack.stacking.schedule import Schedule
+from dstack.stacking.fit.costs import Costs, Estimate
+from dstack.stacking.fit.results import Results, pairs_of
+from dstack.stacking.fit.schedule import Schedule
 
 # The priority of a model that has held a worker for too long: after anything else.
 _POSTPONED = -1000

@@ -23,9 +23,9 @@ from dstack.partitioned.rows import InPartitions, no_columns
 from dstack.partitioned.scan import Labels, Scan, scan_input
 from dstack.partitioned.time_folds import TimeFolds
 from dstack.plan.folds import DEFAULT_FOLDS, Fold, has_folds, is_count
-from dstack.stacking import input_checks
+from dstack.stacking.fit import input_checks
+from dstack.stacking.fit.problem import Problem, prepare, without_shortcuts
 from dstack.stacking.parameters import Parameters
-from dstack.stacking.prepare import Problem, prepare, without_shortcuts
 
 
 @contextmanager

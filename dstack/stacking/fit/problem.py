@@ -30,9 +30,9 @@ from dstack.plan.folds import Fold, Training, draw_folds, is_time_ordered
 from dstack.plan.rows import InMemory, Rows
 from dstack.scoring.metric import rarer_class, scoring_for_codes
 from dstack.scoring.scorer import check_scoring_suits
-from dstack.stacking import input_checks
+from dstack.stacking.fit import input_checks
+from dstack.stacking.fit.routing import fit_routes, model_route, predict_route
 from dstack.stacking.parameters import Parameters, choose_method, is_stack
-from dstack.stacking.routing import fit_routes, model_route, predict_route
 
 LAST_LAYERS_SHARE = 0.25
 """The share of `time_limit` that is kept for a final estimator which is a stack itself."""

@@ -17,10 +17,10 @@ from dstack.plan.build import Pair, job_key, placed
 from dstack.plan.cached import CachedFits
 from dstack.plan.fit import Model
 from dstack.plan.probe import AnswersDiffer, agrees_here
-from dstack.stacking.policy import Policy, Underway
-from dstack.stacking.prepare import Problem
-from dstack.stacking.progress import Progress
-from dstack.stacking.results import Results
+from dstack.stacking.fit.policy import Policy, Underway
+from dstack.stacking.fit.problem import Problem
+from dstack.stacking.fit.progress import Progress
+from dstack.stacking.fit.results import Results
 
 _PREDICTS_DIFFERENTLY = (
     "predicts differently in another process than in this one, as code does that depends on the "

@@ -17,7 +17,7 @@ from enum import IntEnum
 
 from dstack.engine.job import Done
 from dstack.engine.order import JobClass, Order, Ready, Room, Running, at_once, spare_threads
-from dstack.stacking.costs import Costs, Scaling
+from dstack.stacking.fit.costs import Costs, Scaling
 
 # Under a deadline a quick model runs ahead through the folds, and slow ones keep its values held.
 _SPARE_VALUES_UNDER_DEADLINE = 32

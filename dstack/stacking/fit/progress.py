@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from dstack.engine.job import Done, Failed, Job
-from dstack.stacking.costs import Costs
+from dstack.stacking.fit.costs import Costs
 
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} elapsed, {remaining} left"
 
