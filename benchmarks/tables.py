@@ -1,4 +1,4 @@
-"""Sixteen raw tables of up to 20,000 training rows, for AutoStack and its peers.
+"""Raw tables of up to 20,000 training rows, for AutoStack and its peers.
 
 The portfolio was chosen and ordered on `TUNING`. `CONFIRMATION` took no part in any choice.
 Rdatasets and the KEEL repository credit each table's makers.
@@ -20,10 +20,23 @@ _AFTER_THE_RATE = (
     *("paid_total", "paid_principal", "paid_interest", "paid_late_fees"),
 )
 
+
+def _later(item: str, target: str, time: str, *drop: str) -> Task:
+    """Return a regression whose test rows are the latest, with its time in the column `time`."""
+
+    def in_order(frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.sort_values(time, kind="stable").rename(columns={time: "time"})
+
+    return Task(item, target, False, drop, in_order, time_ordered=True)
+
+
 TUNING = {
     **{n: tasks.TUNING[n] for n in ("churn", "crashes", "hpc", "ames", "diamonds", "cps")},
     "phoneme": Task("keel/phoneme", "class", True),
     "penbased": Task("keel/penbased", "class", True),
+    "reviews": Task("modeldata/training_data", "score", True),
+    "texas": _later("ggplot2/txhousing", "median", "date", "volume"),
+    "concrete": tasks.TUNING["concrete"],
 }
 CONFIRMATION = {
     "hotels": tasks.CONFIRMATION["hotels"],
@@ -34,7 +47,13 @@ CONFIRMATION = {
     "magic": Task("keel/magic", "class", True),
     "optdigits": Task("keel/optdigits", "class", True),
     "letter": Task("keel/letter", "class", True),
+    "artworks": Task("modeldata/tate_text", "year", False, ("id",)),
+    "riders": _later("modeldata/Chicago", "ridership", "date"),
+    "attrition": tasks.CONFIRMATION["attrition"],
 }
+SMALL = ("concrete", "attrition")
+"""Tables of under 2,000 rows. One split says little of them, so they are run on several."""
+MANY_CLASSES = ("penbased", "optdigits", "letter")
 
 
 def read(task: Task) -> pd.DataFrame:

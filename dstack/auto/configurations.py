@@ -24,16 +24,27 @@ class Configuration(NamedTuple):
     - `means`: categories are replaced by the target's means, however few their values;
     - `leaves`: a multiple of the number that suits the table's size;
     - `ratios`: effects multiply, where the target is positive and skewed;
-    - `bins`: see `DenseEncoder`.
+    - `bins`: see `DenseEncoder`;
+    - `aggregates`: how many numbers are also given relative to a category's mean;
+    - `screen`: how many columns of numbers are kept;
+    - `trend`: the model learns what is left when a straight line in time is taken away.
     """
+    needs: str | None = None
+    """The trait, among `Recipes.traits`, of the only tables that the model is for."""
 
 
-def _(name: str, seconds: float, **settings: Any) -> Configuration:
-    return Configuration(name, name.partition("-")[0], seconds, settings)
+def _(name: str, seconds: float, needs: str | None = None, **settings: Any) -> Configuration:
+    return Configuration(name, name.partition("-")[0], seconds, settings, needs)
 
 
 # fmt: off
 PORTFOLIO = (
+    _("linear-plain", 0.04, "many classes", bins=0),
+    _("words", 1.0, "text"),
+    _("lightgbm-screened", 0.5, "wide", screen=40, rate=0.06, leaves=0.6, colsample_bytree=0.7, subsample=0.8),
+    _("kernel-screened", 0.45, "wide", screen=8, landmarks=800, rounds=2, bandwidth=1.0, smooth=True),
+    _("linear-penalised", 0.04, "wide", bins=0, penalised=True),
+    _("lightgbm-trend", 0.5, "trend", trend=True, rate=0.06, leaves=0.7, colsample_bytree=0.7, subsample=0.8),
     _("lightgbm", 0.48, rate=0.06, leaves=1, colsample_bytree=0.7, subsample=0.8),
     _("kernel-quick", 0.41, landmarks=800, rounds=2, bandwidth=1.0, smooth=True),
     _("linear", 0.13),
@@ -42,6 +53,7 @@ PORTFOLIO = (
     _("kernel-smooth", 1.7, landmarks=2000, rounds=1, bandwidth=0.5, smooth=True),
     _("extra-trees", 0.68, n_estimators=40, max_features=0.5, min_samples_leaf=2),
     _("catboost-arithmetic", 1.9, rate=0.08, depth=6, arithmetic=60, crosses=10, rsm=0.25, border_count=64),
+    _("lightgbm-aggregates", 0.9, "categories", rate=0.05, leaves=0.7, colsample_bytree=0.3, subsample=0.8, aggregates=30, crosses=20, means=True, ratios=True),
     _("extra-trees-arithmetic", 2.6, n_estimators=80, max_features=0.2, arithmetic=60),
     _("lightgbm-arithmetic-greedy", 1.1, rate=0.05, leaves=0.35, colsample_bytree=0.15, subsample=0.8, arithmetic=150, max_bin=63, ratios=True),
     _("network-bins", 1.4, hidden=(128, 128), epochs=40, bins=12, dropout=0.1),
@@ -88,7 +100,9 @@ PORTFOLIO = (
 # fmt: on
 
 DEFAULT = ("lightgbm", "lightgbm-shallow", "extra-trees", "linear", "kernel-quick", "network-small")
-"""What is fitted when there is no budget."""
+"""What is fitted when there is no budget, with the models for the table's `LEADING_TRAITS`."""
+
+LEADING_TRAITS = ("many classes", "text", "wide", "trend")
 
 _DISTRIBUTED = Configuration(
     "lightgbm-distributed", "distributed", 0.5, {"n_estimators": 400, "learning_rate": 0.08}
@@ -97,5 +111,10 @@ _DISTRIBUTED = Configuration(
 
 BY_NAME = {each.name: each for each in (*PORTFOLIO, _DISTRIBUTED)}
 NAMES = tuple(BY_NAME)
-LIBRARIES = {"distributed": "lightgbm", **{n: n for n in ("lightgbm", "catboost", "xgboost")}}
-"""The optional library that a family needs."""
+_LIBRARIES = {"distributed": "lightgbm", **{n: n for n in ("lightgbm", "catboost", "xgboost")}}
+
+
+def library_of(configuration: Configuration) -> str | None:
+    """Return the optional library that a model needs."""
+    screened = "screen" in configuration.settings
+    return "lightgbm" if screened else _LIBRARIES.get(configuration.family)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -28,22 +30,43 @@ def check_time(time: Any, cv: Any, groups: Any) -> None:
         )
 
 
-def choose_folds(rows: Sample, time: Any, most_on_client: int) -> FoldKind:
-    """Set the splitter of `rows`, and the order and the groups that it needs. Say which it is."""
-    table: TypedTable = rows.X
+def choose_folds(
+    rows: Sample, time: Any, most_on_client: int, parts: int | None = None, held: int | None = None
+) -> FoldKind:
+    """Set the splitter of `rows`, and the order and the groups that it needs. Say which it is.
+
+    A budget may ask for more `parts` than usual, or for only some of them to be `held` out.
+    """
     if not is_count(rows.cv):
         kind = type(rows.cv).__name__ if hasattr(rows.cv, "split") else "a list of splits"
         record(f"The folds are those of cv, {kind}.")
         return "given"
-    n = DEFAULT_FOLDS if rows.cv is None else rows.cv
+    n = rows.cv or (parts if parts and _has_enough(rows, parts) else DEFAULT_FOLDS)
+    if _by_time(rows, time, n):
+        return "time"
+    chosen = _shuffle(rows, time, n, most_on_client)
+    if held is not None and held < n:
+        record(f"The budget is spent on rows before folds: {held} of the {n} folds are fitted.")
+        rows.cv = FirstFolds(rows.cv, held)
+    return chosen
+
+
+def _has_enough(rows: Sample, parts: int) -> bool:
+    """Whether the groups, the rows and the largest class can be cut into this many parts."""
+    y = pd.Series(rows.X.sample_y)
+    sizes = [y.value_counts().max() if rows.classify else len(y)]
+    sizes += [len(pd.unique(np.ravel(rows.given["groups"])))] if "groups" in rows.given else []
+    return min(sizes) >= 2 * parts
+
+
+def _shuffle(rows: Sample, time: Any, n: int, most_on_client: int) -> FoldKind:
+    table: TypedTable = rows.X
     # Of a larger Dask table, the stack deals the rows into folds by a rule of its own.
     drawn = table.in_memory or table.rows <= most_on_client
     if "groups" in rows.given:
         record(f"The {n} folds keep each group whole.")
         rows.cv = _shuffled(rows, "GroupKFold", n) if drawn else n
         return "given"
-    if _by_time(rows, time, n):
-        return "time"
     if _by_copies(rows, n):
         rows.cv = CopyFolds(n, rows.classify, rows.seed) if drawn else n
         return "copies"
@@ -55,21 +78,34 @@ def choose_folds(rows: Sample, time: Any, most_on_client: int) -> FoldKind:
     return "shuffled"
 
 
+class FirstFolds(model_selection.BaseCrossValidator):
+    """The first few folds of another splitter."""
+
+    __metadata_request__split = {"groups": True}  # noqa: RUF012
+
+    def __init__(self, splitter: Any, n_splits: int) -> None:
+        self.splitter = splitter
+        self.n_splits = n_splits
+
+    def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[Any, Any]]:
+        """Yield the positions of each fold's training rows and test rows."""
+        return itertools.islice(self.splitter.split(X, y, groups), self.n_splits)
+
+    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        """Return the number of folds."""
+        return self.n_splits
+
+
 def time_name(time: Any) -> Any:
     """Return the column that `time` names, or None."""
     return None if time is False else time
 
 
-def may_follow_time(rows: Sample, time: Any) -> bool:
-    """Whether the folds may run in time order, for planning before they are drawn."""
-    if not is_count(rows.cv):
-        return isinstance(rows.cv, model_selection.TimeSeriesSplit | TimeFolds)
-    return "groups" not in rows.given and followed_column(rows.X, time) is not None
-
-
-def followed_column(table: TypedTable, time: Any) -> Any:
+def followed_column(rows: Sample, time: Any) -> Any:
     """Return the column that `time` names, or that it stands for; None if there is none."""
-    return time_column(table) if time is None else time_name(time)
+    if not is_count(rows.cv) or "groups" in rows.given:
+        return None
+    return time_column(rows.X) if time is None else time_name(time)
 
 
 def _shuffled(rows: Sample, kind: str, n: int) -> Any:
@@ -90,7 +126,7 @@ def _by_time(rows: Sample, time: Any, n: int) -> bool:
     """Hold out later rows only, if there is a time column. Return whether there is."""
     table: TypedTable = rows.X
     named = time_name(time) is not None
-    if (name := followed_column(table, time)) is None:
+    if (name := followed_column(rows, time)) is None:
         return False
     if named and (missing := _missing(table.X[name])):
         raise DataError(

@@ -16,8 +16,10 @@ from dstack.auto.configurations import NAMES
 from dstack.auto.folds import choose_folds
 from dstack.auto.sample import Sample
 from dstack.auto.table import TypedTable
+from dstack.auto.variants import parent_of
 from dstack.data.labels import codes_of
 from dstack.data.messages import taking_notes
+from dstack.plan.folds import is_count
 from dstack.scoring.metric import Metric
 
 MOST_ROWS = 2_000
@@ -36,10 +38,10 @@ def held_out_importances(
     `metadata` is that of the table's sample.
     """
     sample = replace(table, X=table.sample, rows=len(table.sample))
-    cv = 4 if isinstance(stack.cv, int) else stack.cv
+    cv = 4 if is_count(stack.cv) else stack.cv
     rows = Sample(sample, {"y": table.sample_y, **metadata}, cv, 0, is_classifier(stack))
     model = clone(stack).set_params(budget=None, models=_leading(stack), refit=True)
-    model.set_params(cv=2 if isinstance(stack.cv, int) else stack.cv)
+    model.set_params(cv=2 if is_count(stack.cv) else stack.cv)
     rng, metric = np.random.default_rng(0), stack.fitted_.metric()
     with warnings.catch_warnings(action="ignore"), taking_notes():  # The fit itself gave them.
         choose_folds(rows, stack.time, sample.rows)
@@ -54,8 +56,9 @@ def held_out_importances(
 
 def _leading(stack: Any) -> Sequence[str]:
     shares = getattr(stack, "weights_", None) or stack.contributions_
-    names = [name for name in stack.leaderboard().index if name in NAMES]
-    return sorted(names, key=lambda name: -shares.get(name, 0))[:_LEADING_MODELS]
+    ranked = sorted(stack.leaderboard().index, key=lambda name: -shares.get(name, 0))
+    names = [name for name in dict.fromkeys(map(parent_of, ranked)) if name in NAMES]
+    return names[:_LEADING_MODELS]
 
 
 def column_importances(

@@ -131,10 +131,10 @@ class _ChangedTarget(Wrapper):
     ) -> Self:
         """Fit a copy of `estimator`, with the metadata that it takes."""
         given = {"sample_weight": sample_weight, "groups": groups, "time_ordered": time_ordered}
-        self.estimator_ = fit_copy(self.estimator, X, self._change(np.asarray(y, float)), given)
+        self.estimator_ = fit_copy(self.estimator, X, self._change(X, np.asarray(y, float)), given)
         return self
 
-    def _change(self, y: np.ndarray) -> np.ndarray:
+    def _change(self, X: Any, y: np.ndarray) -> np.ndarray:
         """Return the new target, and keep what is needed to undo the change."""
         raise NotImplementedError
 
@@ -146,7 +146,7 @@ class LogTarget(_ChangedTarget):
         self.estimator = estimator
         self.shift = shift
 
-    def _change(self, y: np.ndarray) -> np.ndarray:
+    def _change(self, X: Any, y: np.ndarray) -> np.ndarray:
         logs = np.log(np.maximum(y + self.shift, 1e-300))
         self.range_ = logs.min() - 1, logs.max() + 1
         return logs
@@ -161,9 +161,30 @@ class StandardTarget(_ChangedTarget):
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
 
-    def _change(self, y: np.ndarray) -> np.ndarray:
+    def _change(self, X: Any, y: np.ndarray) -> np.ndarray:
         self.centre_, self.spread_ = float(y.mean()), float(y.std()) or 1.0
         return (y - self.centre_) / self.spread_
 
     def _respond(self, method: str, X: Any) -> np.ndarray:
         return self.centre_ + self.spread_ * np.asarray(self.estimator_.predict(X), dtype=float)
+
+
+class Detrended(_ChangedTarget):
+    """Fit a regressor to y less a straight line in time, which goes on where trees would not."""
+
+    def __init__(self, estimator: Any, column: int) -> None:
+        self.estimator = estimator
+        self.column = column
+
+    def _change(self, X: np.ndarray, y: np.ndarray) -> np.ndarray:
+        dated = ~np.isnan(times := X[:, self.column])
+        self.origin_ = times[dated].max() if dated.any() else 0.0
+        since = times[dated] - self.origin_
+        self.slope_ = np.polyfit(since, y[dated], 1)[0] if len(np.unique(since)) > 1 else 0.0
+        return y - self._line(X)
+
+    def _respond(self, method: str, X: np.ndarray) -> np.ndarray:
+        return self.estimator_.predict(X) + self._line(X)
+
+    def _line(self, X: np.ndarray) -> np.ndarray:
+        return self.slope_ * np.nan_to_num(X[:, self.column] - self.origin_)

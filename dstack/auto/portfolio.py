@@ -10,26 +10,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn import ensemble
-from sklearn.base import clone
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
+from dstack.auto.aggregates import Aggregates
 from dstack.auto.configurations import Configuration
 from dstack.auto.encoders import DATE_WIDTH, MAX_ONE_HOTS, DenseEncoder, TableEncoder, table_encoder
 from dstack.auto.features import MAX_ENCODED_CLASSES, Arithmetic, TargetMeans
 from dstack.auto.forest import Forest
 from dstack.auto.kernel import Kernel
-from dstack.auto.learner import LogTarget, StandardTarget, validation_fraction
+from dstack.auto.learner import Detrended, LogTarget, StandardTarget, validation_fraction
 from dstack.auto.network import Network
+from dstack.auto.screen import Screen, first_columns
 from dstack.auto.sizing import Shape
 from dstack.auto.table import TypedTable
-from dstack.auto.text import TEXT_WIDTH
+from dstack.auto.text import TEXT_WIDTH, characters_per_row
+from dstack.auto.words import TermCounts, TermWeights
 from dstack.data.partitions import is_lazy
-from dstack.models.parts import parts
 from dstack.scoring.losses import Loss
 from dstack.scoring.scorer import race_loss
-from dstack.wrappers.base import PiecewiseWrapper
 from dstack.wrappers.early_stopping import EarlyStopping
 
 Steps = list[tuple[str, Any]]
@@ -37,6 +37,9 @@ Steps = list[tuple[str, Any]]
 _MANY_VALUES = 20  # a category with more is also given as the target's means
 # What one fit needs to match the mean of five fold models.
 _SLOWER_ALONE, _MORE_TREES_ALONE = 0.6, 3
+_WIDE = 200  # columns of numbers
+_MANY_CLASSES = 10
+_PENALISED = 10.0  # divided by the number of columns, the C of a wide logistic regression
 _MAX_ROUNDS = 3000
 _FEW_ROWS = 1_000  # with no more, one validation set is too small to stop a booster by
 
@@ -55,6 +58,8 @@ class Recipes:
     """What a regressor minimises."""
     badly_scaled: bool = False
     """Whether the target's variation would be lost in single precision, as boosters use."""
+    characters: float = 0
+    """Of a row's texts."""
     time: str | None = None
     """The column that the folds follow. One fit then predicts, so it is made steadier."""
 
@@ -65,7 +70,8 @@ class Recipes:
             if is_lazy(y):
                 distinct: Any = y.drop_duplicates() if hasattr(y, "index") else np.unique(y)
                 y = distinct.compute()
-            return cls(table.columns, table.rows, max(2, len(pd.unique(np.asarray(y).ravel()))))
+            classes = max(2, len(pd.unique(np.asarray(y).ravel())))
+            return cls(table.columns, table.rows, classes, characters=characters_per_row(table))
         loss = race_loss(scoring, None)
         # The least value of a lazy target is not known, and logarithms need it.
         values = pd.Series([] if is_lazy(y) else np.asarray(y).ravel(), dtype=float)
@@ -74,36 +80,51 @@ class Recipes:
         spread = known.std()
         badly = bool(spread > 0 and (abs(known.mean()) > 1e3 * spread or not 1e-3 < spread < 1e9))
         loss = "absolute" if loss == "percentage" else loss
-        return cls(table.columns, table.rows, 0, skewed and not badly, loss, badly)
+        return cls(
+            table.columns,
+            table.rows,
+            0,
+            skewed and not badly,
+            loss,
+            badly,
+            characters_per_row(table),
+        )
 
     @property
     def shape(self) -> Shape:
         """The table's size, as the models see it."""
         one_hots = sum(min(size, MAX_ONE_HOTS) for size in self._sizes)
-        texts = sum(column.type == "text" for column in self.columns)
-        return Shape(self.rows, self.n_codes, one_hots, self.n_numbers, self.classes, texts)
+        return Shape(
+            self.rows, self.n_codes, one_hots, self.n_numbers, self.classes, self.characters
+        )
 
-    def encoded(self, model: Any) -> Any:
-        """Return a model of the user's, behind our encoders unless it has a pipeline of its own."""
-        if any(isinstance(part, Pipeline) for _, part, _ in parts(model)):
-            return model
-        if isinstance(model, PiecewiseWrapper):
-            return clone(model).set_params(estimator=self.encoded(model.estimator))
-        dense = DenseEncoder(self.n_codes)
-        # The matrix is in single precision, and some models then convert y to match.
-        model = StandardTarget(model) if self.badly_scaled else model
-        return Pipeline([("table", self.table_encoder()), ("encode", dense), ("model", model)])
+    @property
+    def traits(self) -> set[str]:
+        """What sets the table apart, and so which of the specialised models suit it."""
+        has = {
+            "text": bool(self._texts),
+            "wide": self.n_numbers > _WIDE,
+            "many classes": self.classes > _MANY_CLASSES,
+            "categories": bool(self.n_codes and self.n_numbers),
+            "trend": self.time is not None and not self.classes,
+        }
+        return {trait for trait in has if has[trait]}
 
     def build(self, configuration: Configuration) -> Pipeline:
         """Return the configuration's pipeline, which takes the converted table."""
         settings = dict(configuration.settings)
         steps: Steps = [("table", self.table_encoder())]
+        if configuration.family == "words":
+            steps = [("terms", TermCounts(self._texts, self.table_encoder()))]
+        trend = settings.pop("trend", False) and "trend" in self.traits
         # The steps before a distributed booster are fitted on rows that it then learns from.
         steps += [] if configuration.family == "distributed" else self._generated(settings)
         if "rate" in settings:
             rate = settings["rate"] * (1 if self.time is None else _SLOWER_ALONE)
             settings["rate"] = min(0.25, rate * self._rate_factor)
         *more, model = getattr(self, configuration.family)(**settings)
+        if trend:
+            model = Detrended(model, self._time_position)
         if configuration.family != "distributed":
             model = StandardTarget(model) if self.badly_scaled else model
             model = LogTarget(model, shift=1.0) if self.loss == "squared_log" else model
@@ -208,13 +229,34 @@ class Recipes:
             Kernel(bool(self.classes), **settings),
         ]
 
-    def linear(self) -> list[Any]:
-        model: Any = RidgeCV(np.logspace(-2, 3, 11))
+    def linear(self, bins: int = 5, penalised: bool = False) -> list[Any]:
+        model: Any = RidgeCV(np.logspace(-2, 5 if penalised else 3, 11))
         if self.classes:
-            model = LogisticRegression(max_iter=300, tol=1e-3)
+            C = _PENALISED / (self.n_numbers + self.n_codes) if penalised else 1.0
+            model = LogisticRegression(C=C, max_iter=300, tol=1e-3 / max(1, self.classes / 10))
         elif self._multiplies(True):
             model = LogTarget(model)
-        return [DenseEncoder(self.n_codes, self._bins(5)), model]
+        return [DenseEncoder(self.n_codes, self._bins(bins)), model]
+
+    def words(self) -> list[Any]:
+        model: Any = Ridge(1.0, solver="sparse_cg", tol=1e-3)
+        if self.classes:
+            model = LogisticRegression(C=4, max_iter=300)
+        elif self._multiplies(True):
+            model = LogTarget(model)
+        return [TermWeights(len(self._texts), self.n_codes), model]
+
+    @property
+    def _texts(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if column.type == "text")
+
+    @property
+    def _time_position(self) -> int:
+        """Where the time is in the encoded table. The first part of a date counts its days."""
+        table = self.table_encoder()
+        if self.time in table.numbers:
+            return self.n_codes + table.numbers.index(self.time)
+        return self.n_codes + len(table.numbers) + DATE_WIDTH * table.dates.index(self.time)
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -251,6 +293,11 @@ class Recipes:
     def _generated(self, settings: dict[str, Any]) -> Steps:
         """Return the steps that add columns, and take their entries out of `settings`."""
         steps: Steps = []
+        if kept := settings.pop("screen", 0):
+            first = FunctionTransformer(first_columns, kw_args={"n": self.n_codes + kept})
+            steps += [("screen", Screen(self.n_codes, bool(self.classes))), ("leading", first)]
+        if size := settings.pop("aggregates", 0):
+            steps.append(("aggregates", Aggregates(self.n_codes, size)))
         if size := settings.pop("arithmetic", 0):
             steps.append(("arithmetic", Arithmetic(self.n_codes, size)))
         least = 2 if settings.get("means") else _MANY_VALUES

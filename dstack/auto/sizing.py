@@ -10,15 +10,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dstack.auto.configurations import Configuration
+from dstack.auto.configurations import LEADING_TRAITS, Configuration
 
 _BOOSTERS = ("lightgbm", "catboost", "xgboost", "histogram", "distributed")
 _MOST_ROWS = {"extra": 200_000, "forest": 200_000, "kernel": 100_000, "network": 500_000}
 _FEWEST_ROWS = 2_048
-_LEADING_MODELS, _LEADING_SHARE = 3, 0.5
 _BYTES_PER_CELL = 80  # the rows, their encoding and a model's copies, in half of the memory
 _UNKNOWN_MEMORY = 4_000_000_000
-_SECONDS_PER_TEXT = 1e-4
+_TOPIC_SECONDS, _WORD_SECONDS = 2e-7, 6e-7  # for each character of a text
+_SCREEN_SECONDS = 3e-7  # for each cell
+_CHARACTERS_PER_CELL = 50
 _CELLS_PER_SECOND = 200_000  # of the budget: the most that are typed and checked
 
 
@@ -30,23 +31,27 @@ class Shape(NamedTuple):
     one_hots: int
     numbers: int
     classes: int
-    texts: int = 0
+    characters: float = 0
+    """Of a row's texts, as far as they are read."""
 
 
 def width(configuration: Configuration, shape: Shape) -> int:
     """Return about how many columns a configuration's model is given."""
     settings = configuration.settings
-    numbers = shape.numbers + settings.get("crosses", 0)
+    numbers = min(shape.numbers, settings.get("screen", shape.numbers))
+    numbers += settings.get("crosses", 0) + 2 * settings.get("aggregates", 0)
     numbers += min(settings.get("arithmetic", 0), 2 * shape.numbers * (shape.numbers - 1))
     if configuration.family in _BOOSTERS:
         return shape.codes + numbers
-    bins = 5 if configuration.family == "linear" else settings.get("bins", 0)
+    bins = settings.get("bins", 5 if configuration.family == "linear" else 0)
     return shape.one_hots + numbers + min(600, bins * numbers)
 
 
 def fit_seconds(configuration: Configuration, shape: Shape) -> float:
     """Return the seconds that one fit on the table's rows is expected to take."""
-    return configuration.seconds * _growth(configuration, shape)
+    screen = "screen" in configuration.settings
+    seconds = screen * shape.rows * shape.numbers * _SCREEN_SECONDS
+    return seconds + configuration.seconds * _growth(configuration, shape)
 
 
 def _growth(configuration: Configuration, shape: Shape) -> float:
@@ -59,6 +64,8 @@ def _growth(configuration: Configuration, shape: Shape) -> float:
         return (0.15 + 0.85 * rows) * (0.6 + 0.4 * columns) * outputs**0.8
     if family in ("extra", "forest"):
         return rows**1.1 * (0.2 + 0.8 * columns) * outputs**0.2
+    if family == "words":
+        return shape.rows * (shape.characters + 50) * _WORD_SECONDS * outputs**0.7
     if family == "linear":
         return rows * columns**1.2 * outputs**0.7
     fixed = 0.4 if family == "kernel" else 0.1
@@ -66,22 +73,14 @@ def _growth(configuration: Configuration, shape: Shape) -> float:
 
 
 def ordered(configurations: Sequence[Configuration], shape: Shape) -> list[Configuration]:
-    """Move back the models that this table makes dear, such as boosters for many classes."""
+    """Move back the models that this table makes expensive, such as boosters for many classes."""
     growth = [_growth(configuration, shape) for configuration in configurations]
-    keys = [(place + 1) * math.sqrt(each) for place, each in enumerate(growth)]
-    return [configurations[place] for place in sorted(range(len(keys)), key=keys.__getitem__)]
-
-
-def within_reach(
-    configurations: Sequence[Configuration], shape: Shape, budget: float, fits: int, slots: int
-) -> list[Configuration]:
-    """Leave out the models that could not be complete in time even on a much faster machine."""
-    rounds = math.ceil(fits / slots)
-    return [
-        each
-        for place, each in enumerate(configurations)
-        if not place or fit_seconds(each, shape) * rounds <= 3 * budget
+    # A model for this kind of table is the obvious one, so it keeps its place.
+    keys = [
+        0 if c.needs in LEADING_TRAITS else (place + 1) * math.sqrt(each)
+        for place, (c, each) in enumerate(zip(configurations, growth, strict=True))
     ]
+    return [configurations[place] for place in sorted(range(len(keys)), key=keys.__getitem__)]
 
 
 def level2_seconds(shape: Shape, models: int) -> float:
@@ -91,24 +90,37 @@ def level2_seconds(shape: Shape, models: int) -> float:
     return 0.3 + shape.rows * models * shape.classes * 4e-7
 
 
-def rows_to_type(budget: float, columns: int) -> int:
-    """Return the most rows of a raw table that a budget has the time to read."""
-    return _round_down(budget * _CELLS_PER_SECOND / max(columns, 10))
+def rows_to_type(budget: float, columns: int, characters: float) -> int:
+    """Return the most rows of a raw table that there is time to read. `characters` are a row's."""
+    cells = max(columns, 10) + characters / _CHARACTERS_PER_CELL
+    return _round_down(budget * _CELLS_PER_SECOND / cells)
+
+
+def stack_seconds(
+    configurations: Sequence[Configuration], shape: Shape, fits: int, slots: int
+) -> float:
+    """Return what a stack of these models takes: the texts' topics, `fits` fits each, level 2."""
+    each = [fit_seconds(configuration, shape) for configuration in configurations]
+    topics = shape.rows * shape.characters * _TOPIC_SECONDS
+    return topics + max([sum(each) * fits / slots, *each]) + level2_seconds(shape, len(each))
 
 
 def rows_in_time(
-    configurations: Sequence[Configuration], shape: Shape, budget: float, fits: int, slots: int
+    configurations: Sequence[Configuration], shape: Shape, seconds: float, fits: int, slots: int
 ) -> int:
-    """Return the most rows on which the first models, of `fits` fits each, leave time for more."""
-    leading = configurations[:_LEADING_MODELS]
-
-    def seconds(rows: int) -> float:
-        each = [fit_seconds(c, shape._replace(rows=rows)) for c in leading]
-        rest = level2_seconds(shape._replace(rows=rows), len(leading))
-        return max(sum(each) * fits / slots, *each) + rest + rows * shape.texts * _SECONDS_PER_TEXT
-
+    """Return the most rows on which a stack of these models takes no longer than `seconds`."""
     rows = shape.rows
-    while leading and rows > _FEWEST_ROWS and seconds(rows) > _LEADING_SHARE * budget:
+    while configurations and rows > _FEWEST_ROWS:
+        if stack_seconds(configurations, shape._replace(rows=rows), fits, slots) <= seconds:
+            break
+        rows = _round_down(rows - 1)
+    return rows
+
+
+def rows_of_one_fit(configuration: Configuration, shape: Shape, seconds: float) -> int:
+    """Return the most rows on which one fit takes no longer than `seconds`."""
+    rows = shape.rows
+    while rows > _FEWEST_ROWS and fit_seconds(configuration, shape._replace(rows=rows)) > seconds:
         rows = _round_down(rows - 1)
     return rows
 

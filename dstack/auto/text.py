@@ -6,6 +6,7 @@ each fold.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +20,63 @@ from dstack.data.partitions import header
 from dstack.data.schema import Schema
 
 TEXT_WIDTH = 16
-_MAX_TEXTS = 10_000  # from which the vocabulary and its directions are learnt
+TERMS = 1 << 18
+"""The columns into which terms are hashed."""
+MAX_CHARACTERS = 5_000
+"""Only so much of a text is read."""
+
+# The vocabulary and its directions are learnt from no more than this.
+_MAX_TEXTS, _MAX_TOTAL_CHARACTERS = 10_000, 1_500_000
+_VOCABULARY = 10_000
+
+
+def hasher(**parameters: Any) -> Any:
+    """Return a vectoriser that counts hashed terms."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    return HashingVectorizer(
+        n_features=TERMS, alternate_sign=False, norm=None, dtype=np.float32, **parameters
+    )
+
+
+def count_characters(texts: Sequence[str], lengths: tuple[int, int]) -> Any:
+    """Count the hashed sequences of characters within each text's words.
+
+    Each distinct word is cut up once, which is far quicker than cutting up the texts.
+    """
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    words = CountVectorizer(analyzer=str.split, dtype=np.float32)
+    # The added text keeps the vocabulary from being empty.
+    counts = words.fit_transform([*(text[:MAX_CHARACTERS] for text in texts), "-"])[:-1]
+    pieces = hasher(analyzer="char_wb", ngram_range=lengths)
+    return counts @ pieces.transform(words.get_feature_names_out())
+
+
+def characters_per_row(table: TypedTable) -> float:
+    """Return how many characters of a row's texts are read, on average."""
+    some = table.sample.iloc[:: 1 + len(table.sample) // 1_000]
+    texts = [column.name for column in table.columns if column.type == "text"]
+    return float(sum(some[name].str.len().clip(upper=MAX_CHARACTERS).mean() for name in texts))
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """The commonest sequences of characters, each with its inverse document frequency."""
+
+    lengths: tuple[int, int]
+    terms: np.ndarray
+    weights: np.ndarray
+
+    def transform(self, texts: Sequence[str]) -> Any:
+        """Return the texts' TF-IDF."""
+        return self.weigh(count_characters(texts, self.lengths))
+
+    def weigh(self, counts: Any) -> Any:
+        """Return the TF-IDF of hashed counts."""
+        from sklearn.preprocessing import normalize
+
+        return normalize(counts[:, self.terms].multiply(self.weights).tocsr())
 
 
 def topic_names(column: str) -> list[str]:
@@ -64,16 +121,21 @@ class TextSchema(Schema):
 def _learn(texts: np.ndarray) -> tuple[Any, np.ndarray]:
     """Return a vocabulary and its main directions. With too few texts there is no vocabulary."""
     from sklearn.decomposition import TruncatedSVD
-    from sklearn.feature_extraction.text import TfidfVectorizer
 
-    texts = np.array([text for text in pd.unique(texts) if text.strip()], dtype=object)
+    texts = np.array([t[:MAX_CHARACTERS] for t in pd.unique(texts) if t.strip()], dtype=object)
     if len(texts) < 2:
         return None, np.empty(0)
-    texts = texts[:: 1 + len(texts) // _MAX_TEXTS]
+    texts = texts[
+        :: 1 + max(len(texts) // _MAX_TEXTS, sum(map(len, texts)) // _MAX_TOTAL_CHARACTERS)
+    ]
     # In Chinese or Japanese, one or two letters are a word.
     lengths = (1, 2) if contains(pd.Series(texts), UNSPACED).mean() > 0.5 else (3, 4)
-    vocabulary = TfidfVectorizer(analyzer="char_wb", ngram_range=lengths, max_features=10_000)
-    counts = vocabulary.fit_transform(texts)
+    hashed = count_characters(list(texts), lengths)
+    rows = np.bincount(hashed.indices, minlength=TERMS)
+    terms = np.argsort(-rows, kind="stable")[: min(_VOCABULARY, np.count_nonzero(rows))]
+    weights = np.log((1 + len(texts)) / (1 + rows[terms]), dtype=np.float32) + 1
+    vocabulary = Vocabulary(lengths, terms.astype(np.int32), weights)
+    counts = vocabulary.weigh(hashed)
     found = TruncatedSVD(min(TEXT_WIDTH, *counts.shape), random_state=0).fit(counts).components_
     return vocabulary, np.pad(found.T, [(0, 0), (0, TEXT_WIDTH - len(found))]).astype(np.float32)
 

@@ -16,14 +16,16 @@ from dstack.auto.encoders import share_table_encoder
 from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
 from dstack.auto.problem import AutoProblem, scorer_of
 from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
+from dstack.auto.variants import variants
 from dstack.evaluation.nested import mean_score
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
+from dstack.scoring.losses import Loss
 from dstack.scoring.scorer import race_loss
 from dstack.stacking.fit.level1 import fit_level1
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome, report
-from dstack.stacking.fit.policy import Policy
+from dstack.stacking.fit.policy import Policy, Retired, Standing
 from dstack.stacking.fit.progress import Progress
 from dstack.stacking.fit.race import Race
 from dstack.stacking.fit.results import Results, pairs_of
@@ -32,6 +34,8 @@ from dstack.stacking.fitted.stack import FittedStack
 from dstack.stacking.train import combine, on_all_rows, train
 
 _SECOND_LAYERS_SHARE = 0.1  # of the budget: the most that is kept back for it
+_MOST_ROUNDS_OF_VARIANTS = 8
+_SHARE_FOR_A_ROUND = 0.08  # of the budget: with less left, no round of variants begins
 
 
 def fit_portfolio(problem: AutoProblem) -> FittedStack:
@@ -107,23 +111,7 @@ def _train_within_budget(
     shape, settings = problem.recipes.shape._replace(rows=training.n_rows), problem.settings
     second = _second_layer_seconds(problem, training) if loss in ("log", "squared") else {}
     planned = _affordable(second, _SECOND_LAYERS_SHARE * (end - time.monotonic()))
-    budget = Budget(
-        problem.models,
-        training,
-        Race(problem.target, loss, pooled=True).useful,
-        end=end - sum(planned.values()),
-        level2=partial(sizing.level2_seconds, shape),
-    )
-    policy = Policy(
-        problem.models,
-        [training],
-        selector=budget,
-        deadline=settings.deadline,
-        drop_failed=True,
-        estimates=problem.estimates,
-    )
-    fit_level1(problem, policy, results, _Bar(problem, training, results, end))
-    errors, standing = report(policy, results), policy.standings[training]
+    standing, needed, errors = _race(problem, training, results, end - sum(planned.values()), loss)
 
     end = min(end - sizing.level2_seconds(shape, len(standing.models)), settings.deadline or end)
     added = []
@@ -132,7 +120,47 @@ def _train_within_budget(
         added = fit_second_layer(problem, training, standing.models, results, kinds, settings)
     ensemble = combine(problem, training, [*standing.models, *added], results)
     ensemble = replace(ensemble, retired=standing.retired)
-    return ensemble, [*policy.needed, *((model, training.whole) for model in added)], errors
+    return ensemble, [*needed, *((model, training.whole) for model in added)], errors
+
+
+def _race(
+    problem: AutoProblem, training: Training, results: Results, end: float, loss: Loss
+) -> tuple[Standing, list[Pair], dict[str, BaseException]]:
+    """Race the list of models and then, while there is time and gain, variants of the winners."""
+    race = Race(problem.target, loss, pooled=True)
+    level2 = partial(sizing.level2_seconds, problem.recipes.shape._replace(rows=training.n_rows))
+    models, estimates, began = problem.models, dict(problem.estimates), time.monotonic()
+    needed: list[Pair] = []
+    errors: dict[str, BaseException] = {}
+    retired: dict[Model, Retired] = {}
+    fruitless = 0
+    for number in range(2, 3 + _MOST_ROUNDS_OF_VARIANTS):
+        policy = Policy(
+            models,
+            [training],
+            selector=Budget(models, training, race.useful, end=end, level2=level2),
+            deadline=problem.settings.deadline,
+            drop_failed=True,
+            estimates=estimates,
+        )
+        within = replace(problem, models=models)
+        fit_level1(within, policy, results, _Bar(within, training, results, (began, end)))
+        errors |= report(policy, results)
+        standing = policy.standings[training]
+        needed, retired = needed + policy.needed, retired | standing.retired
+        added = number == 2 or any(m.name.endswith(f"-{number - 1}") for m in standing.models)
+        fruitless = 0 if added else fruitless + 1
+        left = min(end - level2(len(standing.models)), problem.settings.deadline or end)
+        left -= time.monotonic()
+        if problem.members is None or fruitless == 2 or left < _SHARE_FOR_A_ROUND * (end - began):
+            break
+        pooled = replace(problem, parameters=replace(problem.parameters, final_estimator="pool"))
+        weights = combine(pooled, training, standing.models, results).level2.weights or {}
+        if not (more := variants(problem, weights, number)):
+            break
+        estimates |= {model.name: estimate for model, estimate in more.items()}
+        models = [*standing.models, *more]
+    return replace(standing, retired=retired), needed, errors
 
 
 def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str, float]:
@@ -177,11 +205,15 @@ class _Bar(Progress):
     """Also shows the best model so far and, under a budget, goes by the clock."""
 
     def __init__(
-        self, problem: AutoProblem, training: Training, results: Results, end: float | None = None
+        self,
+        problem: AutoProblem,
+        training: Training,
+        results: Results,
+        span: tuple[float, float] | None = None,
     ) -> None:
         super().__init__(bool(problem.parameters.verbose))
         self._problem, self._training, self._results = problem, training, results
-        self._began, self._end = time.monotonic(), end
+        self._span = span
         self._scores: dict[Model, float] = {}
         self._scorer = scorer_of(problem)
 
@@ -198,6 +230,7 @@ class _Bar(Progress):
         return f"{super()._text()}; best {self._scorer.name} {self._scores[best]:.4g} ({best.name})"
 
     def _share_done(self) -> float:
-        if self._end is None or not self._open:
+        if self._span is None or not self._open:
             return super()._share_done()
-        return min(1.0, (time.monotonic() - self._began) / max(self._end - self._began, 1e-9))
+        began, end = self._span
+        return min(1.0, (time.monotonic() - began) / max(end - began, 1e-9))

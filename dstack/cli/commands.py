@@ -180,9 +180,7 @@ def main() -> None:
     "--folds",
     metavar="K",
     type=click.IntRange(2, 100),
-    default=5,
-    show_default=True,
-    help="Folds of cross-validation.",
+    help="Folds of cross-validation.  [default: 5; a budget may choose]",
 )
 @click.option(
     "--evaluate",

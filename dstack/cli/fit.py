@@ -121,7 +121,7 @@ def _estimator(request: Request, data: TrainingTable, memory: str | None) -> Any
         request.budget,
         scoring=request.metric,
         models=request.models,
-        cv=TimeFolds(request.folds) if apart else request.folds,
+        cv=TimeFolds(request.n_folds) if apart else request.folds,
         time=False if request.no_time else None if apart else data.roles.time,
         types=data.roles.types or None,
         refit=True if apart and request.refit is None else request.refit,

@@ -19,6 +19,7 @@ from dstack.data.columns import infer
 from dstack.data.messages import count, place, quoted, warn
 from dstack.data.notation import Notation
 from dstack.partitioned.time_folds import TimeFolds
+from dstack.plan.folds import DEFAULT_FOLDS
 
 MAX_COLUMNS = 5_000
 MIN_ROWS_PER_FOLD = 4
@@ -45,7 +46,7 @@ class Request(NamedTuple):
     refit: bool | None = None
     slim: bool = False
     keep_rows: bool = False
-    folds: int = 5
+    folds: int | None = None
     evaluate: bool = False
     time_limit: float | None = None
     cache: Path | None = None
@@ -59,6 +60,11 @@ class Request(NamedTuple):
         """The columns that the options name."""
         named = [self.target, self.group, self.time, self.weight, *self.drop, *self.category]
         return [name for name in named if name is not None] + [name for name, _ in self.types]
+
+    @property
+    def n_folds(self) -> int:
+        """The number of folds that the table must allow."""
+        return self.folds or DEFAULT_FOLDS
 
 
 class Roles(NamedTuple):
@@ -176,10 +182,10 @@ def _ends_in_sum(cells: pd.Series, notation: Notation) -> bool:
 
 def check_size(rows: int, roles: Roles, request: Request) -> None:
     """Refuse a table with too few rows for its folds."""
-    if rows < (least := max(10, MIN_ROWS_PER_FOLD * request.folds)):
+    if rows < (least := max(10, MIN_ROWS_PER_FOLD * request.n_folds)):
         raise Mistake(
             f"{request.table} has {count(rows, 'row')} with a value for {quoted(roles.target)}. "
-            f"With {request.folds} --folds it needs at least {least}."
+            f"With {request.n_folds} --folds it needs at least {least}."
         )
 
 
@@ -206,13 +212,13 @@ def weights_of(cells: pd.Series, notation: Notation) -> pd.Series:
 
 
 def check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
-    if request.group and (n := len(np.unique(metadata["groups"]))) < 2 * request.folds:
+    if request.group and (n := len(np.unique(metadata["groups"]))) < 2 * request.n_folds:
         raise Mistake(
             f"--group {request.group} has {count(n, 'group')}, and needs two for each of the "
-            f"{request.folds} folds. Use fewer --folds, or another column."
+            f"{request.n_folds} folds. Use fewer --folds, or another column."
         )
     times = metadata.get("groups") if request.time else None
-    if times is not None and not TimeFolds(request.folds).get_n_splits(groups=times):
+    if times is not None and not TimeFolds(request.n_folds).get_n_splits(groups=times):
         raise Mistake(
             f"The folds cannot follow {quoted(request.time)}: too few rows are earlier than "
             "others. Use a finer column, or leave --time out."

@@ -22,8 +22,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dstack
 from dstack import AutoStackClassifier, AutoStackRegressor
-from dstack.auto import problem as prepare
-from dstack.auto import sizing
+from dstack.auto import members, problem, sizing
 from dstack.auto.configurations import DEFAULT
 from dstack.combine.auto import AutoClassifier, AutoRegressor
 from dstack.data.messages import DataNote
@@ -159,9 +158,9 @@ def test_a_bad_table_gets_the_command_lines_messages():
 
 
 def test_missing_libraries_are_skipped_with_one_note(monkeypatch):
-    monkeypatch.setattr(prepare, "find_spec", lambda name: None)
+    monkeypatch.setattr(members, "find_spec", lambda name: None)
     with pytest.warns(DataNote, match="pip install catboost lightgbm xgboost") as notes:
-        found = prepare._configurations(prepare.Choices(60, None), set())
+        found = members.suited(set(), set(), everything=True)
     assert len(notes) == 1
     assert {"catboost", "lightgbm", "xgboost"}.isdisjoint(each.family for each in found)
     with pytest.raises(ImportError, match="pip install catboost"):
@@ -179,10 +178,10 @@ def test_evaluate_scores_what_a_fit_on_each_outer_fold_would_predict(budget):
 
 
 def test_time_limit_also_ends_the_last_fits_of_an_evaluation_under_a_budget(monkeypatch):
-    def late_at_the_end(problem, policy, *rest):
+    def late_at_the_end(given, policy, *rest):
         if not policy.trainings:
             monkeypatch.setattr(level1, "time", SimpleNamespace(monotonic=lambda: float("inf")))
-        level1.fit_level1(problem, policy, *rest)
+        level1.fit_level1(given, policy, *rest)
 
     monkeypatch.setattr("dstack.auto.train.fit_level1", late_at_the_end)
     with pytest.raises(TimeoutError), pytest.warns(UserWarning, match="not complete"):
@@ -190,8 +189,8 @@ def test_time_limit_also_ends_the_last_fits_of_an_evaluation_under_a_budget(monk
 
 
 def test_a_model_of_the_users_replaces_the_stand_in_for_lightgbm(monkeypatch):
-    monkeypatch.setattr("dstack.auto.problem.find_spec", lambda name: None)
-    monkeypatch.setattr("dstack.auto.problem.DEFAULT", ["lightgbm", "linear"])
+    monkeypatch.setattr("dstack.auto.members.find_spec", lambda name: None)
+    monkeypatch.setattr("dstack.auto.members.DEFAULT", ["lightgbm", "linear"])
     with pytest.warns(UserWarning, match="Skipped"):
         stack = regressor(models=None, estimators=[("histogram", Ridge())]).fit(*numbers())
     assert [fit.model for fit in stack.fits_ if fit.fold == 0] == ["linear", "histogram"]
@@ -210,7 +209,7 @@ def test_a_later_run_goes_on_from_the_cache(tmp_path):
     second = regressor(AMPLE, memory=tmp_path).fit(X, y)
     assert len(first.estimators_) == 1
     assert {f[:2] for f in second.fits_ if f.cached} >= {f[:2] for f in first.fits_}
-    assert not all(fit.cached for fit in second.fits_)
+    assert {fit.model for fit in second.fits_} == set(QUICK)
 
 
 @pytest.mark.parametrize("cv", [3, list(KFold(3).split(np.empty(9_000)))])
@@ -225,7 +224,10 @@ def test_a_small_budget_learns_from_a_sample_with_every_class(cv):
 
 
 def test_more_time_workers_or_memory_mean_more_rows():
-    shape, models = sizing.Shape(10**8, 0, 0, 20, 2), list(prepare.PORTFOLIO)
+    shape, models = (
+        sizing.Shape(10**8, 0, 0, 20, 2),
+        members.suited(set(), set(), everything=True)[:3],
+    )
     rows = [sizing.rows_in_time(models, shape, s, 5, n) for s, n in [(30, 2), (300, 2), (300, 16)]]
     assert rows == sorted(set(rows))
     assert sizing.rows_in_memory(models[0], shape, 8e9) == pytest.approx(
@@ -246,7 +248,7 @@ def test_a_dask_table_is_learnt_from_and_predicted_lazily(budget):
 
 @pytest.mark.slow
 def test_samples_of_a_dask_table_are_sized_by_the_workers_memory(monkeypatch):
-    monkeypatch.setattr(prepare, "capacity", lambda settings: Capacity(1, 10**6, 10**6, 10**6))
+    monkeypatch.setattr(problem, "capacity", lambda settings: Capacity(1, 10**6, 10**6, 10**6))
     X, y = numbers(6_000)
     lazy = dd.from_pandas(X.assign(y=pd.Series(y > 1)), npartitions=3)
     stack = AutoStackClassifier(models=["linear"], cv=3, n_jobs=1).fit(lazy[list(X)], lazy.y)

@@ -1,36 +1,56 @@
-"""Give weights to a model that takes none, by drawing its training rows."""
+"""Make the user's own `estimators` ready for AutoStack's typed table and its weights."""
 
 from __future__ import annotations
 
-import inspect
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import clone, is_classifier
+from sklearn.pipeline import Pipeline
 from sklearn.utils import check_random_state
 
-from dstack.auto.learner import fit_copy
+from dstack.auto.encoders import DenseEncoder
+from dstack.auto.learner import StandardTarget, fit_copy
+from dstack.auto.portfolio import Recipes
+from dstack.auto.sample import Sample
+from dstack.data.messages import quoted, record
 from dstack.data.rows import take
-from dstack.models.metadata import last_step
+from dstack.models.metadata import takes_weights
+from dstack.models.parts import parts
+from dstack.stacking.parameters import is_dropped
 from dstack.wrappers.base import PiecewiseWrapper
 from dstack.wrappers.wrapper import Wrapper
 
 
-def takes_weights(model: Any) -> bool:
-    """Whether `sample_weight` reaches the estimator that makes a model's predictions."""
-    model = last_step(model)
-    parameters = inspect.signature(model.fit).parameters
-    open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    inner = getattr(model, "estimator", getattr(model, "regressor", None))
-    if inner is not None and (open_ended or isinstance(model, PiecewiseWrapper)):
-        return takes_weights(inner)
-    return open_ended or "sample_weight" in parameters
+def own_model(name: str, model: Any, recipes: Recipes, rows: Sample) -> Any:
+    """Return one of the user's `estimators` as the stack is to fit it."""
+    if is_dropped(model):
+        return model
+    if "sample_weight" in rows.given and not takes_weights(model):
+        record(
+            f"The model {quoted(name)} takes no sample_weight, so it learns from rows that are "
+            "drawn in proportion to their weights."
+        )
+        model = _resampled(model)
+    return _encoded(model, recipes)
 
 
-def resampled(model: Any) -> Any:
+def _encoded(model: Any, recipes: Recipes) -> Any:
+    """Return the model behind AutoStack's encoders, unless it has a pipeline of its own."""
+    if any(isinstance(part, Pipeline) for _, part, _ in parts(model)):
+        return model
+    if isinstance(model, PiecewiseWrapper):
+        return clone(model).set_params(estimator=_encoded(model.estimator, recipes))
+    # The matrix is in single precision, and some models then convert y to match.
+    model = StandardTarget(model) if recipes.badly_scaled else model
+    encoders = [("table", recipes.table_encoder()), ("encode", DenseEncoder(recipes.n_codes))]
+    return Pipeline([*encoders, ("model", model)])
+
+
+def _resampled(model: Any) -> Any:
     """Return the model in `Resampled`, inside any wrapper that reads partitions."""
     if isinstance(model, PiecewiseWrapper):
-        return clone(model).set_params(estimator=resampled(model.estimator))
+        return clone(model).set_params(estimator=_resampled(model.estimator))
     return Resampled(model)
 
 
