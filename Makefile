@@ -6,6 +6,7 @@ INSTALL ?= $(BIN)/pip install
 
 .PHONY: demo test test-quick lint check-install
 .PHONY: bench bench-ordinary bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli bench-portfolio
+.PHONY: bench-autogluon
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -39,6 +40,8 @@ check-install:
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.threaded
+	$(BIN)/python -m benchmarks.cores
 	$(BIN)/python -m benchmarks.reuse
 	$(BIN)/python -m benchmarks.shipping
 
@@ -60,6 +63,7 @@ bench-accuracy: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.intervals
 	$(BIN)/python -m benchmarks.early_stopping
 	$(BIN)/python -m benchmarks.verdict
+	$(BIN)/python -m benchmarks.own_parts
 
 # AutoGluon pins its own versions of pandas and others, so it lives apart.
 $(VENV)/autogluon/installed: | $(BIN)/python
@@ -67,9 +71,12 @@ $(VENV)/autogluon/installed: | $(BIN)/python
 	$(VENV)/autogluon/bin/pip install --quiet "autogluon.tabular[lightgbm,catboost,xgboost]>=1.6.3" torch
 	touch $@
 
-bench-cli: $(VENV)/has-bench $(VENV)/autogluon/installed
+bench-cli: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.reading
-	$(BIN)/python -m benchmarks.automl --autogluon $(VENV)/autogluon/bin/python
+	$(BIN)/python -m benchmarks.automl
+
+bench-autogluon: $(VENV)/has-bench $(VENV)/autogluon/installed
+	$(BIN)/python -m benchmarks.automl --contenders autogluon --autogluon $(VENV)/autogluon/bin/python
 
 bench-portfolio: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.portfolio $(VENV)/portfolio

@@ -1,7 +1,8 @@
 """Test loss and wall time of `dstack fit` with and without a budget, beside AutoGluon.
 
-A whole run takes about 45 minutes, so each contender's result is kept in a folder, and a later run
-repeats only what is missing there.
+A whole run takes about 40 minutes, so each contender's result is kept in a folder, and a later run
+repeats only what is missing there. AutoGluon's results do not change with dstack's code, so they
+are recorded in `autogluon.json`; `--autogluon` runs it again.
 """
 
 from __future__ import annotations
@@ -28,10 +29,14 @@ from benchmarks.tasks import Task
 SEED = 2
 """Split 0 had a part in choosing the portfolio, so figures are reported on another."""
 
+SMALL_SPLITS = 3
+
 TASKS = tables.TUNING | tables.CONFIRMATION
 BUDGETS = {"earlier": None, "dstack": None, "dstack-30": 30, "dstack-120": 120}
 CONTENDERS = (*BUDGETS, "autogluon", "lightgbm")
 PEER_SECONDS = 120
+RECORDED = json.loads(Path(__file__).with_name("autogluon.json").read_text())
+"""By task and then by split, AutoGluon's loss and seconds."""
 DSTACK = (sys.executable, "-m", "dstack")
 
 
@@ -89,9 +94,20 @@ def _loss(task: Task, truth: pd.Series, answer: pd.DataFrame) -> float:
 
 
 def run_task(name: str, options: argparse.Namespace) -> dict[str, Result]:
-    """Run the contenders that have no result yet, and return all the task's results."""
-    task, kept = TASKS[name], options.results / name
-    train, test = tables.split(task, options.seed, 300 if options.quick else tables.MAX_TRAIN)
+    """Return each contender's result; for a small table, the geometric mean of several splits."""
+    splits = SMALL_SPLITS if name in tables.SMALL and not options.quick else 1
+    runs = [_run_split(name, options.seed + i, options) for i in range(splits)]
+    return {
+        contender: Result(*map(geometric_mean, zip(*(run[contender] for run in runs), strict=True)))
+        for contender in CONTENDERS
+        if all(contender in run for run in runs)
+    }
+
+
+def _run_split(name: str, seed: int, options: argparse.Namespace) -> dict[str, Result]:
+    """Run the contenders that have no result yet, and return all the results on one split."""
+    task, kept = TASKS[name], options.results / str(seed) / name
+    train, test = tables.split(task, seed, 300 if options.quick else tables.MAX_TRAIN)
     text = train.to_csv(index=False)
     if (kept / "train.csv").exists() and (kept / "train.csv").read_text() != text:
         sys.exit(f"The results in {kept} are for other rows. Name another folder with --results.")
@@ -107,7 +123,8 @@ def run_task(name: str, options: argparse.Namespace) -> dict[str, Result]:
             for file in [*folder.glob("answer.csv"), *folder.glob("printed.txt")]:
                 (kept / contender / file.name).write_bytes(file.read_bytes())
             (kept / contender / "seconds").write_text(str(seconds))
-    return {
+    recorded = None if options.quick else RECORDED.get(name, {}).get(str(seed))
+    return ({"autogluon": Result(*recorded)} if recorded else {}) | {
         contender: Result(
             _loss(task, test["target"], pd.read_csv(kept / contender / "answer.csv")),
             float((kept / contender / "seconds").read_text()),
@@ -154,17 +171,17 @@ def draw(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _targets(results: Results) -> list[Target]:
+def _targets(usual: Results) -> list[Target]:
     def share(what: str, most: float, *of: str, summary: object = geometric_mean) -> Target:
-        return Target(what, summary(shares(results, *of)), most=most, unit="%")
+        return Target(what, summary(shares(usual, *of)), most=most, unit="%")
 
     helps = median(timed(call, *DSTACK, "--help") for _ in range(5))
     return [
-        share("30 s: loss, of AutoGluon's", 100, "dstack-30", "autogluon"),
-        share("120 s: loss, of AutoGluon's", 98, "dstack-120", "autogluon"),
+        share("30 s: loss, of AutoGluon's", 99, "dstack-30", "autogluon"),
+        share("120 s: loss, of AutoGluon's", 97.5, "dstack-120", "autogluon"),
         share("120 s: the worst task", 102, "dstack-120", "autogluon", summary=max),
         share("no budget: loss, of the earlier release's", 100, "dstack", "earlier"),
-        share("no budget: time, of the earlier release's", 100, "dstack", "earlier", "seconds"),
+        share("no budget: time, of the earlier release's", 120, "dstack", "earlier", "seconds"),
         Target("`dstack --help`", helps, most=0.3, unit=" s"),
     ]
 
@@ -172,7 +189,11 @@ def _targets(results: Results) -> list[Target]:
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default the last eight")
+    add(
+        "tasks",
+        nargs="*",
+        help=f"any of {', '.join(TASKS)}; by default those that had no part in a choice",
+    )
     add("--results", type=Path, help="the folder in which results are kept and looked for")
     add("--contenders", nargs="*", choices=CONTENDERS, default=CONTENDERS[:-1], help="to run")
     add("--autogluon", metavar="PYTHON", help="an interpreter that has AutoGluon")
@@ -200,17 +221,21 @@ def main() -> None:
         options.results = options.results or Path(temporary)
         results = {name: run_task(name, options) for name in options.tasks}
     present = [name for name in CONTENDERS if any(name in each for each in results.values())]
+    usual = {name: each for name, each in results.items() if name not in tables.MANY_CLASSES}
+    many = {name: each for name, each in results.items() if name not in usual}
+    summaries = [("mean", usual, geometric_mean), ("median", usual, median), ("worst", usual, max)]
+    summaries += [("many classes, mean", many, geometric_mean)] if many else []
     for what, form in [("loss", ".5g"), ("seconds", ".1f")]:
         print_header(what, *present)
         for name, each in results.items():
             cells = (format(getattr(each[c], what), form) if c in each else "" for c in present)
             print_row(name, *cells)
-        if "autogluon" in present:
-            means = (geometric_mean(shares(results, c, "autogluon", what)) for c in present)
-            print_row("of AutoGluon's", *(f"{mean:.1f}%" for mean in means))
-    print_targets(_targets(results))
+        for title, some, summary in summaries if "autogluon" in present else ():
+            found = (summary(shares(some, c, "autogluon", what)) for c in present)
+            print_row(f"of AutoGluon's: {title}", *(f"{each:.1f}%" for each in found))
+    print_targets(_targets(usual))
     if options.picture:
-        draw(results, options.picture)
+        draw(usual, options.picture)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 On new rows the model must be no worse than a constant, a linear model or a default booster, and
 its own held-out score must be the score that it gets. Each comparison allows three standard errors.
+A special kind of table goes to AutoStack with its own choice of models and a budget, and is
+compared with the obvious model for that kind.
 """
 
 from __future__ import annotations
@@ -69,7 +71,8 @@ def by_stack(table: Table, **parameters: Any) -> Any:
 def by_autostack(table: Table, rows: Any = None, **parameters: Any) -> Any:
     kind = dstack.AutoStackClassifier if table.classify else dstack.AutoStackRegressor
     rows = table.train if rows is None else rows
-    stack = kind(**{"models": MODELS, "n_jobs": 1} | parameters)
+    usual = {"models": MODELS, "n_jobs": 1} if table.obvious is None else {}
+    stack = kind(**usual | parameters)
     return stack.fit(features(rows), rows["y"], **_weights(rows))
 
 
@@ -95,10 +98,15 @@ WAYS: dict[str, Callable[[Table], Any]] = {
     "stack": by_stack,
     "shortcuts": lambda table: by_stack(table, shortcuts=True),
     "auto": by_autostack,
-    "budget": lambda table: by_autostack(table, budget=8),
+    "budget": lambda table: by_autostack(table, budget=8 if table.obvious is None else 15),
     "dask": by_dask,
     "command": by_command,
 }
+
+
+def ways_for(table: Table) -> list[str]:
+    """Return the ways in that apply to a table."""
+    return list(WAYS) if table.obvious is None else ["budget"]
 
 
 def _weights(rows: Any, keyword: str = "sample_weight") -> dict[str, Any]:
@@ -121,6 +129,9 @@ class Outcome(NamedTuple):
     best_peer: float
     faults: list[str]
 
+    def __str__(self) -> str:
+        return f"{self.claimed:.3g} / {self.real:.3g} {', '.join(self.faults).upper()}".strip()
+
 
 def judge(model: Any, table: Table) -> Outcome:
     """Compare a fitted stack with the simple models and with its own score, on the new rows."""
@@ -135,7 +146,10 @@ def judge(model: Any, table: Table) -> Outcome:
         return mean / max(np.std(weight * (values - mean)) * noise, 1e-12)
 
     losses, peers, faults = _losses(model, table), [], []
-    for name, peer in list(_by_hand(table).items())[:3]:
+    simple = list(_by_hand(table).items())[:3]
+    if table.obvious is not None:
+        simple = [("obvious model", make_pipeline(table.obvious))]
+    for name, peer in simple:
         given = _weights(table.train, f"{peer.steps[-1][0]}__sample_weight")
         theirs = _losses(peer.fit(features(table.train), table.train["y"], **given), table)
         peers.append(np.mean(weight * theirs))
@@ -156,14 +170,16 @@ def main() -> None:
     names = [name for name in TABLES if any(part in name for part in options.tables or [""])]
     print("Each cell has the claimed and the real loss: log loss, or mean squared error.")
     print_header("table", "best simple model", *options.ways)
-    failed = 0
+    outcomes = []
     for name in names:
         table = make(name, options.seed)
-        found = [judge(WAYS[way](table), table) for way in options.ways]
-        cells = [f"{o.claimed:.3g} / {o.real:.3g} {', '.join(o.faults).upper()}" for o in found]
-        print_row(name, f"{found[0].best_peer:.3g}", *(cell.strip() for cell in cells))
-        failed += sum(bool(each.faults) for each in found)
-    print(f"\n{failed} of {len(names) * len(options.ways)} cases have a fault; the target is 0.")
+        found = {w: judge(WAYS[w](table), table) for w in options.ways if w in ways_for(table)}
+        if found:
+            cells = (str(found.get(way, "")) for way in options.ways)
+            print_row(name, f"{next(iter(found.values())).best_peer:.3g}", *cells)
+        outcomes += found.values()
+    failed = sum(bool(each.faults) for each in outcomes)
+    print(f"\n{failed} of {len(outcomes)} cases have a fault; the target is 0.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import SelectKBest, f_classif, f_regression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
 
 NEW_ROWS = 6_000
 
@@ -32,6 +38,8 @@ class Table:
     groups: np.ndarray | None = None
     identifiers: list[str] = field(default_factory=list)
     """Columns that the user of a plain stack would leave out."""
+    obvious: Any = None
+    """For a special kind of table, the first model that anyone would try. It takes the features."""
 
     def splitter(self) -> Any:
         """Return the folds that the user of a plain stack should choose."""
@@ -145,6 +153,39 @@ def large_values(draw: Draws) -> Table:
     return draw.table(rows.assign(y=1.7e9 + 10 * rows["y"]))
 
 
+def text(draw: Draws) -> Table:
+    """Each of 400 made-up words has an effect of its own."""
+    words = np.array(["".join(each) for each in draw.rng.choice(list("aeioklmnst"), (400, 6))])
+    chosen = draw.rng.integers(400, size=(1_500 + NEW_ROWS, 10))
+    signal = draw.rng.normal(0, 0.7, 400)[chosen].sum(axis=1)
+    rows = pd.DataFrame({"remark": list(map(" ".join, words[chosen])), "y": draw.target(signal)})
+    terms = make_column_transformer((TfidfVectorizer(ngram_range=(1, 2)), "remark"))
+    model = LogisticRegression(C=10) if draw.classify else Ridge()
+    return draw.table(rows, obvious=make_pipeline(terms, model))
+
+
+def many_classes(draw: Draws) -> Table:
+    """A hundred classes of very unequal size, each around a centre of its own."""
+    shares = 1 / np.arange(1, 101)
+    y = draw.rng.choice(100, 20_000 + NEW_ROWS, p=shares / shares.sum())
+    X = draw.rng.normal(0, 0.5, (100, 20))[y] + draw.rng.normal(size=(len(y), 20))
+    rows = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    return draw.table(rows, obvious=LogisticRegression(max_iter=300))
+
+
+def wide(draw: Draws) -> Table:
+    rows = draw.rows(1_500 + NEW_ROWS)
+    noise = pd.DataFrame(draw.rng.normal(size=(len(rows), 500)).round(3)).add_prefix("noise")
+    best = SelectKBest(f_classif if draw.classify else f_regression)
+    model = LogisticRegression() if draw.classify else Ridge()
+    return draw.table(rows.join(noise), obvious=make_pipeline(best, model))
+
+
+def many_rows(draw: Draws) -> Table:
+    booster = HistGradientBoostingClassifier if draw.classify else HistGradientBoostingRegressor
+    return replace(plain(draw, 300_000), obvious=booster(random_state=0))
+
+
 _BOTH, _CLASSES, _VALUES = (True, False), (True,), (False,)
 _TRAITS: dict[Callable[[Draws], Table], tuple[bool, ...]] = {
     **dict.fromkeys([plain, sorted_by_target, sorted_by_column, few_rows, repeats], _BOTH),
@@ -153,6 +194,10 @@ _TRAITS: dict[Callable[[Draws], Table], tuple[bool, ...]] = {
     rare_class: _CLASSES,
     skew: _VALUES,
     large_values: _VALUES,
+    text: _BOTH,
+    many_classes: _CLASSES,
+    wide: _BOTH,
+    many_rows: _CLASSES,
 }
 TABLES = {
     f"{trait.__name__}-{'classes' if classify else 'values'}": (trait, classify)

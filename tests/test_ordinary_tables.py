@@ -15,6 +15,8 @@ def draw():
     rng, traits = np.random.default_rng(0), {}
     for name in rng.permutation(list(TABLES)):
         traits.setdefault(name.partition("-")[0], str(name))
+    for special in ("text", "many_classes", "wide", "many_rows"):
+        del traits[special]
     return [(name, list(WAYS)[i % len(WAYS)]) for i, name in enumerate(traits.values())]
 
 
@@ -22,6 +24,11 @@ def draw():
 def test_the_model_is_good_and_its_score_is_true(name, way):
     table = make(name)
     assert judge(WAYS[way](table), table).faults == []
+
+
+def test_autostack_is_as_good_as_the_obvious_model_for_text():
+    table = make("text-values")
+    assert judge(by_autostack(table, n_jobs=1), table).faults == []
 
 
 @pytest.mark.parametrize("name", ["repeats-classes", "date_order-values"])

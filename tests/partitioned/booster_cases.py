@@ -38,7 +38,6 @@ import dstack
 from dstack import StackingClassifier, StackingRegressor, Subsample
 from dstack.engine.base import Run
 from dstack.stacking.fit.level1 import _Fits
-from tests import cluster_support
 from tests.cluster_support import Cluster, wait_until
 from tests.partitioned.support import NUMBERS, Gate, divided, table
 
@@ -63,7 +62,7 @@ def case(function):
 def serve():
     """Run the case that each line of the input names, and print how it ended."""
     assert not [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]
-    cluster_support._WORKER_IMPORTS += (__name__, "dstack.partitioned.boosters.fit")
+    Cluster.imports += (__name__, "dstack.partitioned.boosters.fit")
     with Cluster(workers=2, forked=True, options=ROOMY) as own:
         for line in sys.stdin:
             function, outcome = CASES[line.strip()], "passed"
