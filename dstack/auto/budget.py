@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from dstack.plan.build import Pair
+from dstack.plan.build import Pair, fixed_keys
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
 from dstack.stacking.fit.policy import Moment, Retired, Selector, Standing
@@ -66,9 +66,14 @@ class Budget(Selector):
         self._has_blamed = False
 
     def observe(self, moment: Moment) -> float:
-        self._moment, now, running = moment, moment.now, moment.running.values()
+        self._moment, now = moment, moment.now
         for model in self._models:
-            self._elapsed[model] = [now - j.since for j in running if j.models == {model.name}]
+            # A fixed step runs only once, so its time says nothing of the model's fits.
+            fixed = tuple(fixed_keys(model))
+            own = {key: job for key, job in moment.running.items() if job.models == {model.name}}
+            self._elapsed[model] = [
+                now - own[key].since for key in own if not key.startswith(fixed)
+            ]
             moment.costs.observe_unfinished(model.name, max(self._elapsed[model], default=0.0))
         return min(now + _LOOK_EVERY, self._end if self._end > now else math.inf)
 

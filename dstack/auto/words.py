@@ -15,11 +15,12 @@ from sklearn.utils import Tags
 
 from dstack.auto.encoders import DenseEncoder, TableEncoder
 from dstack.auto.text import MAX_CHARACTERS, TERMS, count_characters, hasher
+from dstack.models.row_wise import FixedStep
 
 _DENSE_SCALE = 0.1  # of the other columns, beside a text's terms, whose length is 1
 
 
-class TermCounts(TransformerMixin, BaseEstimator):
+class TermCounts(FixedStep):
     """Turn a typed table into a sparse matrix: the counts of each text's terms, then the rest.
 
     Each text has a block for its words and pairs of words, and one for its characters.

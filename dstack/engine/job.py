@@ -31,6 +31,8 @@ class Job:
     """Keys of earlier jobs that must have ended, in whatever way, before this one starts."""
     durable: bool = False
     """Whether the value, though not gathered, is small and must outlive the loss of a worker."""
+    lasting: bool = False
+    """Whether the value, not gathered, stays for later jobs until this one is cancelled."""
     failure_group: str | None = None
     """The jobs of a failure group end, with no outcome, when one of them fails."""
     priority: float = 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from dstack.engine.job import Done, Failed, Job
@@ -169,7 +169,7 @@ class JobQueue:
         if isinstance(outcome, Failed):
             return self._fail(entry, outcome.error)
         self._order.learn(entry.peers.running[outcome.key], outcome)
-        if entry.users:
+        if entry.users or entry.job.lasting:
             self._held[outcome.key] = entry
         elif not entry.job.gather:
             self._spent.append(outcome.key)
@@ -177,8 +177,15 @@ class JobQueue:
         entry.peers.complete = not entry.peers.open
         return [outcome]
 
-    def cancel(self, keys: Iterable[str]) -> None:
-        """End open jobs with no outcome, and with them the jobs that need their values."""
+    def cancel(self, keys: Collection[str]) -> None:
+        """End open jobs with no outcome, and with them the jobs that need their values.
+
+        The value of a lasting job that has ended goes too, unless an open job needs it.
+        """
+        for key in keys:
+            if key in self._held and not self._held[key].users:
+                del self._held[key]
+                self._spent.append(key)
         ending = {key: self._open[key] for key in keys if key in self._open}
         unseen = list(ending.values())
         while unseen:
@@ -307,10 +314,11 @@ class JobQueue:
                 del producer.users[job.key]
                 if producer.users:
                     producers.append(producer)
-                elif self._held.pop(producer.job.key, None) is not None:
-                    self._spent.append(producer.job.key)
-                else:
+                elif producer.job.key not in self._held:
                     closing.append(producer)
+                elif not producer.job.lasting:
+                    del self._held[producer.job.key]
+                    self._spent.append(producer.job.key)
             entry.followers, entry.producers = [], []
         self._inherit(producers)
 

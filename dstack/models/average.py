@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
@@ -88,9 +89,13 @@ def separate(estimators: Sequence[Any]) -> None:
         for member in estimator.estimators_ if type(estimator) is FoldAverage else [estimator]:
             if type(member) is Pipeline:
                 shared = [i for i, (_, step) in enumerate(member.steps) if id(step) in held]
-                held.update(id(step) for _, step in member.steps if hasattr(step, "fit"))
+                held.update(id(step) for _, step in member.steps if _can_change(step))
                 for i in shared:
                     member.steps[i] = copy.deepcopy(member.steps[i])
+
+
+def _can_change(step: Any) -> bool:
+    return hasattr(step, "fit") and not isinstance(step, FrozenEstimator)
 
 
 def predict_average(

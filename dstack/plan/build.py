@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 from dstack.cache.own_code import OwnCode
 from dstack.engine.job import Job, Plan
 from dstack.plan.fit import Model, Target, fit_model, fit_steps
+from dstack.plan.fixed import run_fixed_step
 from dstack.plan.folds import Split
-from dstack.plan.prefixes import prefix_ids, shared_depths
+from dstack.plan.prefixes import fixed_ids, prefix_ids, shared_depths
 
 Pair = tuple[Model, Split]
 
@@ -24,6 +25,20 @@ def job_key(model: Model, split: Split) -> str:
     return f"{model.name}-{split.name}"
 
 
+def fixed_keys(model: Model) -> list[str]:
+    """Return the keys of the jobs that run the model's fixed steps, the same in every plan."""
+    return [f"__fixed-{prefix}" for prefix in fixed_ids(model)]
+
+
+def _fixed_jobs(model: Model) -> Iterator[Job]:
+    source = ROWS
+    for place, key in enumerate(fixed_keys(model)):
+        body = partial(run_fixed_step, model.estimator.steps[place][1], place, key)
+        name, needs = f"{model.name}__fixed{place + 1}", (source, _TARGET)
+        yield Job(key, body, needs, name, gather=False, lasting=True, resources=model.resources)
+        source = key
+
+
 def build_plan(pairs: Sequence[Pair], X: Any, target: Target) -> Plan:
     """Return a plan with one gathered job per pair, and no barrier between any of them."""
     inputs = {ROWS: X, _TARGET: target}
@@ -31,22 +46,27 @@ def build_plan(pairs: Sequence[Pair], X: Any, target: Target) -> Plan:
     by_split: dict[Split, list[Model]] = {}
     for model, split in pairs:
         by_split.setdefault(split, []).append(model)
-    ids = prefix_ids(list(dict.fromkeys(model for model, _ in pairs)), by_split, target)
-    probed = any(model.own_code is not None for model, _ in pairs)
+    everyone = list(dict.fromkeys(model for model, _ in pairs))
+    ids = prefix_ids(everyone, by_split, target)
+    probed = any(model.own_code is not None for model in everyone)
+    for model in everyone:
+        for job in _fixed_jobs(model):
+            jobs.setdefault(job.key, job)
     for split, models in by_split.items():
         rows = f"__{split.name}"
         inputs[rows] = split
         size = 1.0 if isinstance(split.train, slice) else len(split.train) / len(target.y)
         depths = shared_depths({m.name: ids[m.name] for m in models if m.name in ids})
         for model in models:
-            source, start = ROWS, 0
-            for stop in depths.get(model.name, []):
+            *_, source = ROWS, *(fixed := fixed_keys(model))
+            raw = (ROWS,) if fixed and probed else ()
+            for stop in (depth for depth in depths.get(model.name, []) if depth > len(fixed)):
                 steps = _name_of_steps(model, ids, stop)
-                key, body = f"{steps}-{split.name}", partial(fit_steps, model, start, stop, probed)
-                needs = (source, _TARGET, rows)
+                key, body = f"{steps}-{split.name}", partial(fit_steps, model, stop, probed)
+                needs = (source, _TARGET, rows, *raw)
                 jobs.setdefault(key, Job(key, body, needs, steps, size, gather=False))
-                source, start = key, stop
-            key, needs = job_key(model, split), (source, _TARGET, rows)
+                source = key
+            key, needs = job_key(model, split), (source, _TARGET, rows, *raw)
             jobs[key] = Job(key, partial(fit_model, model), needs, model.name, size)
     return Plan(tuple(jobs.values()), inputs)
 
@@ -56,8 +76,9 @@ def placed(
 ) -> tuple[Plan, dict[str, frozenset[Pair]]]:
     """Fit a plan into a live run. Return it, with the pairs that each of its jobs serves.
 
-    Every job's key gains the suffix. A job in a model's cost class holds that model's
-    resources. A job that runs the user's own code first checks the worker's copy.
+    Every job's key gains the suffix, but for a lasting job's, which later plans must find. A job in
+    a model's cost class holds that model's resources.
+    A job that runs the user's own code first checks the worker's copy.
     """
     last = {job_key(*pair): pair for pair in priorities}
     models = {model.name: model for model, _ in priorities}
@@ -66,10 +87,12 @@ def placed(
         served = serves.setdefault(job.key, frozenset())
         for need in job.needs:
             serves[need] = serves[need] | served if need in serves else served
-    own_keys = {job.key for job in plan.jobs}
+    # A model is moved to the caller when a worker's answers cannot be trusted, so nor is its value.
+    lasting = "-in-caller" if in_caller else ""
+    new = {job.key: job.key + (lasting if job.lasting else suffix) for job in plan.jobs}
 
     def renamed(keys: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(key + suffix if key in own_keys else key for key in keys)
+        return tuple(new.get(key, key) for key in keys)
 
     jobs = []
     for job in plan.jobs:
@@ -80,7 +103,7 @@ def placed(
         jobs.append(
             replace(
                 job,
-                key=job.key + suffix,
+                key=new[job.key],
                 body=partial(_checked, codes, job.body) if codes else job.body,
                 needs=renamed(job.needs),
                 after=renamed(job.after),
@@ -90,7 +113,7 @@ def placed(
                 in_caller=job.in_caller or in_caller,
             )
         )
-    return Plan(tuple(jobs), plan.inputs), {key + suffix: serves[key] for key in own_keys}
+    return Plan(tuple(jobs), plan.inputs), {new[key]: serves[key] for key in new}
 
 
 def _checked(codes: set[OwnCode], body: Callable[..., Any], *values: Any) -> Any:

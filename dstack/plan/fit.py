@@ -123,6 +123,15 @@ class Transformed:
     """The probe's rows before any step."""
 
 
+@dataclass(frozen=True, eq=False)
+class AllRows:
+    """All the rows after some fixed steps, which serve every split."""
+
+    X: Any
+    steps: list[tuple[str, Any]]
+    """Each step, with a token that names it and those before it."""
+
+
 class Result(TypedDict):
     """What a fit gives. Plain data, because the cache stores it."""
 
@@ -159,13 +168,14 @@ class OnlyClass(ClassifierMixin, BaseEstimator):
         return np.zeros(n_rows(X), dtype=int)
 
 
-def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result:
+def fit_model(model: Model, source: Any, target: Target, split: Split, X: Any = None) -> Result:
     """Fit a model on a split's training rows, and predict its test rows.
 
-    `source` is X, or the `Transformed` rows if the pipeline's first steps are fitted already.
+    `source` is X or, if the pipeline's first steps have run already, `Transformed` or `AllRows`.
+    A probe of `AllRows` also needs `X`.
     If this raises, the engine hands the error on as a value, a `Failed`.
     """
-    sides = _Sides(model, source, target, split, probed=_needs_probe(model, source, split))
+    sides = _Sides(model, source, target, split, X, probed=_needs_probe(model, source, split))
     with config_context(**target.config):
         estimator, route = sides.unfitted_rest()
         y, keywords, seen = sides.fit_arguments(estimator, route)
@@ -186,10 +196,11 @@ def fit_model(model: Model, source: Any, target: Target, split: Split) -> Result
 
 
 def fit_steps(
-    model: Model, start: int, stop: int, probed: bool, source: Any, target: Target, split: Split
+    model: Model, stop: int, probed: bool, source: Any, target: Target, split: Split, X: Any = None
 ) -> Transformed:
-    """Fit steps `start` to `stop` of a pipeline, as the pipeline would, and apply them."""
-    sides = _Sides(model, source, target, split, probed=probed)
+    """Fit a pipeline's next steps, up to `stop`, as the pipeline would, and apply them."""
+    sides = _Sides(model, source, target, split, X, probed=probed)
+    start = len(sides.shared)
     with config_context(**target.config):
         own = fresh(model.estimator.steps[start:stop])
         part = _with_steps(model.estimator, [*own, (model.estimator.steps[-1][0], "passthrough")])
@@ -212,21 +223,22 @@ class _Sides:
     """One job's view of a split: the rows to "train" on, and any to "test" and to "probe"."""
 
     def __init__(
-        self, model: Model, source: Any, target: Target, split: Split, *, probed: bool
+        self, model: Model, source: Any, target: Target, split: Split, X: Any, *, probed: bool
     ) -> None:
         self.model, self.split, self.probed = model, split, probed
-        self._source, self._target = source, target
+        self._source, self._target, self._X = source, target, X
         probe = probe_rows(split.train, len(target.y)) if probed else None
         sides = {"train": split.train, "test": split.test, "probe": probe}
         self.positions = {side: rows for side, rows in sides.items() if rows is not None}
-        self.shared = source.steps if isinstance(source, Transformed) else []
+        self.shared = _steps_run(source)
         self.tokens = [token for token, _ in self.shared]
 
     def rows(self, side: str) -> Any:
         """Return a copy of a side's rows, after any shared steps."""
         if isinstance(self._source, Transformed):
             return copy.deepcopy(self._source.sides[side])
-        rows = take(self._source, self.positions[side])
+        X = self._source.X if isinstance(self._source, AllRows) else self._source
+        rows = take(X, self.positions[side])
         # The columns of a precomputed kernel are training rows too.
         pairwise = get_tags(self.model.estimator).input_tags.pairwise
         return rows[:, self.positions["train"]] if pairwise else rows
@@ -237,6 +249,8 @@ class _Sides:
 
     def raw_probe(self) -> Any:
         """Return the probe's rows before any step."""
+        if isinstance(self._source, AllRows):
+            return take(self._X, self.positions["probe"])
         shared = isinstance(self._source, Transformed)
         return self._source.raw_probe if shared else self.rows("probe")
 
@@ -290,10 +304,14 @@ class _Sides:
         return self._target.routed(self.model.predict_route, self.positions[side])
 
 
+def _steps_run(source: Any) -> list[tuple[str, Any]]:
+    return source.steps if isinstance(source, Transformed | AllRows) else []
+
+
 def _needs_probe(model: Model, source: Any, split: Split) -> bool:
     """Whether the user's code meets a second process: a worker, or one that loads the model."""
     code = model.own_code
-    shared = isinstance(source, Transformed) and bool(source.steps)
+    shared = bool(_steps_run(source))
     return code is not None and (code.process != PROCESS or shared or split.keep)
 
 

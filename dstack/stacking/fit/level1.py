@@ -13,14 +13,14 @@ from dstack.cache.own_code import CodeDiffers
 from dstack.engine.job import Done, Failed, Notice, Started
 from dstack.engine.run import Run, runs_on_cluster, start
 from dstack.engine.warnings import warn
-from dstack.plan.build import Pair, job_key, placed
+from dstack.plan.build import Pair, fixed_keys, job_key, placed
 from dstack.plan.cached import CachedFits
 from dstack.plan.fit import Model
 from dstack.plan.probe import AnswersDiffer, agrees_here
 from dstack.stacking.fit.policy import Policy, Underway
 from dstack.stacking.fit.problem import Problem
 from dstack.stacking.fit.progress import Progress
-from dstack.stacking.fit.results import Results
+from dstack.stacking.fit.results import Results, pairs_of
 
 _PREDICTS_DIFFERENTLY = (
     "predicts differently in another process than in this one, as code does that depends on the "
@@ -84,6 +84,7 @@ class _Fits:
         self._serves: dict[str, frozenset[Pair]] = {}
         self._needs: dict[str, tuple[str, ...]] = {}
         self._exclusive: set[str] = set()
+        self._lasting: set[str] = set()
         self._notices: dict[str, tuple[Notice, ...]] = {}
         self._in_caller: set[Model] = set()
         self._n_plans = 0
@@ -95,6 +96,8 @@ class _Fits:
         self._run.prioritize({self.keys[pair]: wanted[pair] for pair in changed})
         self._priorities = wanted
         self._add([pair for pair in wanted if pair not in self.keys])
+        if self._lasting:
+            self._release()
 
     def interrupt(self, keys: list[str]) -> None:
         """Take running jobs off their workers, to be started again later."""
@@ -131,12 +134,31 @@ class _Fits:
                 plan = self._problem.rows.plan(priorities, self._problem.target)
                 plan, serves = placed(plan, priorities, suffix, in_caller=in_caller)
                 self._n_plans += 1
-                self._serves |= serves
+                # An earlier plan may have had the same fixed step.
+                self._serves |= {
+                    key: to.union(self._serves.get(key, ())) for key, to in serves.items()
+                }
                 self._needs |= {job.key: job.needs for job in plan.jobs}
                 self._exclusive |= {job.key for job in plan.jobs if job.exclusive}
                 self.keys |= {pair: job_key(*pair) + suffix for pair in some}
-                self._progress.add(plan.jobs)
+                self._progress.add([job for job in plan.jobs if job.key not in self._lasting])
+                self._lasting |= {job.key for job in plan.jobs if job.lasting}
                 self._run.add(plan)
+
+    def _release(self) -> None:
+        """Free the output of the fixed steps whose models are all complete, retired or dropped."""
+        policy, done = self._policy, self._results.done
+        models = {model for model, _ in self.keys} | {
+            model
+            for training, standing in policy.standings.items()
+            for model in policy.models
+            if not (model in standing.retired or model.name in policy.errors)
+            and any(pair not in done for pair in pairs_of(model, training))
+        }
+        needed = tuple(key for model in models for key in fixed_keys(model))
+        if spent := {key for key in self._lasting if not key.startswith(needed)}:
+            self._run.cancel(spent)
+            self._lasting -= spent
 
     def _cancel(self, pairs: list[Pair]) -> None:
         if not pairs:

@@ -10,17 +10,12 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from types import FunctionType, MethodType, NoneType
 from typing import Any
 
 import numpy as np
 from sklearn import config_context, get_config
-from sklearn.base import BaseEstimator
-from sklearn.decomposition import NMF, MiniBatchNMF
-from sklearn.dummy import DummyClassifier
-from sklearn.preprocessing import FunctionTransformer
 
 from dstack.data.labels import Classes
 from dstack.data.rows import copier, indexable, n_columns, n_rows, take, take_metadata
@@ -28,6 +23,7 @@ from dstack.engine.run import count_cores
 from dstack.engine.threads import limit, limit_blas, worker_threads
 from dstack.models.average import FoldAverage
 from dstack.models.columns import to_columns
+from dstack.models.row_wise import allows_chunks
 from dstack.models.threads import within_limit
 from dstack.plan.fit import apply_step
 from dstack.plan.prefixes import is_plain_pipeline
@@ -37,11 +33,6 @@ DIRECT_ROWS = 10_000
 
 _CHUNK_ROWS = 32_768
 _CHUNK_CELLS = 4_000_000
-_PLAIN_DATA = (str, bytes, int, float, np.generic, NoneType, slice, range, set, frozenset)
-_KNOWN_PACKAGES = {
-    *("builtins", "numpy", "scipy", "pandas", "dstack"),
-    *("sklearn", "lightgbm", "xgboost", "catboost"),
-}
 
 
 @dataclass(frozen=True)
@@ -111,49 +102,6 @@ class BaseModels:
     def _calls(self) -> Iterable[tuple[Any, str, dict[str, Any]]]:
         keywords = self.keywords or [{}] * len(self.estimators)
         return zip(self.estimators, self.methods, keywords, strict=True)
-
-
-def allows_chunks(estimator: Any) -> bool:
-    """Whether a fitted model is known to answer each row alone, and on several threads at once.
-
-    It is if everything that it holds, at any depth, comes from a library whose models do. Other
-    code may read the neighbouring rows, as a lag column does, or keep state between calls.
-    """
-    pending, visited = [estimator], set()
-    while pending:
-        part = pending.pop()
-        if id(part) in visited or isinstance(part, _PLAIN_DATA):
-            continue
-        visited.add(id(part))
-        if isinstance(part, list | tuple | dict):
-            pending.extend(part.values() if isinstance(part, dict) else part)
-        elif not _treats_rows_alone(part):
-            return False
-        elif isinstance(part, np.ndarray):
-            pending.extend(part.flat if part.dtype == object else ())
-        elif isinstance(part, BaseEstimator) or is_dataclass(part):
-            pending.extend(getattr(part, "__dict__", {}).values())
-    return True
-
-
-def _treats_rows_alone(part: Any) -> bool:
-    if isinstance(part, FunctionTransformer) and not (
-        part.func in (None, np.asarray)
-        or (isinstance(part.func, np.ufunc) and part.func.signature is None)
-        or _package(part.func) == "dstack"
-    ):
-        return False  # A library's function too may work on whole columns, as `scale` does.
-    draws = getattr(part, "sample_posterior", None) is True or (
-        isinstance(part, DummyClassifier) and part.strategy in ("stratified", "uniform")
-    )
-    # A factorisation stops when all its rows together have converged.
-    return _package(part) in _KNOWN_PACKAGES and not (draws or isinstance(part, NMF | MiniBatchNMF))
-
-
-def _package(part: Any) -> str:
-    """Return the package that defines a function, a class, or an object's class."""
-    defined = part if isinstance(part, type | FunctionType | MethodType) else type(part)
-    return str(defined.__module__).partition(".")[0]
 
 
 class _Rows:
