@@ -49,6 +49,8 @@ def lightgbm(train, job):
 
 def read(job, name):
     table = pd.read_csv(Path(job["folder"], name))
+    if "time" in table and job["peer"] == "autogluon" and table["time"].dtype.kind not in "if":
+        table["time"] = pd.to_datetime(table["time"])
     if job["peer"] == "lightgbm":
         text = table.columns.difference([*table.select_dtypes(["number", "bool"]), "target"])
         table = table.astype(dict.fromkeys(text, "category"))

@@ -23,6 +23,7 @@ from dstack.auto.kernel import Kernel
 from dstack.auto.learner import Detrended, LogTarget, StandardTarget, validation_fraction
 from dstack.auto.network import Network
 from dstack.auto.screen import Screen, first_columns
+from dstack.auto.seasons import Seasons
 from dstack.auto.sizing import Shape
 from dstack.auto.table import TypedTable
 from dstack.auto.text import TEXT_WIDTH, characters_per_row
@@ -118,7 +119,9 @@ class Recipes:
             steps = [("terms", TermCounts(self._texts, self.table_encoder()))]
         trend = settings.pop("trend", False) and "trend" in self.traits
         # The steps before a distributed booster are fitted on rows that it then learns from.
-        steps += [] if configuration.family == "distributed" else self._generated(settings)
+        steps += (
+            [] if configuration.family in ("distributed", "words") else self._generated(settings)
+        )
         if "rate" in settings:
             rate = settings["rate"] * (1 if self.time is None else _SLOWER_ALONE)
             settings["rate"] = min(0.25, rate * self._rate_factor)
@@ -293,6 +296,8 @@ class Recipes:
     def _generated(self, settings: dict[str, Any]) -> Steps:
         """Return the steps that add columns, and take their entries out of `settings`."""
         steps: Steps = []
+        if self.time in self.table_encoder().dates:
+            steps.append(("seasons", Seasons(self._time_position)))
         if kept := settings.pop("screen", 0):
             first = FunctionTransformer(first_columns, kw_args={"n": self.n_codes + kept})
             steps += [("screen", Screen(self.n_codes, bool(self.classes))), ("leading", first)]

@@ -133,3 +133,14 @@ def test_the_rest_of_a_budget_goes_to_variants_of_the_winners(monkeypatch, tmp_p
     assert set(stack.leaderboard().index) == {"linear", "extra-trees", "extra-trees-2"}
     dstack.save(stack, tmp_path / "model.dstack")
     np.testing.assert_allclose(dstack.load(tmp_path / "model.dstack").predict(X), stack.predict(X))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_series_of_one_year_is_not_continued_by_its_calendar(seed):
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"day": pd.date_range("2021-01-01", periods=430), "a": rng.normal(size=430)})
+    walk = rng.normal(size=430).cumsum()
+    stack = AutoStackRegressor(models=["linear"], n_jobs=1).fit(X[:400], (walk + 3 * X.a)[:400])
+    later = X[400:].assign(a=0.0)
+    assert np.abs(stack.predictions(later)["linear"] - walk[380:400].mean()).max() < 12
+    assert stack.cv_scores()["single model"] > -15
