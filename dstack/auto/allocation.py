@@ -13,7 +13,7 @@ from dstack.plan.folds import DEFAULT_FOLDS
 
 _LEADING_MODELS, _LEADING_SHARE = 3, 0.5  # so many models must fit in this share of the budget
 _SHARE_OF_ONE = 0.3  # a model that needs more of the budget learns from a sample of its own
-_MANY_FOLDS, _MODELS_FOR_MANY_FOLDS = 10, 12
+_MANY_FOLDS, _MODELS_FOR_MANY_FOLDS = 10, 20
 _ROWS_FOR_FEWER_FOLDS = 5_000  # one fold of fewer would be too little for level 2
 _ROWS_FOR_SMALLER_FOLDS = 50_000
 
@@ -40,9 +40,9 @@ def allocate(
     gets fewer folds before it gets fewer rows.
     """
 
-    def rows_for(leading: int, fits: int) -> int:
+    def rows_for(leading: int, fits: int, held: float = 1) -> int:
         seconds = _LEADING_SHARE * budget
-        return sizing.rows_in_time(models[:leading], shape, seconds, fits, slots)
+        return sizing.rows_in_time(models[:leading], shape, seconds, fits, slots, held)
 
     if fits is not None:
         return Allocation(rows_for(_LEADING_MODELS, fits))
@@ -50,8 +50,8 @@ def allocate(
     if many <= _LEADING_SHARE * budget:
         return Allocation(shape.rows, _MANY_FOLDS, _MANY_FOLDS)
     usual = rows_for(_LEADING_MODELS, DEFAULT_FOLDS)
-    if usual == shape.rows or (rows := rows_for(1, 1)) < _ROWS_FOR_FEWER_FOLDS:
+    if usual == shape.rows or (rows := rows_for(1, 1, 1 / DEFAULT_FOLDS)) < _ROWS_FOR_FEWER_FOLDS:
         return Allocation(usual)
     parts = _MANY_FOLDS if rows >= _ROWS_FOR_SMALLER_FOLDS else DEFAULT_FOLDS
-    folds = next((n for n in (3, 2) if rows_for(_LEADING_MODELS, n) == shape.rows), 1)
+    folds = next((n for n in (3, 2) if rows_for(_LEADING_MODELS, n, n / parts) == shape.rows), 1)
     return Allocation(rows, parts, folds, _SHARE_OF_ONE * budget * min(1, slots / folds))

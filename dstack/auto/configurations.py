@@ -39,7 +39,7 @@ def _(name: str, seconds: float, needs: str | None = None, **settings: Any) -> C
 
 # fmt: off
 PORTFOLIO = (
-    _("linear-plain", 0.04, "many classes", bins=0),
+    _("linear-plain", 0.015, "many classes", bins=0),
     _("words", 1.0, "text"),
     _("lightgbm-screened", 0.5, "wide", screen=40, rate=0.06, leaves=0.6, colsample_bytree=0.7, subsample=0.8),
     _("kernel-screened", 0.45, "wide", screen=8, landmarks=800, rounds=2, bandwidth=1.0, smooth=True),

@@ -97,21 +97,30 @@ def rows_to_type(budget: float, columns: int, characters: float) -> int:
 
 
 def stack_seconds(
-    configurations: Sequence[Configuration], shape: Shape, fits: int, slots: int
+    configurations: Sequence[Configuration], shape: Shape, fits: int, slots: int, held: float = 1
 ) -> float:
-    """Return what a stack of these models takes: the texts' topics, `fits` fits each, level 2."""
+    """Return what a stack of these models takes: the texts' topics, `fits` fits each, level 2.
+
+    `held` is the share of the rows that the folds hold out.
+    """
     each = [fit_seconds(configuration, shape) for configuration in configurations]
     topics = shape.rows * shape.characters * _TOPIC_SECONDS
-    return topics + max([sum(each) * fits / slots, *each]) + level2_seconds(shape, len(each))
+    level2 = level2_seconds(shape._replace(rows=round(held * shape.rows)), len(each))
+    return topics + max([sum(each) * fits / slots, *each]) + level2
 
 
 def rows_in_time(
-    configurations: Sequence[Configuration], shape: Shape, seconds: float, fits: int, slots: int
+    configurations: Sequence[Configuration],
+    shape: Shape,
+    seconds: float,
+    fits: int,
+    slots: int,
+    held: float = 1,
 ) -> int:
     """Return the most rows on which a stack of these models takes no longer than `seconds`."""
     rows = shape.rows
     while configurations and rows > _FEWEST_ROWS:
-        if stack_seconds(configurations, shape._replace(rows=rows), fits, slots) <= seconds:
+        if stack_seconds(configurations, shape._replace(rows=rows), fits, slots, held) <= seconds:
             break
         rows = _round_down(rows - 1)
     return rows
