@@ -17,9 +17,9 @@ _MOST_ROWS = {"extra": 200_000, "forest": 200_000, "kernel": 100_000, "network":
 _FEWEST_ROWS = 2_048
 _BYTES_PER_CELL = 80  # the rows, their encoding and a model's copies, in half of the memory
 _UNKNOWN_MEMORY = 4_000_000_000
-_TOPIC_SECONDS, _WORD_SECONDS = 2e-7, 6e-7  # for each character of a text
+_TOPIC_SECONDS, _WORD_SECONDS = 2e-7, 2.5e-7  # for each character of a text
 _SCREEN_SECONDS = 3e-7  # for each cell
-_CHARACTERS_PER_CELL = 50
+_CHARACTERS_PER_CELL = 20
 _CELLS_PER_SECOND = 200_000  # of the budget: the most that are typed and checked
 
 
