@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dstack import legacy as _legacy  # noqa: F401
 
 if TYPE_CHECKING:
+    from dstack.auto.as_written import AsWritten
     from dstack.auto.estimators import AutoStackClassifier, AutoStackRegressor
     from dstack.evaluation.nested import evaluate
     from dstack.evaluation.verdict import Evaluation
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "AsWritten",
     "AutoStackClassifier",
     "AutoStackRegressor",
     "BlendClassifier",
@@ -46,6 +48,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AsWritten": "auto.as_written",
     "AutoStackClassifier": "auto.estimators",
     "AutoStackRegressor": "auto.estimators",
     "BlendClassifier": "stacking.blend",

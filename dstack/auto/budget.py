@@ -10,9 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from dstack.auto.own_time import OwnTime
 from dstack.plan.build import Pair, fixed_keys
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
+from dstack.stacking.fit.costs import Costs
 from dstack.stacking.fit.policy import Moment, Retired, Selector, Standing
 from dstack.stacking.fit.race import rounds_of
 from dstack.stacking.fit.results import Results, pairs_of
@@ -29,6 +31,10 @@ Useful = Callable[[Training, list[Model], tuple[int, ...], Results, float], list
 """Returns the models that level 2 has a use for, judged on some folds, within a tolerance."""
 
 
+def _is_unknown(model: Model, costs: Costs) -> bool:
+    return model.name not in costs.estimates and costs.mean_seconds(model.name) is None
+
+
 class Budget(Selector):
     """The policy's rule for one stack's fit under a budget. The policy must drop failed models."""
 
@@ -43,14 +49,17 @@ class Budget(Selector):
         *,
         end: float,
         level2: Callable[[int], float] = lambda models: 0.0,
+        own: OwnTime | None = None,
     ) -> None:
         """Plan for the fit to be over at `end`, or as soon after it as one model is complete.
 
         `level2` gives the seconds to keep for level 2, by the number of models. A model for which
-        the policy has no estimate is the user's own: it is begun whatever the others have added.
+        the policy has no estimate is the user's own: it is begun whatever the others have added,
+        and `own` keeps it to its share of the time.
         """
         self._models, self._training, self._useful = list(models), training, useful
         self._level2, self._budget_end = level2, end
+        self._own = own or OwnTime([], 1)
         self._pairs = {model: pairs_of(model, training) for model in models}
         self._first = rounds_of(training)[0][:1]
         # Level 2 has a weight to learn for each model, and few rows cannot tell many apart.
@@ -81,6 +90,7 @@ class Budget(Selector):
         """Return the complete models, and rank the fits that should run now."""
         now, late = self._moment.now, self._moment.late
         self._drop(set(self._models).difference(models))
+        self._review_own(results)
         still_open = list(filter(self._is_open, self._models))
         if failed := [p for m in still_open for p in self._pairs[m] if p in results.failures]:
             return Standing([], failed)  # The policy drops these models, and asks again.
@@ -110,7 +120,16 @@ class Budget(Selector):
         return self._budget_end - self._level2(len(self._accepted) + 1)
 
     def _is_open(self, model: Model) -> bool:
-        return not (model in self._complete or model in self._retired or model in self._dropped)
+        closed = model in self._complete or model in self._retired or model in self._dropped
+        return not (closed or self._own.is_out(model))
+
+    def _review_own(self, results: Results) -> None:
+        def on_trial(model: Model) -> bool:
+            unfinished = any(pair not in results.done for pair in self._pairs.get(model, ()))
+            return unfinished and self._is_open(model) and model not in self._accepted
+
+        live = [*self._complete, *filter(self._is_open, self._models)]
+        self._own.review(self._moment, self._end, on_trial, live)
 
     def _drop(self, models: set[Model]) -> None:
         self._dropped = models
@@ -175,7 +194,8 @@ class Budget(Selector):
                 (wanted if certain else ahead)[pair] = count - place if certain else -1 - place
         if not self._complete and work:
             # There must be a model at the end, so the one nearest to being complete goes first.
-            nearest = min(work, key=work.__getitem__)
+            # One of unknown cost only seems near, and must not take every worker.
+            nearest = min(work, key=lambda model: (_is_unknown(model, costs), work[model]))
             wanted |= {p: count + 1 for p in self._pairs[nearest] if p not in results.done}
         spare = [pair for pair in ahead if pair not in wanted][: max(0, slots - len(wanted))]
         # A fit that has run ahead so far is left to go on.

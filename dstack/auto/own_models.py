@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -9,49 +12,86 @@ from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_random_state
 
+from dstack.auto.as_written import (
+    AsWritten,
+    LowerCase,
+    WithoutTopics,
+    asks_as_written,
+    with_text_as_written,
+)
 from dstack.auto.encoders import DenseEncoder
 from dstack.auto.learner import StandardTarget, fit_copy
 from dstack.auto.portfolio import Recipes
 from dstack.auto.sample import Sample
+from dstack.auto.table import TypedTable
+from dstack.auto.text import with_topics
 from dstack.data.messages import quoted, record
 from dstack.data.rows import take
 from dstack.models.metadata import takes_weights
 from dstack.models.parts import parts
+from dstack.plan.prefixes import is_plain_pipeline
 from dstack.stacking.parameters import is_dropped
 from dstack.wrappers.base import PiecewiseWrapper
 from dstack.wrappers.wrapper import Wrapper
 
+_TEXT_STEP = "dstack-text"
 
-def own_model(name: str, model: Any, recipes: Recipes, rows: Sample) -> Any:
-    """Return one of the user's `estimators` as the stack is to fit it."""
-    if is_dropped(model):
-        return model
+
+def own_models(
+    estimators: Sequence[tuple[str, Any]], recipes: Recipes, rows: Sample, X: Any
+) -> tuple[list[tuple[str, Any]], TypedTable]:
+    """Return the user's `estimators` as the stack is to fit them, and the table for all models.
+
+    `rows` were typed, and perhaps sampled, from X.
+    """
+    table, written = with_topics(rows.X), any(asks_as_written(model) for _, model in estimators)
+    own = [
+        (name, model if is_dropped(model) else _own_model(name, model, recipes, rows, written))
+        for name, model in estimators
+    ]
+    return own, with_text_as_written(table, X, rows.positions) if written else table
+
+
+def _own_model(name: str, model: Any, recipes: Recipes, rows: Sample, written: bool) -> Any:
+    asks, model = asks_as_written(model), _inside(model, _unwrapped)
     if "sample_weight" in rows.given and not takes_weights(model):
         record(
             f"The model {quoted(name)} takes no sample_weight, so it learns from rows that are "
             "drawn in proportion to their weights."
         )
-        model = _resampled(model)
-    return _encoded(model, recipes)
-
-
-def _encoded(model: Any, recipes: Recipes) -> Any:
-    """Return the model behind AutoStack's encoders, unless it has a pipeline of its own."""
-    if any(isinstance(part, Pipeline) for _, part, _ in parts(model)):
+        model = _inside(model, Resampled)
+    if not (asks or any(isinstance(part, Pipeline) for _, part, _ in parts(model))):
+        return _inside(model, partial(_encoded, recipes))
+    texts = tuple(column.name for column in recipes.columns if column.type == "text")
+    if not (written and texts):
         return model
+    return _inside(model, partial(_after, WithoutTopics(texts) if asks else LowerCase(texts)))
+
+
+def _inside(model: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the model as changed, inside any wrapper that reads partitions."""
     if isinstance(model, PiecewiseWrapper):
-        return clone(model).set_params(estimator=_encoded(model.estimator, recipes))
+        return clone(model).set_params(estimator=_inside(model.estimator, change))
+    return change(model)
+
+
+def _unwrapped(model: Any) -> Any:
+    return model.estimator if isinstance(model, AsWritten) else model
+
+
+def _encoded(recipes: Recipes, model: Any) -> Pipeline:
+    """Return the model behind AutoStack's encoders."""
     # The matrix is in single precision, and some models then convert y to match.
     model = StandardTarget(model) if recipes.badly_scaled else model
     encoders = [("table", recipes.table_encoder()), ("encode", DenseEncoder(recipes.n_codes))]
     return Pipeline([*encoders, ("model", model)])
 
 
-def _resampled(model: Any) -> Any:
-    """Return the model in `Resampled`, inside any wrapper that reads partitions."""
-    if isinstance(model, PiecewiseWrapper):
-        return clone(model).set_params(estimator=_resampled(model.estimator))
-    return Resampled(model)
+def _after(step: Any, model: Any) -> Pipeline:
+    """Return the model behind a step. A pipeline stays flat, so that its steps can be shared."""
+    if not is_plain_pipeline(model):
+        return Pipeline([(_TEXT_STEP, step), ("model", model)])
+    return copy.copy(model).set_params(steps=[(_TEXT_STEP, step), *model.steps])
 
 
 class Resampled(Wrapper):

@@ -15,12 +15,11 @@ from dstack.auto import sizing
 from dstack.auto.allocation import Allocation, allocate
 from dstack.auto.folds import check_time, choose_folds, followed_column, time_name
 from dstack.auto.members import Members, named, suited
-from dstack.auto.own_models import own_model
+from dstack.auto.own_models import own_models
 from dstack.auto.portfolio import Recipes
 from dstack.auto.recurring import recurring_key
 from dstack.auto.sample import Sample
 from dstack.auto.table import TypedTable, typed_table
-from dstack.auto.text import with_topics
 from dstack.combine import POOL_WITH_PRIOR
 from dstack.data.frames import as_pandas
 from dstack.data.messages import count, note
@@ -111,8 +110,7 @@ def prepared_table(
 
     members = Members(recipes, size, room.thread_memory, allowed.fit_seconds)
     portfolio = [(each.name, members.build(each)) for each in chosen]
-    own = [(name, own_model(name, model, recipes, rows)) for name, model in parameters.estimators]
-    table = with_topics(rows.X)
+    own, table = own_models(parameters.estimators, recipes, rows, X)
     parameters = replace(
         parameters,
         # The user's models come early, but not before one that is known to be quick.

@@ -14,8 +14,9 @@ import numpy as np
 import pandas as pd
 
 from dstack.auto.table import TypedTable
-from dstack.data.cells import contains
+from dstack.data.cells import contains, key, label, map_distinct, plain
 from dstack.data.columns import UNSPACED
+from dstack.data.convert import text_as_written
 from dstack.data.partitions import header
 from dstack.data.schema import Schema
 
@@ -51,6 +52,11 @@ def count_characters(texts: Sequence[str], lengths: tuple[int, int]) -> Any:
     counts = words.fit_transform([*(text[:MAX_CHARACTERS] for text in texts), "-"])[:-1]
     pieces = hasher(analyzer="char_wb", ngram_range=lengths)
     return counts @ pieces.transform(words.get_feature_names_out())
+
+
+def in_lower_case(texts: pd.Series) -> np.ndarray:
+    """Return texts, which may be as written, in the form that they have in a typed table."""
+    return map_distinct(texts, lambda text: key(label(text)), "")
 
 
 def characters_per_row(table: TypedTable) -> float:
@@ -104,10 +110,20 @@ class TextSchema(Schema):
 
     topics: dict[str, tuple[Any, np.ndarray]] = field(default_factory=dict, compare=False)
     """Each text column's vocabulary and its main directions."""
+    as_written: bool = False
+    """Whether texts keep their letter case and spacing, as a model has asked."""
 
     def conform(self, X: Any, owner: str = "the model") -> Any:
         """Return the converted rows, with their topics."""
-        return self.add_topics(super().conform(X, owner))
+        converted = self.add_topics(super().conform(X, owner))
+        return self.restore_text(converted, X) if self.as_written else converted
+
+    def restore_text(self, converted: pd.DataFrame, X: Any) -> pd.DataFrame:
+        """Return a converted table with the texts of the rows that it was made of."""
+        cells, notation, converted = self.select(X), self.notation(), converted.copy(deep=False)
+        for name in self.topics:
+            converted[name] = text_as_written(plain(cells[name]), notation)
+        return converted
 
     def add_topics(self, X: pd.DataFrame) -> pd.DataFrame:
         """Return a converted table with the topics after its own columns."""

@@ -14,10 +14,12 @@ from dstack.auto import sizing
 from dstack.auto.budget import Budget
 from dstack.auto.encoders import share_table_encoder
 from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
+from dstack.auto.own_time import OwnModel, OwnTime
 from dstack.auto.problem import AutoProblem, scorer_of
 from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
 from dstack.auto.variants import variants
 from dstack.evaluation.nested import mean_score
+from dstack.models.metadata import last_step
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
 from dstack.plan.folds import Training
@@ -130,6 +132,14 @@ def _race(
     race = Race(problem.target, loss, pooled=True)
     level2 = partial(sizing.level2_seconds, problem.recipes.shape._replace(rows=training.n_rows))
     models, estimates, began = problem.models, dict(problem.estimates), time.monotonic()
+    rows, metadata, seed = (
+        _rows_of_a_fit(problem, training),
+        problem.target.metadata,
+        problem.random_state,
+    )
+    users = [OwnModel.of(m, rows, metadata, seed) for m in models if m.name not in estimates]
+    own = OwnTime(users, len(pairs_of(models[0], training)))
+    models = own.with_copies(models)
     needed: list[Pair] = []
     errors: dict[str, BaseException] = {}
     retired: dict[Model, Retired] = {}
@@ -138,7 +148,7 @@ def _race(
         policy = Policy(
             models,
             [training],
-            selector=Budget(models, training, race.useful, end=end, level2=level2),
+            selector=Budget(models, training, race.useful, end=end, level2=level2, own=own),
             deadline=problem.settings.deadline,
             drop_failed=True,
             estimates=estimates,
@@ -160,6 +170,7 @@ def _race(
             break
         estimates |= {model.name: estimate for model, estimate in more.items()}
         models = [*standing.models, *more]
+    own.report({model.name for model, _ in needed} | errors.keys())
     return replace(standing, retired=retired), needed, errors
 
 
@@ -182,19 +193,24 @@ def _affordable(costs: dict[str, float], seconds: float) -> dict[str, float]:
     }
 
 
+def _rows_of_a_fit(problem: AutoProblem, training: Training) -> int:
+    """Return the most rows that a fit learns from, if it takes no sample."""
+    rows = training.n_rows if training.refit else max(len(rows) for rows, _ in training.folds)
+    return round(rows / len(problem.target.y) * problem.table.rows)
+
+
 def _rows_learnt(problem: AutoProblem, outcome: FitOutcome) -> dict[str, int]:
     """Return, for each model of a fit's stack, the most rows that one of its fits learnt from."""
     (ensemble,) = outcome.ensembles
     training = ensemble.training
-    share = 1 if training.refit else max(len(rows) for rows, _ in training.folds) / training.n_rows
-    unsampled = round(share * problem.table.rows)
+    unsampled = _rows_of_a_fit(problem, training)
     kept = [training.whole] if training.refit else training.splits
     within_fold = max(len(rows) for _, rows in training.folds) * (PARTS - 1) // PARTS
     return {
         model.name: within_fold
         if model.cross_fitted
         else max(
-            getattr(outcome.results[model, split]["estimator"], "n_samples_", unsampled)
+            getattr(last_step(outcome.results[model, split]["estimator"]), "n_samples_", unsampled)
             for split in kept
         )
         for model in ensemble.models

@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils import Tags
 
 from dstack.auto.encoders import DenseEncoder, TableEncoder
-from dstack.auto.text import MAX_CHARACTERS, TERMS, count_characters, hasher
+from dstack.auto.text import MAX_CHARACTERS, TERMS, count_characters, hasher, in_lower_case
 from dstack.models.row_wise import FixedStep
 
 _DENSE_SCALE = 0.1  # of the other columns, beside a text's terms, whose length is 1
@@ -38,7 +38,7 @@ class TermCounts(FixedStep):
         """Return the counts, followed by the matrix of `table`."""
         blocks = []
         for name in self.texts:
-            places, distinct = pd.factorize(X[name].to_numpy(object))
+            places, distinct = pd.factorize(in_lower_case(X[name]))
             texts = [text[:MAX_CHARACTERS] for text in distinct] or [""]
             words = hasher(ngram_range=(1, 2), token_pattern=r"\w+").transform(texts)
             blocks += [words[places], count_characters(texts, (2, 5))[places]]

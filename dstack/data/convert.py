@@ -77,6 +77,8 @@ class Converter:
             return self._finite(cells, column.clock)
         if column.type == "date":
             return self._datetimes(cells, column.zone)
+        if column.type == "text" and self._from_file:  # The model converts these rows again.
+            return text_as_written(cells, self.notation)
         if column.type == "text":
             return map_distinct(cells, lambda text: self.notation.key(text) or "", "")
         return self._categories(column, cells)
@@ -241,6 +243,11 @@ class Converter:
                 f"or delete the {others.index.name or 'row'} if it is not data.",
                 *(remedy.replace("COL", quoted(others.name)) for remedy in self._remedies),
             )
+
+
+def text_as_written(cells: pd.Series, notation: Notation) -> np.ndarray:
+    """Return each cell's own text, and "" for a missing value."""
+    return map_distinct(cells, lambda text: text if notation.key(text) else "", "")
 
 
 def _cast(values: pd.Series, column: Column, *, spelled: bool = False) -> pd.Series:

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dstack.auto.budget import PATIENCE, Budget
+from dstack.auto.own_time import OwnModel, OwnTime
 from dstack.engine.job import Done
 from dstack.plan.build import job_key
 from dstack.plan.fit import Model
@@ -148,3 +149,39 @@ def test_time_limit_is_blamed_although_the_first_model_failed():
 def test_a_model_on_trial_takes_no_worker_from_one_that_has_proved_useful(budget):
     run = Simulation([0.2, 100, 3], budget, guesses=[0.2, 1, 3])
     assert run.stacked == [0, 2] and run.taken_back <= {1}
+
+
+def with_own_model(seconds_per_fit, slots, portfolio=(1,) * 30):
+    """Simulate 100 s. Model 0 is the user's, 1 to 3 its copies, and the time goes by the rows."""
+    own = OwnModel({}, None)
+
+    class Sampled(OwnTime):
+        def review(self, moment, end, on_trial, live):
+            if not own.rows:
+                own.rows, own.current = {live[i]: 6400 // 4**i for i in range(4)}, live[0]
+            super().review(moment, end, on_trial, live)
+
+    seconds = [*(seconds_per_fit / 4**i for i in range(4)), *portfolio]
+    return Simulation(seconds, 100, slots, guesses=[0] * 4 + [*portfolio], own=Sampled([own], 5))
+
+
+@pytest.mark.parametrize("slots", [1, 2, 8])
+@pytest.mark.parametrize("seconds", [0.1, 9, 19, 60, 300, 10_000])
+def test_the_users_model_leaves_the_portfolio_half_of_the_time(seconds, slots):
+    run = with_own_model(seconds, slots)
+    assert run.now <= 100
+    assert sum(model < 4 for model in run.stacked) <= 1
+    assert sum(model >= 4 for model in run.stacked) >= min(30, 9 * slots)
+
+
+@pytest.mark.parametrize(("seconds", "stacked"), [(9, [0]), (19, [1]), (60, [2]), (10_000, [])])
+def test_the_users_model_learns_from_as_many_rows_as_its_share_allows(seconds, stacked):
+    assert [model for model in with_own_model(seconds, 1).stacked if model < 4] == stacked
+
+
+def test_the_users_model_gets_the_time_that_the_portfolio_does_not_need():
+    assert with_own_model(17, 1, portfolio=[1]).stacked == [0, 4]
+
+
+def test_the_smallest_sample_is_completed_if_there_is_no_other_model():
+    assert with_own_model(10_000, 1, portfolio=[]).stacked == [3]
