@@ -43,7 +43,7 @@ def test_the_public_names_are_the_promised_ones():
         name: name
         for name in (
             *("StackingClassifier", "StackingRegressor", "evaluate", "Evaluation", "save", "load"),
-            *("AutoStackClassifier", "AutoStackRegressor", "explain"),
+            *("AutoStackClassifier", "AutoStackRegressor", "AsWritten", "explain"),
             *("BlendClassifier", "BlendRegressor"),
             *("EarlyStopping", "Incremental", "Blockwise", "Subsample"),
         )

@@ -25,6 +25,7 @@ TERMS = 1 << 18
 """The columns into which terms are hashed."""
 MAX_CHARACTERS = 5_000
 """Only so much of a text is read."""
+_MAX_SPELLED = 1_500  # of those characters: cutting words into sequences is the slow part
 
 # The vocabulary and its directions are learnt from no more than this.
 _MAX_TEXTS, _MAX_TOTAL_CHARACTERS = 10_000, 1_500_000
@@ -49,7 +50,7 @@ def count_characters(texts: Sequence[str], lengths: tuple[int, int]) -> Any:
 
     words = CountVectorizer(analyzer=str.split, dtype=np.float32)
     # The added text keeps the vocabulary from being empty.
-    counts = words.fit_transform([*(text[:MAX_CHARACTERS] for text in texts), "-"])[:-1]
+    counts = words.fit_transform([*(text[:_MAX_SPELLED] for text in texts), "-"])[:-1]
     pieces = hasher(analyzer="char_wb", ngram_range=lengths)
     return counts @ pieces.transform(words.get_feature_names_out())
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +22,7 @@ from dstack.evaluation.nested import mean_score
 from dstack.models.metadata import last_step
 from dstack.plan.build import Pair
 from dstack.plan.fit import Model
-from dstack.plan.folds import Training
+from dstack.plan.folds import Training, held_out
 from dstack.scoring.losses import Loss
 from dstack.scoring.scorer import race_loss
 from dstack.stacking.fit.level1 import fit_level1
@@ -110,12 +110,12 @@ def _train_within_budget(
 ) -> tuple[Ensemble, list[Pair], dict[str, BaseException]]:
     """Train one stack by the time `end`. Return it, the fits that it rests on, and the errors."""
     loss = race_loss(problem.parameters.scoring, problem.target.classes)
-    shape, settings = problem.recipes.shape._replace(rows=training.n_rows), problem.settings
+    level2, settings = _level2_seconds(problem, training), problem.settings
     second = _second_layer_seconds(problem, training) if loss in ("log", "squared") else {}
     planned = _affordable(second, _SECOND_LAYERS_SHARE * (end - time.monotonic()))
     standing, needed, errors = _race(problem, training, results, end - sum(planned.values()), loss)
 
-    end = min(end - sizing.level2_seconds(shape, len(standing.models)), settings.deadline or end)
+    end = min(end - level2(len(standing.models)), settings.deadline or end)
     added = []
     if kinds := list(_affordable(second, 1.25 * (end - time.monotonic()))):
         settings = replace(settings, deadline=end + 1) if settings.isolate else settings
@@ -130,7 +130,7 @@ def _race(
 ) -> tuple[Standing, list[Pair], dict[str, BaseException]]:
     """Race the list of models and then, while there is time and gain, variants of the winners."""
     race = Race(problem.target, loss, pooled=True)
-    level2 = partial(sizing.level2_seconds, problem.recipes.shape._replace(rows=training.n_rows))
+    level2 = _level2_seconds(problem, training)
     models, estimates, began = problem.models, dict(problem.estimates), time.monotonic()
     rows, metadata, seed = (
         _rows_of_a_fit(problem, training),
@@ -172,6 +172,12 @@ def _race(
         models = [*standing.models, *more]
     own.report({model.name for model, _ in needed} | errors.keys())
     return replace(standing, retired=retired), needed, errors
+
+
+def _level2_seconds(problem: AutoProblem, training: Training) -> Callable[[int], float]:
+    """Return level 2's seconds by the number of models. It learns from the held-out rows only."""
+    rows = len(held_out([test for _, test in training.folds], training.n_rows))
+    return partial(sizing.level2_seconds, problem.recipes.shape._replace(rows=rows))
 
 
 def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str, float]:

@@ -118,7 +118,8 @@ def test_it_ends_early_when_gains_stop_but_still_tries_the_users_model():
     guesses = [1] * 39 + [None]
     run = Simulation([1] * 40, 1000, slots=1, guesses=guesses, useless=range(1, 39))
     assert run.stacked == [0, 39]
-    assert PATIENCE <= sum(run.fits(model) for model in range(1, 39)) <= PATIENCE + 2
+    # The user's model comes last here, and its gain renews the patience once.
+    assert sum(run.fits(model) for model in range(1, 39)) == 2 * PATIENCE
 
 
 @pytest.mark.parametrize(("less", "more"), [((30, 2), (60, 2)), ((30, 2), (30, 8))])
