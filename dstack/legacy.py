@@ -7,8 +7,10 @@ module, so it imports none of them: like a pickle, it finds them by name.
 
 from __future__ import annotations
 
+import ast
 import copy
 import importlib
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
@@ -63,10 +65,18 @@ def upgraded(kind: type, state: State) -> State:
 
 
 def upgrade_file(model: Any, manifest: dict[str, Any]) -> None:
-    """Give a model from `dstack fit` 0.1.0 its schema, which only the manifest held."""
-    if "target" not in manifest or hasattr(model, "schema_"):
-        return
+    """Give a model from `dstack fit` what only its manifest held."""
+    if "target" in manifest and not hasattr(model, "schema_"):
+        _schema_from_0_1(model, manifest)
+    timed = re.fullmatch(r"\d+ folds? in the order of (.+)", str(manifest.get("folds")))
+    if timed and getattr(model, "time", False) is None and hasattr(model.cv, "n_splits"):
+        # 0.2.0 handed the times to a splitter, so a clone had no way to find them.
+        key, given = resolve_name("dstack.data.cells:key"), ast.literal_eval(timed[1])
+        named = (name for name in model.schema_.inputs if key(name) == key(given))
+        model.set_params(time=next(named, given), cv=model.cv.n_splits)
 
+
+def _schema_from_0_1(model: Any, manifest: dict[str, Any]) -> None:
     def pick(entry: dict[str, Any], *keys: str) -> dict[str, Any]:
         return {name: entry[name] for name in keys if name in entry}
 

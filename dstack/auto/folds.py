@@ -10,10 +10,16 @@ import numpy as np
 import pandas as pd
 from sklearn import model_selection
 
-from dstack.auto.repeats import CopyFolds, copy_groups, equal_by_chance, row_groups
+from dstack.auto.repeats import (
+    CopyFolds,
+    copy_groups,
+    differing_column,
+    equal_by_chance,
+    row_groups,
+)
 from dstack.auto.sample import Sample
 from dstack.auto.table import TypedTable
-from dstack.auto.time_order import as_numbers, time_column
+from dstack.auto.time_order import as_numbers, date_columns, time_column
 from dstack.data.messages import DataError, count, note, quoted, record
 from dstack.partitioned.time_folds import TimeFolds
 from dstack.plan.folds import DEFAULT_FOLDS, is_count
@@ -101,11 +107,18 @@ def time_name(time: Any) -> Any:
     return None if time is False else time
 
 
-def followed_column(rows: Sample, time: Any) -> Any:
+def followed_time(rows: Sample, time: Any) -> str | None:
     """Return the column that `time` names, or that it stands for; None if there is none."""
-    if not is_count(rows.cv) or "groups" in rows.given:
+    if time is False or not is_count(rows.cv) or "groups" in rows.given:
         return None
-    return time_column(rows.X) if time is None else time_name(time)
+    table: TypedTable = rows.X
+    return time_column(table) if time is None else table.time_named(time)
+
+
+def followed_column(rows: Sample, time: Any) -> str | None:
+    """Return `followed_time` if it is a feature, unlike an index."""
+    name = followed_time(rows, time)
+    return name if name in rows.X.schema.inputs else None
 
 
 def _shuffled(rows: Sample, kind: str, n: int) -> Any:
@@ -126,14 +139,17 @@ def _by_time(rows: Sample, time: Any, n: int) -> bool:
     """Hold out later rows only, if there is a time column. Return whether there is."""
     table: TypedTable = rows.X
     named = time_name(time) is not None
-    if (name := followed_column(rows, time)) is None:
+    if (name := followed_time(rows, time)) is None:
         return False
-    if named and (missing := _missing(table.X[name])):
+    if named and (missing := _missing(table.times(name, whole=True))):
         raise DataError(
             f"The time column {quoted(name)} has no value in {count(missing, 'row')}. Fill them "
             "in, or leave those rows out."
         )
-    times = _times(table.sample[name])
+    times = _times(table.times(name))
+    if table.in_memory and (weight := rows.metadata().get("sample_weight")) is not None:
+        # Old rows are often given no weight. A first fold of those alone could learn nothing.
+        times = times.clip(lower=times[weight != 0].min())
     if problem := _too_few(times.to_numpy(), table.sample_y if rows.classify else None, n):
         if named:
             raise DataError(f"The folds cannot follow {quoted(name)}: {problem}.")
@@ -146,10 +162,11 @@ def _by_time(rows: Sample, time: Any, n: int) -> bool:
     if table.in_memory:
         rows.given["groups"] = times.to_numpy()
         # The models take the last of their rows to be the latest.
-        if not times.is_monotonic_increasing:
-            rows.take(np.argsort(times.to_numpy(), kind="stable"))
+        if not (true_times := _times(table.times(name))).is_monotonic_increasing:
+            rows.take(np.argsort(true_times.to_numpy(), kind="stable"))
     else:
-        rows.given["groups"] = table.X[name].map_partitions(_times, times.min(), meta=(name, float))
+        whole = table.times(name, whole=True)
+        rows.given["groups"] = whole.map_partitions(_times, times.min(), meta=(name, float))
     folds = count(rows.cv.get_n_splits(groups=times), "fold")
     said = f"{folds} in the order of {quoted(name)}: each learns from earlier rows only."
     if named:
@@ -185,27 +202,30 @@ def _too_few(times: np.ndarray, labels: np.ndarray | None, n: int) -> str | None
 def _by_copies(rows: Sample, n: int) -> bool:
     """Make groups of the rows that are copies, if there are any. Return whether there are."""
     table: TypedTable = rows.X
-    if (apart := equal_by_chance(table.sample, table.sample_y)) is None:
+    differing = differing_column(table.sample, table.sample_y)
+    compared = [name for name in table.sample.columns if name != differing]
+    if (apart := equal_by_chance(table.sample[compared], table.sample_y)) is None:
         return False
-    groups = copy_groups(table.sample, apart)
+    groups = copy_groups(table.sample[compared], apart)
     if (distinct := groups.nunique()) < 2 * n:
         return False
     if table.in_memory:
         rows.given["groups"] = groups.to_numpy()
     else:
-        rows.given["groups"] = table.X.map_partitions(copy_groups, apart, meta=(None, "int64"))
+        X = table.X[compared]
+        rows.given["groups"] = X.map_partitions(copy_groups, apart, meta=(None, "int64"))
     whole = len(groups) == table.rows
     how_many = f"{len(groups) - distinct:,} of the {len(groups):,}" if whole else "Some of the"
+    but = "" if differing is None else f", apart from {quoted(differing)}"
     record(
-        f"{how_many} rows repeat another row. The {n} folds are shuffled, and keep the copies of "
-        "a row together."
+        f"{how_many} rows repeat another row{but}. The {n} folds are shuffled, and keep the "
+        "copies of a row together."
     )
     return True
 
 
 def _say_shuffled(table: TypedTable, n: int, time: Any) -> None:
-    dates = [column.name for column in table.columns if column.type == "date"]
-    if time is None and dates:
+    if time is None and (dates := date_columns(table)):
         record(
             f"The {n} folds are shuffled, since the rows are not in date order. If new rows will "
             "be later ones,",

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import chi2_contingency
 
 from dstack.data.cells import tidy
 from dstack.data.columns import Column
@@ -33,6 +34,8 @@ _LEAST_ROWS, _MANY = 10, 100
 _MOST_COPIES = 20
 _TIES_EXPECTED = 7  # chance gives none of this many once in a thousand tables
 _KEY_DIGITS = 9
+_BINS, _BY_CHANCE = 5, 0.001
+_MOST_RUNS = 5  # of each class, in a file that was joined from sorted ones
 
 
 class Identifiers:
@@ -56,7 +59,9 @@ class Identifiers:
         # "Order 00123" has two words, and is no text to learn from.
         some = labels.dropna().iloc[:1_000]
         shapes = {re.sub(r"\w*\d\w*", "0", text, flags=re.ASCII) for text in some}
-        if labels.count() < len(values) / 2 or (column.type == "text" and len(shapes) > 3):
+        sentences = len(shapes) > 1 and max(len(shape.split()) for shape in shapes) > 2
+        prose = column.type == "text" and (len(shapes) > 3 or sentences)
+        if labels.count() < len(values) / 2 or prose:
             return False
         return self._ties(labels) < _MOST_TIES * labels.nunique()
 
@@ -92,11 +97,33 @@ class Identifiers:
         # In a small table, a "number" of people or a price "index" can be distinct by chance.
         if words and (words[0] == "id" or (words[-1] in _ID_WORDS and len(distinct) >= _MANY)):
             return True
-        if self._y is not None and _numbers_a_sorted_file(numbers, self._y[filled]):
+        y = None if self._y is None else self._y[filled]
+        if y is not None and _numbers_a_sorted_file(numbers, y):
             return True
-        if _may_be_times(distinct):
+        if 1700 <= distinct[0] <= distinct[-1] <= 2100 or are_unix_times(*distinct[[0, -1]]):
             return False
-        return _is_long_key(distinct) or _avoids_ties(distinct, ties)
+        if _is_long_key(distinct):
+            return True
+        return _avoids_ties(distinct, ties) and (y is None or not _is_grid(numbers, distinct, y))
+
+
+def _is_grid(numbers: np.ndarray, distinct: np.ndarray, y: np.ndarray) -> bool:
+    """Whether numbers are settings of a measurement, such as 400, 405, 410, that y depends on.
+
+    Row numbers go up in ones, and are not negative. Where they are not so, the target is either
+    unrelated to them or comes in long runs along them.
+    """
+    if distinct[0] >= 0 and np.diff(distinct).min() == 1:
+        return False
+    target = pd.Series(y[np.argsort(numbers, kind="stable")])
+    if target.is_monotonic_increasing or target.is_monotonic_decreasing:
+        return False
+    if (target != target.shift()).sum() <= _MOST_RUNS * target.nunique() <= len(target):
+        return False
+    if target.dtype.kind in "iuf" and target.nunique() > _BINS:
+        target = (target.rank(pct=True) * _BINS).clip(upper=_BINS - 1).astype(int)
+    table = pd.crosstab(np.arange(len(target)) * _BINS // len(target), target)
+    return bool(chi2_contingency(table).pvalue < _BY_CHANCE)
 
 
 def _avoids_ties(distinct: np.ndarray, ties: float) -> bool:
@@ -121,10 +148,9 @@ def _numbers_a_sorted_file(numbers: np.ndarray, y: np.ndarray) -> bool:
     )
 
 
-def _may_be_times(distinct: np.ndarray) -> bool:
-    """Whether all are years, or seconds since 1970 or fractions of them, from 2004 to 2036."""
-    spans = [(1700, 2100), *((1.1e9 * unit, 2.1e9 * unit) for unit in (1, 1e3, 1e6, 1e9))]
-    return any(low <= distinct[0] and distinct[-1] <= high for low, high in spans)
+def are_unix_times(low: float, high: float) -> bool:
+    """Whether a range is of seconds since 1970, or fractions of them, from 2004 to 2036."""
+    return any(1.1e9 * unit <= low and high <= 2.1e9 * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
 def _is_long_key(distinct: np.ndarray) -> bool:

@@ -17,6 +17,7 @@ from sklearn.model_selection import BaseCrossValidator
 _MOST_OF_TABLE = 0.1  # a row that is more of the table than this is an ordinary kind of row
 _MANY = 10  # equal rows
 _LEAST_AGREEMENT = 0.7
+_LEAST_NEAR_COPIES = 0.01  # of the rows
 
 
 def equal_by_chance(X: pd.DataFrame, y: np.ndarray | None) -> np.ndarray | None:
@@ -37,7 +38,7 @@ def equal_by_chance(X: pd.DataFrame, y: np.ndarray | None) -> np.ndarray | None:
         return None
     if y is not None:
         codes = pd.factorize(np.ravel(y))[0]
-        agree = pd.Series(codes).groupby(kind).nunique().to_numpy() == 1
+        agree = _have_one_target(kind, codes)
         unlikely &= agree | (sizes < _MANY)
         repeated = unlikely & (sizes > 1)
         if not repeated.any():
@@ -48,6 +49,36 @@ def equal_by_chance(X: pd.DataFrame, y: np.ndarray | None) -> np.ndarray | None:
     # Where most rows are copies, those with common values are copies too.
     copies = unlikely | (sizes < _MANY)
     return np.asarray(hashes[~copies])
+
+
+def differing_column(X: pd.DataFrame, y: np.ndarray | None) -> str | None:
+    """Return a column in which copies of a row differ, such as the time of an export, if any.
+
+    Rows that are not quite equal need stronger proof: both the same target and the same values in
+    two measured columns.
+    """
+    if y is None or X.shape[1] < 3:
+        return None
+    # Two rows that differ in one column are equal in the odd columns, or in the even ones.
+    near = np.any([pd.Index(_hashes(X.iloc[:, i::2])).duplicated(False) for i in (0, 1)], axis=0)
+    if not near.any() or (X.select_dtypes("number").nunique() > _MANY).sum() < 2:
+        return None
+    rows, codes = X[near], pd.factorize(np.ravel(y))[0]
+    # With a hash that is a sum over the columns, leaving one out is a subtraction.
+    factors = np.random.default_rng(0).integers(2**63, size=X.shape[1], dtype=np.uint64) | 1
+    terms = {name: _hashes(rows[[name]]) * f for name, f in zip(rows, factors, strict=True)}
+    total: Any = sum(terms.values())
+    kinds = {name: len(pd.unique(total - term)) for name, term in terms.items()}
+    name = min(kinds, key=kinds.__getitem__)
+    if len(pd.unique(total)) - kinds[name] < _LEAST_NEAR_COPIES * len(X):
+        return None
+    rest = X.drop(columns=name)
+    kind = pd.factorize(_hashes(rest))[0]
+    sizes, distinct = np.bincount(kind), rest.iloc[np.unique(kind, return_index=True)[1]]
+    agree, repeated = _have_one_target(kind, codes), sizes > 1
+    agreement = _beyond_chance(agree[repeated], sizes[repeated], np.bincount(codes) / len(X))
+    proven = agreement >= _LEAST_AGREEMENT and _measured_columns(distinct[repeated], distinct) >= 2
+    return str(name) if proven else None
 
 
 def copy_groups(X: pd.DataFrame, apart: np.ndarray, partition_info: Any = None) -> pd.Series:
@@ -94,6 +125,10 @@ class CopyFolds(BaseCrossValidator):
 
 def _hashes(X: pd.DataFrame) -> np.ndarray:
     return pd.util.hash_pandas_object(X, index=False).to_numpy()
+
+
+def _have_one_target(kind: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return pd.Series(codes).groupby(kind).nunique().to_numpy() == 1
 
 
 def _expected_equals(distinct: pd.DataFrame, sizes: np.ndarray) -> np.ndarray:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dstack.auto import table_checks as checks
 from dstack.auto.dask_sample import counts_of_labels, labelled_sample
-from dstack.auto.dask_sample import sample_of as sample_of
 from dstack.auto.identifiers import Identifiers
 from dstack.data.cells import plain
 from dstack.data.columns import TYPES, Column, infer
@@ -36,6 +35,17 @@ REMEDIES = (
     "types={COL: 'category'} reads the column as labels.",
     "--category COL reads the column as labels, and --drop COL leaves it out.",
 )
+_TIME_IS = "The time is given as"
+
+
+class OutsideTime(NamedTuple):
+    """Times that may order a table's rows, and are no feature: an index, or a dropped column."""
+
+    column: Column
+    sample: pd.Series
+    """Those of the table's sample, which can be looked up by its index."""
+    whole: Any = None
+    """Those of a Dask table."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class TypedTable:
     """X, or some of its rows, in their order."""
     sample_y: np.ndarray | None = None
     """The target of the sample's rows, if it could be had."""
+    outside_time: OutsideTime | None = None
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -62,6 +73,23 @@ class TypedTable:
     @property
     def in_memory(self) -> bool:
         return isinstance(self.X, pd.DataFrame)
+
+    @property
+    def all_columns(self) -> tuple[Column, ...]:
+        """The features, and any time that is not one."""
+        return self.columns + (() if self.outside_time is None else (self.outside_time.column,))
+
+    def time_named(self, time: Any) -> str:
+        """Return the name here of the column that the user has given as the time."""
+        names = [*self.schema.inputs, *(column.name for column in self.all_columns)]
+        return _feature(time, list(dict.fromkeys(names)), _TIME_IS)
+
+    def times(self, name: str, *, whole: bool = False) -> Any:
+        """Return the numbers or dates of a column, for the sample or for the `whole` table."""
+        if (outside := self.outside_time) is None or name != outside.column.name:
+            return (self.X if whole else self.sample)[name]
+        lazy = whole and not self.in_memory
+        return outside.whole if lazy else outside.sample.loc[self.sample.index]
 
 
 def typed_table(
@@ -84,15 +112,42 @@ def typed_table(
     if is_lazy(X):
         return _typed_lazily(X, y, classify, types, time)
     cells = as_pandas(X)
-    cells = cells.set_axis(pd.RangeIndex(len(cells), name="row"))
+    features, level = list(cells.columns), _time_level(cells, time)
+    cells = _numbered(cells, level)
     if len(cells) < 2:
         raise DataError(f"X has {count(len(cells), 'sample')}, which is too few to learn from.")
     target = None if is_lazy(y) else checks.checked_target(y, len(cells), classify)
-    table = type_columns(
-        cells, list(cells.columns), Notation(), types, y=target, classify=classify, time=time
-    )
+    time = time if level is None else level.name
+    table = type_columns(cells, features, Notation(), types, y=target, classify=classify, time=time)
     named = column_names(X) is not None or records(X) is not None
     return replace(table, schema=replace(table.schema, named=named))
+
+
+class _Level(NamedTuple):
+    """A level of a frame's index."""
+
+    position: int
+    name: str
+
+    def of(self, frame: pd.DataFrame) -> pd.Series:
+        values = frame.index.get_level_values(self.position)
+        return pd.Series(values.array, frame.index, name=self.name)
+
+
+def _time_level(frame: pd.DataFrame, time: Any) -> _Level | None:
+    """Return the level of the index that `time` names or, if it is None, the first with dates."""
+    for position, given in enumerate(frame.index.names):
+        level = _Level(position, "index" if given is None else str(given))
+        dated = plain(level.of(frame.iloc[:0])).dtype.kind == "M"
+        if level.name not in frame.columns and (dated if time is None else level.name == str(time)):
+            return level
+    return None
+
+
+def _numbered(cells: pd.DataFrame, level: _Level | None) -> pd.DataFrame:
+    """Return the cells indexed by position, with a level of their own index as one more column."""
+    cells = cells if level is None else cells.assign(**{level.name: level.of(cells).array})
+    return cells.set_axis(pd.RangeIndex(len(cells), name="row"))
 
 
 def type_columns(
@@ -123,17 +178,19 @@ def type_columns(
         Whether y holds classes.
     time : str, optional
         A column of numbers or dates that orders the rows. It is never left out, nor called a leak.
+        It need not be one of the features.
     whole : Dask DataFrame, optional
         All the rows, if `cells` is a sample. The labels of the categories then come from these.
     """
     types = _checked_types(types, features)
-    time = None if time is None else _feature(time, list(cells.columns), "The time is given as")
+    time = None if time is None else _feature(time, list(cells.columns), _TIME_IS)
     cells = pd.DataFrame({name: plain(column) for name, column in cells.items()}, copy=False)
     declared = {name for name in features if cells[name].dtype == "category"}
     guessed = [name for name in features if name not in declared and name not in types]
     notation.settle_decimal(cells[[*guessed, *(n for n in types if types[n] == "number")]])
     columns = [infer(cells[name], notation, types.get(name)) for name in features]
-    if any(c.name == time and c.type not in ("number", "date") for c in columns):
+    outside = [] if time is None or time in features else [infer(cells[time], notation)]
+    if any(c.name == time and c.type not in ("number", "date") for c in columns + outside):
         raise DataError(
             f"{place(cells[time].dropna())}, and the time must be a date or a number. Write dates "
             "like 2024-01-31."
@@ -166,8 +223,12 @@ def type_columns(
             findings += checks.respellings(column, cells[column.name], notation)
     findings += checks.leaks(X, y, [c for c in columns if c.name != time], classify=classify)
     report(findings)
+    times = None
+    for column in outside:
+        values = Converter(outside, notation)(cells)[column.name]
+        times = OutsideTime(column, values.reset_index(drop=True))
     schema = inferred_schema(columns, X, notation, features)
-    return TypedTable(X, schema, len(X), X, None if y is None else np.asarray(y))
+    return TypedTable(X, schema, len(X), X, None if y is None else np.asarray(y), times)
 
 
 def _checked_types(types: Mapping[Any, str] | None, features: Sequence[str]) -> dict[str, str]:
@@ -226,19 +287,25 @@ def _typed_lazily(
     if not hasattr(X, "columns"):
         frame = dd.from_dask_array(X.rechunk({1: -1}), array_names(X.shape[1]))
     cells, target, rows = labelled_sample(frame, y)
-    sample = as_pandas(cells).set_axis(pd.RangeIndex(len(cells), name="row"))
-    whole = None
+    sample = as_pandas(cells)
+    features, level, whole = list(sample.columns), _time_level(sample, time), None
     if len(cells) < rows:
         record(f"X has {count(rows, 'row')}. The types come from a sample of {len(cells):,}.")
-        whole = frame.rename(columns=dict(zip(frame.columns, sample.columns, strict=True)))
+        whole = frame.rename(columns=dict(zip(frame.columns, features, strict=True)))
     table = type_columns(
-        sample, list(sample.columns), Notation(), types,
-        y=target, classify=classify, time=time, whole=whole,
+        _numbered(sample, level), features, Notation(), types,
+        y=target, classify=classify, time=time if level is None else level.name, whole=whole,
     )  # fmt: skip
     schema = replace(table.schema, named=named)
     meta = table.X.iloc[:0].set_axis(cells.index[:0])
     converted = frame.map_partitions(_Conversion(schema), meta=meta, enforce_metadata=False)
-    return TypedTable(converted, schema, int(rows), table.X, table.sample_y)
+    if level is not None and (outside := table.outside_time) is not None:
+        of_times = _Conversion(replace(schema, columns=(outside.column,), inputs=(level.name,)))
+        labels = frame.map_partitions(level.of, meta=level.of(cells.iloc[:0])).to_frame()
+        meta = outside.sample.iloc[:0].set_axis(cells.index[:0]).to_frame()
+        times = labels.map_partitions(of_times, meta=meta, enforce_metadata=False)[level.name]
+        table = replace(table, outside_time=outside._replace(whole=times))
+    return replace(table, X=converted, schema=schema, rows=int(rows))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from dstack.auto.identifiers import are_unix_times
 from dstack.auto.table import TypedTable
+from dstack.data.columns import Column
 
 _LEAST_DATED = 0.8  # the share of the rows that must have a date
 _LEAST_STEPS = 20  # with fewer changes of date, only a perfect order counts
@@ -19,20 +21,32 @@ def time_column(table: TypedTable) -> str | None:
     """Return the date column that the rows follow, forward or back, if there is one.
 
     The order may hold only within the values of another column, such as a shop. Of several such
-    date columns the best ordered is chosen, and then the one with the most dates.
+    date columns the best ordered is chosen, and then the one with the most dates. Unix times and
+    an index of dates count as date columns.
     """
     rows, found = table.sample, {}
-    for name in (column.name for column in table.columns if column.type == "date"):
-        dated = rows[name].notna().to_numpy()
-        if dated.mean() < _LEAST_DATED or (dates := rows[name].nunique()) < 3:
+    for name in date_columns(table):
+        values = table.times(name)
+        dated = values.notna().to_numpy()
+        if dated.mean() < _LEAST_DATED or (dates := values.nunique()) < 3:
             continue
-        times = as_numbers(rows[name][dated]).reset_index(drop=True)
+        times = as_numbers(values[dated]).reset_index(drop=True)
         sorted_ = times.is_monotonic_increasing or times.is_monotonic_decreasing
         if order := float(sorted_ and len(times) >= _LEAST_STEPS) or _order(times.diff()):
             found[name] = True, order, dates
         elif order := _order_within_keys(times[:_ROWS_FOR_KEYS], rows[dated][:_ROWS_FOR_KEYS]):
             found[name] = False, order, dates
     return max(found, key=found.__getitem__, default=None)
+
+
+def date_columns(table: TypedTable) -> list[str]:
+    """Return the names of the columns of dates or of Unix times."""
+
+    def is_dated(column: Column) -> bool:
+        ends = column.summary.get("range") if column.type == "number" else None
+        return column.type == "date" or (ends is not None and are_unix_times(*ends))
+
+    return [column.name for column in table.all_columns if is_dated(column)]
 
 
 def as_numbers(times: pd.Series) -> pd.Series:
@@ -55,7 +69,11 @@ def key_codes(rows: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _order_within_keys(times: pd.Series, rows: pd.DataFrame) -> float:
-    return max((_order(times.groupby(codes).diff()) for _, codes in key_codes(rows)), default=0)
+    keys = [codes for _, codes in key_codes(rows)]
+    # A series may belong to several keys together, as one of an item in a shop does.
+    changes = [change for codes in keys if (change := np.diff(codes, prepend=0) != 0).mean() <= 0.5]
+    keys += [np.any(changes, axis=0).cumsum()] if len(changes) > 1 else []
+    return max((_order(times.groupby(codes).diff()) for codes in keys), default=0)
 
 
 def _order(steps: pd.Series) -> float:

@@ -30,7 +30,6 @@ from dstack.cli.training import Request, TrainingTable
 from dstack.data.messages import DataError, quoted, record, taking_notes
 from dstack.data.notation import Notation
 from dstack.engine import threads as thread_limits
-from dstack.partitioned.time_folds import TimeFolds
 from dstack.storage import Manifest
 
 
@@ -49,8 +48,6 @@ def run(request: Request, dialect: Dialect) -> None:
         table = replace(data.table, schema=schema)
         say(f"{describe_columns(schema.to_manifest())}\n\n{describe_task(schema.source)}\n")
 
-        if data.roles.time_apart is not None:
-            record(f"The folds follow {quoted(data.roles.time)}, which is not a feature.")
         if data.roles.group is not None:
             record(f"The rows with one value of {quoted(data.roles.group)} are a group.")
         unfitted = _estimator(request, data, memory)
@@ -116,15 +113,14 @@ def read_table(request: Request, dialect: Dialect) -> TrainingTable:
 
 def _estimator(request: Request, data: TrainingTable, memory: str | None) -> Any:
     kind = dstack.AutoStackRegressor if data.target.classes is None else dstack.AutoStackClassifier
-    apart = data.roles.time_apart is not None
     return kind(
         request.budget,
         scoring=request.metric,
         models=request.models,
-        cv=TimeFolds(request.n_folds) if apart else request.folds,
-        time=False if request.no_time else None if apart else data.roles.time,
+        cv=request.folds,
+        time=False if request.no_time else data.roles.time,
         types=data.roles.types or None,
-        refit=True if apart and request.refit is None else request.refit,
+        refit=request.refit,
         time_limit=request.time_limit,
         scheduler=request.scheduler,
         n_jobs=request.jobs,
@@ -183,12 +179,10 @@ def _report(
 
 def _times(data: TrainingTable, stack: Any) -> pd.Series | None:
     """Return the time of each training row, if the folds followed it."""
-    if data.roles.time_apart is not None:
-        name, times = data.roles.time, data.metadata["groups"]
-    elif stack.fitted_.held_out.forward and (name := data.roles.time or time_column(data.table)):
-        times = data.table.X[name]
-    else:
+    name = stack.fitted_.held_out.forward and (data.roles.time or time_column(data.table))
+    if not name:
         return None
+    times = data.table.times(name, whole=True)
     return pd.Series(times if data.table.in_memory else times.compute(), name=name)
 
 

@@ -11,7 +11,8 @@ import dask.dataframe as dd
 import pandas as pd
 
 from dstack.auto import table_checks as checks
-from dstack.auto.table import REMEDIES, sample_of
+from dstack.auto.dask_sample import sample_of
+from dstack.auto.table import REMEDIES
 from dstack.cli.console import note
 from dstack.cli.tables.parquet import ParquetTable, read_piece
 from dstack.cli.tables.table import joined
@@ -54,8 +55,10 @@ def read_lazily(
         target = choose_target(cells[roles.target], request.task, notation, counts)
         typed, sample_metadata = typed_rows(cells, roles, target, notation, whole)
         check_metadata(sample_metadata, request)
-        values = _Values(read, typed.columns, target)
+        values = _Values(read, typed.all_columns, target)
         frame = dd.from_map(values, pieces, meta=values.of(cells.iloc[:1]).iloc[:0], label="read")
+    if (outside := typed.outside_time) is not None:
+        typed = replace(typed, outside_time=outside._replace(whole=frame[outside.column.name]))
     return TrainingTable(
         replace(typed, X=frame[[column.name for column in typed.columns]], rows=rows),
         frame[roles.target],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,11 @@ import pandas as pd
 from dstack.cli.console import Mistake, note
 from dstack.cli.inputs import Inputs
 from dstack.cli.tables.output import check_format, check_outputs, write_table
+from dstack.cli.tables.parquet import ParquetTable
+from dstack.cli.tables.sources import open_table
 from dstack.cli.tables.table import Dialect
+from dstack.cli.tables.text import TextTable
+from dstack.cli.tables.workbook import check_fits_sheet
 from dstack.data.cells import key
 from dstack.data.labels import codes_of
 from dstack.data.messages import count, some
@@ -43,6 +48,10 @@ def run(
     if clash := [name for name in kept if key(name) in map(key, added)]:
         raise Mistake(f"--keep {some(clash)} would clash with a column of the output. Rename it.")
 
+    if out is not None and out.suffix.lower() == ".xlsx":
+        for rows in itertools.accumulate(_batch_sizes(inputs, source, dialect)):
+            check_fits_sheet(rows, len(kept) + len(added))
+
     def answers() -> Iterator[pd.DataFrame]:
         for X, cells in inputs.batches([*kept, *(inputs.needed if reasons else ())]):
             columns = _with_probabilities(inputs, X) if proba else [_predicted(inputs, X)]
@@ -56,6 +65,14 @@ def run(
     rows = write_table(answers(), [*kept.values(), *added], out)
     if out is not None:
         note(f"Wrote {count(rows, 'prediction')} to {out}.")
+
+
+def _batch_sizes(inputs: Inputs, source: str, dialect: Dialect) -> Iterator[int]:
+    """Count the rows of a table, unless it is a sheet itself, or a pipe that is read only once."""
+    if isinstance(table := inputs.table, ParquetTable):
+        yield from table.sizes
+    elif isinstance(table, TextTable) and table.files[0].is_file():
+        yield from map(len, open_table(source, dialect, inputs.needed).batches(inputs.needed[:1]))
 
 
 def _predicted(inputs: Inputs, X: pd.DataFrame) -> np.ndarray:

@@ -15,10 +15,8 @@ from dstack.cli.console import Mistake, note
 from dstack.cli.tables import table as tables
 from dstack.cli.tables.table import Table
 from dstack.cli.target import Target, choose_target, has_target
-from dstack.data.columns import infer
 from dstack.data.messages import count, place, quoted, warn
 from dstack.data.notation import Notation
-from dstack.partitioned.time_folds import TimeFolds
 from dstack.plan.folds import DEFAULT_FOLDS
 
 MAX_COLUMNS = 5_000
@@ -80,11 +78,6 @@ class Roles(NamedTuple):
     @property
     def used(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self[:4], *self.features])))
-
-    @property
-    def time_apart(self) -> str | None:
-        """A time column that is dropped. AutoStack never sees it, so it goes to a splitter."""
-        return None if self.time in self.features else self.time
 
     def numeric(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Return the columns that may hold numbers."""
@@ -154,8 +147,6 @@ def read_training(
         cells = cells[labelled]
     check_size(len(cells), roles, request)
     target = choose_target(cells[roles.target], request.task, notation)
-    if roles.time_apart is not None:  # The models take the last of their rows to be the latest.
-        cells = cells.iloc[np.argsort(_times_of(cells[roles.time], notation).array, kind="stable")]
     typed, metadata = typed_rows(cells, roles, target, notation)
     check_metadata(metadata, request)
     return TrainingTable(typed, typed.sample_y, metadata, metadata, roles, target, unlabelled)
@@ -190,15 +181,13 @@ def check_size(rows: int, roles: Roles, request: Request) -> None:
 
 
 def metadata_of(cells: pd.DataFrame, roles: Roles, notation: Notation) -> dict[str, pd.Series]:
-    """Return the groups or times, and the weights, under the names by which `fit` takes them."""
+    """Return the groups and the weights, under the names by which `fit` takes them."""
     metadata = {}
     if roles.group is not None:
         groups = notation.keys(cells[roles.group])
         _require(groups.notna(), cells[roles.group], "--group needs a value")
         # A hash gives a group the same number in every partition of a large table.
         metadata["groups"] = pd.util.hash_pandas_object(groups, index=False).astype("int64")
-    if roles.time_apart is not None:
-        metadata["groups"] = _times_of(cells[roles.time], notation)
     if roles.weight is not None:
         metadata["sample_weight"] = weights_of(cells[roles.weight], notation)
     return metadata
@@ -217,24 +206,8 @@ def check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
             f"--group {request.group} has {count(n, 'group')}, and needs two for each of the "
             f"{request.n_folds} folds. Use fewer --folds, or another column."
         )
-    times = metadata.get("groups") if request.time else None
-    if times is not None and not TimeFolds(request.n_folds).get_n_splits(groups=times):
-        raise Mistake(
-            f"The folds cannot follow {quoted(request.time)}: too few rows are earlier than "
-            "others. Use a finer column, or leave --time out."
-        )
     if request.weight and not metadata["sample_weight"].any():
         raise Mistake(f"--weight {request.weight} is 0 in every row. Use another column.")
-
-
-def _times_of(cells: pd.Series, notation: Notation) -> pd.Series:
-    """Return the `--time` column as numbers or dates."""
-    if (column := infer(cells, notation)).type == "number":
-        times, _ = notation.numbers(cells, column.clock)
-    else:
-        times = notation.datetimes(cells)[0]
-    _require(times.notna(), cells, "--time needs a date or a number")
-    return times
 
 
 def _require(valid: pd.Series, cells: pd.Series, rule: str) -> None:

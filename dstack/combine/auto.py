@@ -181,7 +181,9 @@ class AutoClassifier(_Auto, ClassCombiner):
 
     def predict_proba(self, Z: Any) -> np.ndarray:
         """Return the winner's probabilities."""
-        return self._mean_output(Z)
+        means = self._mean_output(Z)
+        # A part may work in single precision, and metrics complain of sums that are not quite 1.
+        return means / means.sum(axis=1, keepdims=True)
 
     def _candidates(self, y: np.ndarray) -> list[str]:
         wide = self.n_features_in_ > _MAX_LOGISTIC_COLUMNS

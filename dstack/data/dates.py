@@ -53,6 +53,8 @@ _OWN_ORDER = (
     f"{_FULL_YEAR}[-/ ]{_MONTH}[-/ ]{_DAY}{_CLOCK}",
     f"{_MONTH}[- ]{_FULL_YEAR}",
     _COMPACT,
+    f"{_FULL_YEAR}[-/ ]?(?P<month>q[1-4])",
+    f"(?P<month>q[1-4])[-/ ]?{_FULL_YEAR}",
 )
 
 
@@ -166,6 +168,7 @@ def _year_first(parts: pd.DataFrame) -> pd.Series:
     parts = parts.reindex(columns=["year", "month", "day", "clock"]).astype(object)
     parts = parts.where(parts.notna(), "")
     numbered = {name: str(n) for n, name in enumerate(_MONTHS, start=1)}
+    numbered |= {f"q{n + 1}": str(3 * n + 1) for n in range(4)}
     spelled = [
         f"{_century(year)}{year}-{numbered.get(month, month):0>2}-{day or 1:0>2}{clock}"
         for year, month, day, clock in parts.to_numpy()

@@ -16,12 +16,14 @@ from dstack.data.rows import is_frame
 
 
 def as_pandas(X: Any) -> pd.DataFrame:
-    """Return a frame, an array, or a list of rows or of dicts, in pandas, with names that are text.
+    """Return a frame, an array, a list of rows or of dicts, or a dict of columns, in pandas.
 
-    The columns of an array are x0, x1...
+    The names are text. The columns of an array are x0, x1...
     """
     if (rows := records(X)) is not None:
         X = _frame_of(rows)
+    elif type(X) is dict:
+        X = pd.DataFrame(X)
     elif not is_frame(X):
         if isinstance(X, list | tuple):  # NumPy would turn numbers into text beside a text
             X = np.array(X, dtype=object)

@@ -76,8 +76,10 @@ def for_stack(method: str, width: int, classes: Classes) -> Precomputed:
     """Return an estimator whose X is `width` columns from `scores_of`, then any predicted codes."""
     if classes is None:
         return Precomputed({"predict": _squeezed}, None)
+    by_class = method == "predict_proba" and not isinstance(classes, list)
+    finish = _summing_to_one if by_class else _squeezed
     methods = {
-        method: lambda X: _squeezed(X[:, :width]),
+        method: lambda X: finish(X[:, :width]),
         "predict": lambda X: _squeezed(X[:, width:]),
     }
     return Precomputed(methods, classes)
@@ -129,9 +131,13 @@ def _probabilities(classes: Classes, columns: np.ndarray) -> np.ndarray:
         return per_label(columns, classes)
     columns = columns.astype(np.float64)
     if _is_multiclass(classes):
-        # Single-precision probabilities do not quite sum to 1, and metrics complain of that.
-        return columns / columns.sum(axis=1, keepdims=True)
+        return _summing_to_one(columns)
     return np.hstack([1 - columns, columns])
+
+
+def _summing_to_one(columns: np.ndarray) -> np.ndarray:
+    """Single-precision probabilities do not quite sum to 1, and metrics complain of that."""
+    return columns / columns.sum(axis=1, keepdims=True)
 
 
 def _codes(kind: Kind, classes: Any, columns: np.ndarray) -> np.ndarray:

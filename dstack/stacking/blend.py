@@ -11,6 +11,7 @@ import numpy as np
 from sklearn import config_context
 from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.model_selection import KFold
 from sklearn.utils import Tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 
@@ -21,7 +22,7 @@ from dstack.engine.job import Done
 from dstack.models.columns import to_columns
 from dstack.plan.build import Pair, job_key
 from dstack.plan.fit import Result
-from dstack.plan.folds import Fold, Training, draw_folds, held_out, is_count
+from dstack.plan.folds import DEFAULT_FOLDS, Fold, Training, draw_folds, held_out, is_count
 from dstack.stacking import given_predictions as given
 from dstack.stacking.base import BaseStacking, Consumer
 from dstack.stacking.classifier import StackingClassifier
@@ -147,6 +148,9 @@ def _folds(cv: Any, problem: Problem, filled: np.ndarray) -> list[Fold]:
     target, n = problem.target, len(problem.target.y)
     # A splitter may be the one that made the predictions, and so counts the empty rows too.
     rows, groups = filled if is_count(cv) else np.arange(n), target.metadata.get("groups")
+    if is_count(cv) and groups is None and target.classes is None and _is_sorted(target.y[rows]):
+        # Each run of rows would then hold out a range of y that level 2 has never seen.
+        cv = KFold(cv or DEFAULT_FOLDS, shuffle=True, random_state=problem.random_state or 0)
     drawn = draw_folds(
         cv,
         problem.X.iloc[rows],
@@ -160,6 +164,11 @@ def _folds(cv: Any, problem: Problem, filled: np.ndarray) -> list[Fold]:
     # Level 2 learns from held-out rows only, and these, as the earliest in time, count as such.
     rest = np.setdiff1d(filled, np.concatenate([filled[:0], *(test for _, test in folds)]))
     return [(rest[:0], rest), *folds] if len(rest) else folds
+
+
+def _is_sorted(y: np.ndarray) -> bool:
+    steps = np.diff(y, axis=0)
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _as_results(problem: Problem, pairs: Sequence[Pair]) -> Results:

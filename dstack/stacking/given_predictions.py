@@ -151,9 +151,10 @@ def check_aligned(table: Any, **others: Any) -> None:
         unlabelled = ours.equals(counting) or theirs.equals(counting)
         if not (ours.equals(theirs) or (unlabelled and not theirs.isin(ours).all())):
             row = int(np.argmax(ours.to_numpy(object) != theirs.to_numpy(object)))
+            first, second = (index[[row]].tolist()[0] for index in (ours, theirs))
             raise ValueError(
-                f"The predictions and {name} do not line up: row {row} has the index {ours[row]!r} "
-                f"in one and {theirs[row]!r} in the other. Pass {name}.loc[oof.index] or, if the "
+                f"The predictions and {name} do not line up: row {row} has the index {first!r} "
+                f"in one and {second!r} in the other. Pass {name}.loc[oof.index] or, if the "
                 f"rows do match by position, {name}.to_numpy()."
             )
 

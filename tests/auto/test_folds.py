@@ -15,7 +15,7 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 import dstack
 from dstack import AutoStackClassifier, AutoStackRegressor
 from dstack.auto.recurring import recurring_key
-from dstack.auto.repeats import CopyFolds, copy_groups, equal_by_chance
+from dstack.auto.repeats import CopyFolds, copy_groups, differing_column, equal_by_chance
 from dstack.auto.table import typed_table
 from dstack.auto.time_order import time_column
 from tests.auto.support import numbers
@@ -52,6 +52,14 @@ ORDERS = {
         .assign(shop=np.arange(len(table)) // 2)
         .sort_values(["shop", "date"])
     ),
+    "by shop and item": lambda table: table.assign(item=table.index % 60 // 4).sort_values(
+        ["shop", "item", "date"]
+    ),
+    "unix times": lambda table: table.assign(date=1_700_000_000 + 3600 * table.index),
+    "quarters": lambda table: table.assign(
+        date=[f"{2000 + i // 16}Q{i // 4 % 4 + 1}" for i in table.index]
+    ),
+    "in the index": lambda table: table.set_index(["shop", "date"]),
     "as text": lambda table: table.assign(date=table["date"].dt.strftime("%d %b %Y")),
     "some dates missing": lambda table: table.assign(
         date=table["date"].mask(table.index % 20 == 7)
@@ -236,3 +244,37 @@ def test_classes_that_are_all_smaller_than_the_folds_get_a_remedy_that_works():
     with pytest.raises(ValueError, match=r"largest class has 4 rows.*cv=4"):
         AutoStackClassifier(models=["linear"], n_jobs=1).fit(X, y)
     assert len(AutoStackClassifier(models=["linear"], cv=4, n_jobs=1).fit(X, y).classes_) == 6
+
+
+def test_the_time_may_be_a_numbered_column_or_a_level_of_the_index():
+    table = dated(shops=1)[["date", "y"]].assign(a=np.arange(240) % 7 / 3)
+    table = table.sample(frac=1, random_state=0)
+    X, y = table.drop(columns="y"), table["y"]
+    named = regressor(time="date").fit(X, y)
+    assert regressor(time=0).fit(X.set_axis([0, 1], axis=1), y).cv_score_ == named.cv_score_
+    assert regressor(time=0).fit(X.to_numpy(), y).cv_score_ == named.cv_score_
+    indexed = regressor(time="date").fit(X.set_index("date"), y)
+    assert list(indexed.feature_names_in_) == ["a"]
+    held = indexed.predictions()["linear"].notna().sort_index()
+    assert held.tolist() == [False] * 60 + [True] * 180
+    parts = dd.from_pandas(table.set_index("date").sort_index(), npartitions=3)
+    assert fit(regressor(), parts).cv_score_ == pytest.approx(indexed.cv_score_, rel=1e-4)
+
+
+def test_old_rows_with_no_weight_do_not_make_a_fold_that_learns_from_nothing():
+    table = dated(shops=1)
+    stack = fit(regressor(), table, sample_weight=np.arange(240) >= 100)
+    assert stack.predictions()["linear"].first_valid_index() == 120
+
+
+@pytest.mark.parametrize("values", [10**6, 3])
+def test_copies_that_differ_in_one_column_stay_together_if_they_have_one_target(values):
+    rng = np.random.default_rng(0)
+    X, y = numbers(60)
+    rows = rng.permutation(180) % 60
+    table = X.assign(y=y).iloc[rows].assign(source=rng.integers(0, values, 180))
+    stack = fit(regressor(), table)
+    assert "120 of the 180 rows repeat another row, apart from 'source'" in stack.notes_[-1]
+    assert [len(set(rows[test])) for test in stack.fitted_.held_out.tests] == [20] * 3
+    visits = typed(table.assign(y=rng.normal(size=180)))
+    assert differing_column(visits.sample, visits.sample_y) is None

@@ -78,3 +78,18 @@ def test_a_label_that_recurs_with_the_same_attributes_and_other_targets_stays():
     shop = np.arange(N) % 60
     X = pd.DataFrame({"shop": [f"s{n}" for n in shop], "region": shop % 3, "area": shop / 7})
     assert "shop" in typed_table(X, np.arange(N) / N, classify=False).X
+
+
+@pytest.mark.parametrize("grid", [400 + 5 * np.arange(N), np.arange(N) - 90])
+def test_a_measurement_on_a_grid_stays_if_the_target_depends_on_it(grid):
+    rng = np.random.default_rng(0)
+    y = np.sin(np.arange(N) / N * np.pi) + rng.normal(0, 0.3, N)
+    assert kept(grid, rng, y=y > 0.6)
+    assert "v" in typed_table(pd.DataFrame({"v": grid, "a": y}), y, classify=False).X
+    assert not kept(grid, rng, y=rng.permutation(y) > 0.6)
+    assert not kept(grid, rng, y=np.arange(N) // 100 % 2)
+
+
+def test_sentences_from_a_few_templates_are_text():
+    texts = [f"Job {n} has {'failed' if n % 2 else 'ended'}" for n in range(N)]
+    assert kept(texts, np.random.default_rng(0))

@@ -203,6 +203,14 @@ def test_a_model_from_time_and_types_is_cloned_and_fitted_again(fit):
     assert b"dstack.cli" not in pickle.dumps(saved)
 
 
+def test_a_model_from_a_dropped_time_is_cloned_and_takes_the_time_from_the_index(fit):
+    frame = customers().assign(week=np.random.default_rng(0).permutation(60))
+    fit(frame, "--time", "week", "--drop", "week")
+    saved = load(fit.out)
+    again = clone(saved).fit(frame.set_index("week").drop(columns="churn"), frame["churn"])
+    np.testing.assert_allclose(again.predict_proba(frame), saved.predict_proba(frame), rtol=1e-4)
+
+
 def test_with_time_the_rows_of_one_time_stay_on_one_side_of_a_fold(fit):
     months = np.repeat([1, 2, 3, 4], [14, 16, 4, 26])
     result = fit(customers().assign(month=months), "--time", "month", "--folds", "4", "--keep-rows")

@@ -225,7 +225,10 @@ def test_a_sheet_gets_typed_cells_and_no_more_rows_than_it_holds(model, tmp_path
     assert row[:5] == (str(2**62 + 1), 7, when, "2024-02-01 09:30:00+00:00", "007")
     assert row[-1] == pytest.approx(load(model).predict_proba(customers(3))[0, 1])
     monkeypatch.setattr("dstack.cli.tables.workbook.MAX_ROWS", 2)
+    monkeypatch.setattr("dstack.cli.inputs.Inputs.ask", None)  # No row may be predicted first.
     assert "at most 2 rows" in refusal("predict", model, table, *options)
+    text = write(customers(3), tmp_path / "t.csv")
+    assert "at most 2 rows" in refusal("predict", model, text, *options[-2:])
 
 
 @pytest.mark.parametrize("source", ["parts", "parts/*.parquet", "parts/**/*"])

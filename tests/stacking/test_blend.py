@@ -122,3 +122,14 @@ def test_the_other_classs_probability_and_shuffled_rows_get_a_warning():
         BlendClassifier().fit(oof.assign(linear=1 - oof["linear"]), y)
     with pytest.warns(UserWarning, match="same order"):
         BlendClassifier().fit(oof, y.to_numpy()[::-1])
+
+
+def test_a_table_that_is_sorted_by_its_target_scores_as_a_shuffled_one_does():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=400)
+    oof = pd.DataFrame({name: y + rng.normal(size=400) for name in "ab"})
+    shuffled, ordered = (
+        BlendRegressor().fit(oof.iloc[rows], y[rows]).cv_score_
+        for rows in (slice(None), y.argsort())
+    )
+    assert ordered == pytest.approx(shuffled, rel=0.02)

@@ -9,8 +9,11 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.base import clone
 
+import dstack
 from tests.stored import cached_fits
 
 HERE = Path(__file__).parent
@@ -97,3 +100,16 @@ def test_a_fit_of_the_users_code_is_found_only_with_proof_that_it_was_checked(
     assert [fit[:2] for fit in first.fits_ if not fit.cached] == [("mine", f) for f in unproven]
     assert all(fit.cached for fit in second.fits_)
     np.testing.assert_array_equal(first.oof_, second.oof_)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dstack.data.messages.DataWarning")
+@pytest.mark.parametrize("written_now", ["0.2.0"], indirect=True)
+def test_a_model_that_the_release_fitted_with_time_is_cloned_and_fitted_again(written_now):
+    code, rng = written_now[1] / "code", np.random.default_rng(0)
+    table = pd.DataFrame({"Week": rng.permutation(60) / 2, "y": rng.normal(size=60)})
+    table.to_csv(code / "t.csv", index=False)
+    options = "fit t.csv --target y --time week --folds 2 --models linear --jobs 1 --out t.dstack"
+    subprocess.run([sys.executable, "-m", "dstack", *options.split()], cwd=code, check=True)
+    again = clone(dstack.load(code / "t.dstack")).fit(table[["Week"]], table["y"])
+    assert again.predictions()["linear"].notna().equals(table["Week"] >= 10)

@@ -137,6 +137,15 @@ def _column(values: list[Any], index: pd.Index) -> pd.Series:
     return pd.Series(values, index, object)
 
 
+def check_fits_sheet(rows: int, columns: int) -> None:
+    """Refuse a table that is larger than a sheet."""
+    if rows > MAX_ROWS or columns > _MAX_COLUMNS:
+        raise Mistake(
+            f"A sheet holds at most {MAX_ROWS:,} rows and {_MAX_COLUMNS:,} columns, and there "
+            "are more. Write a .csv or .parquet file."
+        )
+
+
 def write_sheet(batches: Iterable[pd.DataFrame], file: IO[bytes]) -> int:
     """Write a workbook in which text is text and never a formula; return the number of rows."""
     import openpyxl
@@ -145,11 +154,7 @@ def write_sheet(batches: Iterable[pd.DataFrame], file: IO[bytes]) -> int:
     # Writing is slow, so all is checked before any is written.
     held, rows = [], 0
     for batch in batches:
-        if (rows := rows + len(batch)) > MAX_ROWS or batch.shape[1] > _MAX_COLUMNS:
-            raise Mistake(
-                f"A sheet holds at most {MAX_ROWS:,} rows and {_MAX_COLUMNS:,} columns, and there "
-                "are more. Write a .csv or .parquet file."
-            )
+        check_fits_sheet(rows := rows + len(batch), batch.shape[1])
         held.append(batch)
     for batch in held:
         for name, cells in batch.select_dtypes(exclude="number").items():
