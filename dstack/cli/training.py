@@ -163,6 +163,11 @@ def typed_rows(
         time=roles.time,
         whole=whole,
     )  # fmt: skip
+    if roles.time is not None and table.times(roles.time).nunique() < 2:
+        raise Mistake(
+            f"The folds cannot follow {quoted(roles.time)}: too few rows are earlier than "
+            "others. Use a finer column, or leave --time out."
+        )
     return table, {name: v.to_numpy() for name, v in metadata_of(cells, roles, notation).items()}
 
 

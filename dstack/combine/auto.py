@@ -20,6 +20,7 @@ from dstack.combine.for_metrics import (
     MedianRegressor,
     TunedRegressor,
 )
+from dstack.combine.greedy import GreedyRegressor
 from dstack.combine.pool import PoolClassifier, PoolRegressor
 from dstack.scoring.losses import default_losses
 from dstack.scoring.metric import Metric
@@ -77,6 +78,7 @@ class _Auto(Combiner):
         candidates = [self.choice] if self.choice else self._candidates(y)
         self.choice_, self.losses_, self.drifts_ = candidates[0], {}, False
         if len(candidates) > 1:
+            candidates += ["greedy"] * (is_regressor(self) and _runs_forward(self.splits))
             self._choose(candidates, Z, y, weight)
         if len(y) > (most := self._most_rows(self.choice_) or len(y)):
             rows = sample_rows(len(y), weight, most, self.random_state)
@@ -131,7 +133,8 @@ class _Auto(Combiner):
         # best of the linear candidates is.
         linear = [name for name in candidates if not name.startswith("corrected")]
         safe = linear if self._own_metric() is not None and is_regressor(self) else ["default"]
-        safest = min(safe, key=self.losses_.__getitem__)
+        # A forecast would learn an intercept or a free slope from a handful of periods.
+        safest = "greedy" if "greedy" in candidates else min(safe, key=self.losses_.__getitem__)
         allowed = [
             name
             for name in candidates
@@ -168,6 +171,12 @@ class _Auto(Combiner):
     def _errors(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Return a value a row whose mean is zero where the output is unbiased."""
         raise NotImplementedError
+
+
+def _runs_forward(splits: Splits | None) -> bool:
+    """Whether the splits each learn from earlier rows only."""
+    usable = [(train, test) for train, test in splits or [] if len(train) and len(test)]
+    return len(usable) > 1 and all(train.max() < test.min() for train, test in usable)
 
 
 def _parts(candidates: Iterable[str]) -> list[str]:
@@ -233,6 +242,7 @@ class AutoRegressor(_Auto, ValueCombiner):
             "corrected median": CorrectedMedianRegressor(n, seed, relative),
             "log": LogRegressor(n, PoolRegressor(n)),
             "corrected log": LogRegressor(n, CorrectedRegressor(n, seed)),
+            "greedy": GreedyRegressor(n, self.metric),
             "tuned": TunedRegressor(n, self.metric),
         }[name]
 

@@ -119,3 +119,14 @@ def drift_found(seed, offsets, k):
 def test_drift_is_found_where_it_is_and_seldom_elsewhere(k):
     assert sum(drift_found(seed, np.zeros(k), k) for seed in range(300)) <= 2
     assert all(drift_found(seed, np.linspace(0, 1.5, k), k) for seed in range(20))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_forecast_learns_no_intercept_or_slope_from_a_few_drifting_periods(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(size=1_000) + np.repeat(rng.normal(0, 3, 5), 200)
+    Z = y[:, None] + np.repeat(rng.normal(0, 3, (5, 3)), 200, axis=0) + rng.normal(size=(1_000, 3))
+    splits = list(TimeSeriesSplit(4).split(Z))
+    auto = AutoRegressor(3, RidgeCV(), splits).fit(Z, y)
+    assert auto.choice_ == "greedy"
+    np.testing.assert_allclose(auto.predict(Z + 100), auto.predict(Z) + 100)

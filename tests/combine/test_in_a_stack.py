@@ -63,3 +63,13 @@ def test_metadata_routing_brings_a_combiner_the_same_weights(name):
         models = [("a", Ridge(50).set_fit_request(sample_weight=True))]
         routed = StackingRegressor(models, name, cv=2, n_jobs=1).fit(X, y, sample_weight=weight)
         assert routed.predict(X) == pytest.approx(plain.predict(X))
+
+
+def test_a_forecast_whose_auto_chose_greedy_is_exported():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 2))
+    y = X[:, 0] + np.repeat(rng.normal(0, 3, 6), 100)
+    models = [("ridge", Ridge()), ("shrunk", Ridge(100))]
+    stack = StackingRegressor(models, "auto", cv=TimeSeriesSplit(5), n_jobs=1).fit(X, y)
+    assert stack.final_estimator_.choice_ == "greedy"
+    np.testing.assert_allclose(stack.to_sklearn().predict(X), stack.predict(X))

@@ -32,6 +32,7 @@ NAMES_IN_PICKLES = {
     "dstack.auto.portfolio.whole_codes",
     "dstack.auto.second_layer.SecondLayer",
     "dstack.auto.text.TextSchema",
+    "dstack.auto.text.Vocabulary",
     "dstack.combine.auto.AutoClassifier",
     "dstack.combine.auto.AutoRegressor",
     "dstack.combine.corrected.CorrectedRegressor",
