@@ -12,7 +12,7 @@ import pandas as pd
 from dstack.auto import table_checks as checks
 from dstack.auto.dask_sample import counts_of_labels, labelled_sample
 from dstack.auto.identifiers import Identifiers
-from dstack.data.cells import plain
+from dstack.data.cells import as_text, is_text, plain
 from dstack.data.columns import TYPES, Column, infer
 from dstack.data.convert import Converter
 from dstack.data.frames import array_names, as_pandas, records
@@ -36,6 +36,7 @@ REMEDIES = (
     "--category COL reads the column as labels, and --drop COL leaves it out.",
 )
 _TIME_IS = "The time is given as"
+_LONG_TEXT = 200  # characters
 
 
 class OutsideTime(NamedTuple):
@@ -187,6 +188,11 @@ def type_columns(
     cells = pd.DataFrame({name: plain(column) for name, column in cells.items()}, copy=False)
     declared = {name for name in features if cells[name].dtype == "category"}
     guessed = [name for name in features if name not in declared and name not in types]
+    # Guesses and checks read only the start of a long text. It is converted whole.
+    in_full, cells = cells, cells.copy(deep=False)
+    for name in (*guessed, *(name for name in types if types[name] == "text")):
+        if (starts := _starts_of_long_texts(cells[name], notation)) is not None:
+            cells[name] = starts
     notation.settle_decimal(cells[[*guessed, *(n for n in types if types[n] == "number")]])
     columns = [infer(cells[name], notation, types.get(name)) for name in features]
     outside = [] if time is None or time in features else [infer(cells[time], notation)]
@@ -205,7 +211,7 @@ def type_columns(
         ]
     checks.warn_of_summaries(cells, columns)
     converter = Converter(columns, notation, REMEDIES)
-    X = converter(cells).reset_index(drop=True)
+    X = converter(in_full).reset_index(drop=True)
     left_out = _useless(columns, cells[list(features)], X, y, notation, {*types, time})
     findings = [*left_out.values(), *(f for f in converter.findings() if f.column not in left_out)]
     columns = [column for column in columns if column.name not in left_out]
@@ -229,6 +235,17 @@ def type_columns(
         times = OutsideTime(column, values.reset_index(drop=True))
     schema = inferred_schema(columns, X, notation, features)
     return TypedTable(X, schema, len(X), X, None if y is None else np.asarray(y), times)
+
+
+def _starts_of_long_texts(cells: pd.Series, notation: Notation) -> pd.Series | None:
+    """Return the cells cut short, if most are long and their starts alone are text."""
+    if not is_text(cells):
+        return None
+    lengths = as_text(cells.iloc[:: max(1, len(cells) // 50)]).str.len().dropna()
+    if lengths.empty or lengths.median() <= _LONG_TEXT:
+        return None
+    starts = as_text(cells).str.slice(0, _LONG_TEXT)
+    return starts if infer(starts, notation).type == "text" else None
 
 
 def _checked_types(types: Mapping[Any, str] | None, features: Sequence[str]) -> dict[str, str]:

@@ -164,3 +164,12 @@ def test_a_target_that_is_no_single_number_is_refused_with_a_remedy(y, message):
     for given in ((X, y), (dd.from_pandas(X, 2), dd.from_pandas(y, 2))):
         with pytest.raises(DataError, match=message):
             typed_table(*given, classify=False)
+
+
+def test_long_texts_are_typed_by_their_starts_and_kept_whole():
+    rng = np.random.default_rng(0)
+    texts = [" ".join(rng.choice(["red", "green", "blue"], 200)) for _ in range(60)]
+    X = pd.DataFrame({"text": texts, "label": texts[:3] * 20})
+    table = typed_table(X, rng.normal(size=60), classify=False)
+    assert [column.type for column in table.columns] == ["text", "category"]
+    assert table.X.astype(str).equals(X.astype(str))
