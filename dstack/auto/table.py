@@ -30,6 +30,7 @@ from dstack.data.notation import Notation
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import column_names
 from dstack.data.schema import Schema, inferred_schema
+from dstack.data.units import unit_of, without_units
 
 REMEDIES = (
     "types={COL: 'category'} reads the column as labels.",
@@ -193,8 +194,16 @@ def type_columns(
     for name in (*guessed, *(name for name in types if types[name] == "text")):
         if (starts := _starts_of_long_texts(cells[name], notation)) is not None:
             cells[name] = starts
-    notation.settle_decimal(cells[[*guessed, *(n for n in types if types[n] == "number")]])
-    columns = [infer(cells[name], notation, types.get(name)) for name in features]
+    numeric = [*guessed, *(name for name in types if types[name] == "number")]
+    found = {name: unit_of(cells[name], notation.missing, name in types) for name in numeric}
+    cells = without_units(cells, units := {name: unit for name, unit in found.items() if unit})
+    notation.settle_decimal(cells[numeric])
+    columns = [
+        Column(name, "number", unit=units[name])
+        if name in units
+        else infer(cells[name], notation, types.get(name))
+        for name in features
+    ]
     outside = [] if time is None or time in features else [infer(cells[time], notation)]
     if any(c.name == time and c.type not in ("number", "date") for c in columns + outside):
         raise DataError(
@@ -223,6 +232,8 @@ def type_columns(
         )
     X = X.drop(columns=list(left_out)) if left_out else X
     for column in columns:
+        if column.unit is not None:
+            record(f"Column {quoted(column.name)} is read as numbers, in {quoted(column.unit)}.")
         if column.type in ("category", "text") and column.name in guessed:
             findings += checks.misread(column, cells[column.name], notation)
         if column.type == "category" and column.name not in declared:

@@ -72,6 +72,8 @@ class Column:
     """For durations and times of day, which are seconds: whether 4:35 is "h:mm" or "m:ss"."""
     zone: str | None = "UTC"
     """The time zone on whose clock dates are read. With None, each is read on its own clock."""
+    unit: str | None = None
+    """The unit or the currency code that the numbers were written with."""
 
     @cached_property
     def categorical(self) -> pd.CategoricalDtype:

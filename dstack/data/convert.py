@@ -17,6 +17,7 @@ from dstack.data.dates import on_clock, zone_of_dtype
 from dstack.data.durations import as_durations
 from dstack.data.messages import DataError, DataWarning, Finding, count, place, quoted, report, some
 from dstack.data.notation import Notation
+from dstack.data.units import without_units
 
 GAPS = {"nan": np.nan, "None": None, "<NA>": pd.NA}
 _LARGEST = float(np.finfo(np.float32).max)  # the forests work in single precision
@@ -47,6 +48,7 @@ class Converter:
 
     def __call__(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Convert a batch that has the columns under the model's names for them."""
+        cells = without_units(cells, {c.name: c.unit for c in self.columns if c.unit})
         ready = self._plain_numbers(cells)
         given = [(c, cells[c.name]) for c in self.columns if c.name not in ready]
         if spelled := [c.name for c, values in given if c.type == "number" and is_text(values)]:

@@ -123,7 +123,7 @@ def test_rows_that_sum_up_others_are_warned_of_and_a_common_label_is_not(fit, la
     assert (f"{label!r} in line 22" in fit(frame, target="income").stderr) == warned
 
 
-@pytest.mark.parametrize("pattern", ["{}cm", "USD {}.50", "{}. Mär 2024"])
+@pytest.mark.parametrize("pattern", ["about {}cm", "{}.50 per hour", "{}. Mär 2024"])
 def test_amounts_and_dates_that_are_read_as_labels_are_warned_of(fit, pattern):
     frame = customers().assign(x=[pattern.format(n % 20) for n in range(60)])
     assert f"{pattern.format(0)!r} in line 2, and is read as labels" in fit(frame).stderr

@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer, MaxAbsScaler, scale
 from sklearn.tree import DecisionTreeClassifier
 
 from dstack import AutoStackRegressor, StackingClassifier
-from dstack.stacking.fitted.base_models import allows_chunks
+from dstack.models.row_wise import allows_chunks
 
 X, y = make_classification(60, 4, random_state=0)
 MANY = np.random.default_rng(0).normal(size=(100_003, 4))
