@@ -20,10 +20,12 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler, scale
 
 from dstack import AutoStackClassifier, StackingClassifier
 from dstack.auto.words import TermCounts
+from dstack.engine.job_queue import JobQueue
 from dstack.models.row_wise import is_fixed
 from dstack.plan.build import build_plan
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split
+from dstack.stacking.fit.costs import Costs
 
 X, y = make_classification(300, 6, random_state=0)
 TEXTS = [" ".join(f"w{i}x{int(value)}" for i, value in enumerate(row)) for row in X]
@@ -176,3 +178,35 @@ def test_a_fixed_step_that_fails_takes_only_its_model():
     with pytest.warns(UserWarning, match="'bad'"):
         stack = StackingClassifier(models, on_error="drop", n_jobs=1).fit(X, y)
     assert {fit.model for fit in stack.fits_} == {"good"}
+
+
+def test_a_dropped_model_takes_its_steps_output_with_it(monkeypatch):
+    freed, spent = [], JobQueue.spent
+
+    def noting(queue):
+        keys = spent(queue)
+        freed.extend((key, len(queue)) for key in keys)
+        return keys
+
+    monkeypatch.setattr(JobQueue, "spent", noting)
+    bad = make_pipeline(frozen(), LogisticRegression(C=-1))
+    stack = StackingClassifier([("bad", bad), ("good", GaussianNB())], on_error="drop", n_jobs=1)
+    with pytest.warns(UserWarning, match="'bad'"):
+        stack.fit(X, y)
+    ((key, jobs_left),) = freed
+    assert key.startswith("__fixed") and jobs_left
+
+
+def test_a_model_that_is_sampled_for_its_time_keeps_its_steps_output(tmp_path, monkeypatch):
+    measured = Costs.mean_seconds
+    monkeypatch.setattr(
+        Costs,
+        "mean_seconds",
+        lambda self, name: (s := measured(self, name)) and (300 if name == "own" else s),
+    )
+    own = [("own", make_pipeline(frozen(log := tmp_path / "log"), LogisticRegression()))]
+    auto = AutoStackClassifier(estimators=own, models=[], cv=5, budget=1000, n_jobs=1)
+    with pytest.warns(UserWarning, match="'own' is too slow.*samples of 120 rows"):
+        auto.fit(*make_classification(600, 6, n_redundant=0, random_state=0))
+    assert auto.n_samples_ == {"own-120-rows": 120}
+    assert calls(log) == [600]
