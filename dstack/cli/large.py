@@ -50,10 +50,10 @@ def read_lazily(
         whole = dd.from_map(read, pieces, meta=read(pieces[0]).iloc[:0], enforce_metadata=False)
         cells = joined(dask.compute(*sample_of(whole).to_delayed()))
         notation.settle_decimal(roles.numeric(cells))
-        # Every worker must read numbers alike, whatever its own rows suggest.
-        notation.decimal = notation.decimal or "."
         target = choose_target(cells[roles.target], request.task, notation, counts)
         typed, sample_metadata = typed_rows(cells, roles, target, notation, whole)
+        # Every worker must read numbers alike, whatever its own rows suggest.
+        notation.decimal = notation.decimal or "."
         check_metadata(sample_metadata, request)
         values = _Values(read, typed.all_columns, target)
         frame = dd.from_map(values, pieces, meta=values.of(cells.iloc[:1]).iloc[:0], label="read")
