@@ -24,7 +24,7 @@ from dstack.combine.greedy import GreedyRegressor
 from dstack.combine.pool import PoolClassifier, PoolRegressor
 from dstack.scoring.losses import default_losses
 from dstack.scoring.metric import Metric
-from dstack.scoring.splits import Splits, fewer_splits
+from dstack.scoring.splits import Splits, fewer_splits, forward_order
 
 _MAX_ROWS, _MAX_CELLS = 50_000, 4_000_000  # for the choice
 _MAX_RIDGE_ROWS = 200_000  # RidgeCV makes several copies of its input
@@ -128,6 +128,8 @@ class _Auto(Combiner):
             return
         folds = dict(zip(candidates, np.transpose(by_fold), strict=True))
         self.losses_ = {name: float(np.average(folds[name], weights=masses)) for name in folds}
+        if _runs_forward(self.splits):  # Each fold is a stretch of time, wherever its rows lie.
+            tests = np.split(np.arange(sum(sizes := [*map(len, tests)])), np.cumsum(sizes)[:-1])
         self.drifts_ = drifts(tests, errors)
         # The default is the safe choice only for its own loss. For another metric of values, the
         # best of the linear candidates is.
@@ -174,9 +176,9 @@ class _Auto(Combiner):
 
 
 def _runs_forward(splits: Splits | None) -> bool:
-    """Whether the splits each learn from earlier rows only."""
+    """Whether the splits each learn from earlier rows only, in whatever order the rows are."""
     usable = [(train, test) for train, test in splits or [] if len(train) and len(test)]
-    return len(usable) > 1 and all(train.max() < test.min() for train, test in usable)
+    return len(usable) > 1 and forward_order(usable) is not None
 
 
 def _parts(candidates: Iterable[str]) -> list[str]:

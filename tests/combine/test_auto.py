@@ -130,3 +130,6 @@ def test_a_forecast_learns_no_intercept_or_slope_from_a_few_drifting_periods(see
     auto = AutoRegressor(3, RidgeCV(), splits).fit(Z, y)
     assert auto.choice_ == "greedy"
     np.testing.assert_allclose(auto.predict(Z + 100), auto.predict(Z) + 100)
+    moved = rng.permutation(len(y))
+    splits, order = [(moved[train], moved[test]) for train, test in splits], moved.argsort()
+    assert AutoRegressor(3, RidgeCV(), splits).fit(Z[order], y[order]).choice_ == "greedy"
