@@ -192,12 +192,13 @@ class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=N
         typed table, and any other a matrix of scaled numbers with no gaps. One with a name from
         the portfolio replaces that model.
     cv : int, splitter or iterable of (train, test), optional
-        By default five folds. A number only sets how many there are: they follow `time`, or are
-        shuffled, with groups and repeated rows kept whole. A splitter is used as it is.
+        By default five folds, unless a budget chooses. A number only sets how many there are: they
+        follow `time`, or are shuffled, with groups and repeated rows kept whole. A splitter is used
+        as it is.
     time : str or False, optional
-        A column of dates or numbers: each fold then holds out later rows only. By default, a date
-        column that the rows are in order of, unless a splitter or `groups` is given. False
-        shuffles.
+        A column, or a level of the index, of dates or numbers: each fold then holds out later rows
+        only. By default, dates that the rows are in order of, unless a splitter or `groups` is
+        given. False shuffles.
     types : dict, optional
         For some columns, "number", "category", "text" or "date". Such a column is read so, and
         is never left out.

@@ -13,7 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from dstack.auto import sizing
 from dstack.auto.allocation import Allocation, allocate
-from dstack.auto.folds import check_time, choose_folds, followed_column, time_name
+from dstack.auto.folds import check_time, choose_folds, followed_column, followed_time, time_name
 from dstack.auto.members import Members, named, suited
 from dstack.auto.own_models import own_models
 from dstack.auto.portfolio import Recipes
@@ -93,7 +93,8 @@ def prepared_table(
 
     room, allowed = _room(settings, rows.X), Allocation(rows.X.rows)
     if budget is not None:
-        fits = _fixed_fits(rows, choices.refit, timed=recipes.time is not None)
+        timed = followed_time(rows, choices.time) is not None
+        fits = _fixed_fits(rows, choices.refit, timed=timed)
         allowed = allocate(chosen, recipes.shape, budget, room.slots, fits)
         rows.limit(allowed.rows)
     if rows.total:
