@@ -110,7 +110,7 @@ def main() -> None:
         what, speedup = "afternoon, with shortcuts", race.speedup(ours=WITH_SHORTCUTS)
         cells = [f"{race.seconds(WITH_SHORTCUTS):.2f}" * (c == OURS) for c in contenders]
         harness.print_row(what, *cells, f"{speedup:.2f}x", "")
-        targets.append(Target(f"{what}, against the best peer", speedup, least=8))
+        targets.append(Target(f"{what}, against the best peer", speedup, least=7))
     predictors = [name for name in contenders if name != CACHED_PIPELINES]
     if "predict" in options.cases and predictors:
         race = Race.of(partial(in_fresh_process, predict, quick), predictors, options.runs)

@@ -27,7 +27,8 @@ _ENOUGH_ROWS = 4_000  # more held-out rows than these would only cost time
 def note_new_values(problem: AutoProblem, trained: FitOutcome) -> None:
     """Say how well a model of the stack does on known values of `recurring`, and on new ones."""
     (stack,) = trained.ensembles
-    models = [m for m in stack.models if m in problem.models and not spans_cluster(m.estimator)]
+    # A variant may have taken its parent's place, and is fitted again like any other model.
+    models = [m for m in stack.models if not (m.cross_fitted or spans_cluster(m.estimator))]
     name, table = quoted(problem.recurring), problem.table
     values = table.sample[problem.recurring]
     said = f"Column {name} has {values.nunique():,} values that each recur in related rows."
@@ -56,7 +57,8 @@ def _affordable(
     wanted = int(np.ceil(DEFAULT_FOLDS * min(1, _ENOUGH_ROWS / len(problem.table.sample))))
     if problem.budget is None:
         return ranked[0], wanted
-    fits, left = trained.records(problem.models), problem.began + problem.budget - time.monotonic()
+    fits = trained.results.records(trained.pairs)
+    left = problem.began + problem.budget - time.monotonic()
     seconds = {m: max(fit.seconds for fit in fits if fit.model == m.name) for m in ranked}
     model = next((m for m in ranked if seconds[m] <= left), min(ranked, key=seconds.__getitem__))
     return model, int(np.clip(left / max(seconds[model], 1e-3), 1, wanted))
@@ -66,9 +68,10 @@ def _score_on_new(problem: AutoProblem, model: Model, values: pd.Series, n_folds
     """Return the model's score on folds that keep each value whole; -inf if there is no time."""
     table, groups = problem.table, pd.factorize(values, use_na_sentinel=False)[0]
     splitter = GroupKFold(DEFAULT_FOLDS, shuffle=True, random_state=problem.random_state)
+    given = dict(problem.parameters.estimators)
     parameters = replace(
         problem.parameters,
-        estimators=[(model.name, dict(problem.parameters.estimators)[model.name])],
+        estimators=[(model.name, given.get(model.name, model.estimator))],
         final_estimator="pool",
         cv=list(splitter.split(groups, groups=groups))[:n_folds],
     )

@@ -177,7 +177,7 @@ def map_distinct(
     cells: pd.Series, function: Callable[[str], Any], gap: Any = np.nan, dtype: Any = object
 ) -> np.ndarray:
     """Apply a function once to the text of each distinct cell, and give `gap` for the missing."""
-    if len(cells) == 1 and type(text := cells.values[0]) is str:  # as a server is asked
+    if len(cells) == 1 and type(text := cells.array[0]) is str:  # as a server is asked
         return np.array([function(text)], dtype=dtype)
     if isinstance(cells.dtype, pd.CategoricalDtype):
         codes, distinct = cells.array.codes, cells.dtype.categories

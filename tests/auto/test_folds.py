@@ -14,6 +14,7 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import dstack
 from dstack import AutoStackClassifier, AutoStackRegressor
+from dstack.auto.configurations import BY_NAME
 from dstack.auto.recurring import recurring_key
 from dstack.auto.repeats import CopyFolds, copy_groups, differing_column, equal_by_chance
 from dstack.auto.table import typed_table
@@ -278,3 +279,12 @@ def test_copies_that_differ_in_one_column_stay_together_if_they_have_one_target(
     assert [len(set(rows[test])) for test in stack.fitted_.held_out.tests] == [20] * 3
     visits = typed(table.assign(y=rng.normal(size=180)))
     assert differing_column(visits.sample, visits.sample_y) is None
+
+
+@pytest.mark.slow
+def test_a_budget_gives_both_scores_also_beside_variants_of_its_models(monkeypatch):
+    monkeypatch.setattr("dstack.auto.members.PORTFOLIO", [BY_NAME["extra-trees"]])
+    monkeypatch.setattr("dstack.auto.train._MOST_ROUNDS_OF_VARIANTS", 1)
+    stack = fit(regressor(models=None, budget=1e4, scheduler="threads"), patients(60))
+    assert "extra-trees-2" in stack.leaderboard().index
+    assert "on new values" in stack.notes_[-1]
