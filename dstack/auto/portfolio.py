@@ -233,7 +233,10 @@ class Recipes:
         ]
 
     def linear(self, bins: int = 5, penalised: bool = False) -> list[Any]:
-        model: Any = RidgeCV(np.logspace(-2, 5 if penalised else 3, 11))
+        # A column and its ramps nearly cancel. Under a weak penalty they get large weights, and
+        # later rows, which lie past the last ramp, then get wild predictions.
+        dated = self.time is not None or any(column.type == "date" for column in self.columns)
+        model: Any = RidgeCV(np.logspace(0.5 if dated else -2, 5 if penalised else 3, 11))
         if self.classes:
             C = _PENALISED / (self.n_numbers + self.n_codes) if penalised else 1.0
             model = LogisticRegression(C=C, max_iter=300, tol=1e-3 / max(1, self.classes / 10))

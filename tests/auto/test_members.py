@@ -144,3 +144,13 @@ def test_a_series_of_one_year_is_not_continued_by_its_calendar(seed):
     later = X[400:].assign(a=0.0)
     assert np.abs(stack.predictions(later)["linear"] - walk[380:400].mean()).max() < 12
     assert stack.cv_scores()["single model"] > -15
+
+
+def test_the_linear_model_does_not_run_away_after_the_last_day():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"a": rng.normal(size=1_500), "price": rng.normal(size=1_500).cumsum()})
+    X["day"] = pd.date_range("2019-01-01", periods=1_500)
+    y = 0.3 * rng.normal(size=1_500).cumsum() + X["a"]
+    stack = AutoStackRegressor(models=["linear"], cv=2, n_jobs=1).fit(X[:1_100], y[:1_100])
+    errors = stack.predictions(X[1_100:])["linear"] - y[1_100:]
+    assert np.sqrt(np.mean(errors**2)) < 2 * y.std()
