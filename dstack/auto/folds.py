@@ -219,7 +219,9 @@ def _by_copies(rows: Sample, n: int) -> bool:
     but = "" if differing is None else f", apart from {quoted(differing)}"
     record(
         f"{how_many} rows repeat another row{but}. The {n} folds are shuffled, and keep the "
-        "copies of a row together."
+        "copies of a row together.",
+        "If new rows will repeat these rows too, a splitter such as KFold as cv suits them.",
+        "",
     )
     return True
 
