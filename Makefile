@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/pip install
 
-.PHONY: demo test test-quick lint check-install
+.PHONY: demo test test-quick lint docs check-install
 .PHONY: bench bench-ordinary bench-shortcuts bench-cluster bench-scale bench-accuracy bench-cli bench-portfolio
 .PHONY: bench-autogluon
 
@@ -34,6 +34,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
 
 check-install:
 	bash .ci/check-install $(PYTHON)
