@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import narwhals.stable.v2 as nw
@@ -24,6 +23,7 @@ from tqdm import trange
 
 from dstack.data.background import has_figures, typical_rows
 from dstack.data.frames import as_pandas
+from dstack.data.libraries import require
 from dstack.data.messages import DataError, some
 from dstack.data.partitions import is_lazy
 from dstack.data.rows import is_frame
@@ -74,12 +74,7 @@ def explain(model: Any, X: Any, *, background: Any = None) -> shap.Explanation:
     >>> bool(abs(total - stack.predict(X[:2])).max() < 1e-3)
     True
     """
-    if find_spec("shap") is None:
-        raise ModuleNotFoundError(
-            "Explanations need shap, which is not installed. Run `pip install shap`, or "
-            '`pip install ".[shap]"` in the project\'s folder.',
-            name="shap",
-        )
+    require("shap", "dstack.explain")
     check_is_fitted(model)
     if is_lazy(X) or is_lazy(background):
         raise DataError("explain takes rows that are in memory. Pass some, such as X.head(30).")

@@ -30,6 +30,7 @@ import cloudpickle
 
 import dstack
 from dstack import legacy
+from dstack.data.libraries import remedy
 
 __all__ = ["load", "save"]
 
@@ -321,6 +322,8 @@ def _changed_libraries(manifest: Manifest) -> Iterator[str]:
             now = _version(importlib.import_module(modules.get(library, library)))
         except ImportError:
             now = "not installed"
+        except Exception as error:
+            raise ValueError(f"The model needs {library}. {remedy({library: error})}") from error
         if now != then:
             yield f"{library} was {then} and is {now}"
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any
 
 from dstack.auto import sizing
@@ -17,23 +16,22 @@ from dstack.auto.configurations import (
     library_of,
 )
 from dstack.auto.portfolio import Recipes
+from dstack.data.libraries import import_errors, remedy
 from dstack.data.messages import count, note
 from dstack.stacking.fit.costs import Estimate
 from dstack.wrappers.subsample import Subsample
 
 
 def named(names: Sequence[str], replaced: set[str]) -> list[Configuration]:
-    """Return the models that the user has named, or raise if one needs a missing library."""
+    """Return the models that the user has named, or raise if one needs an unusable library."""
     wanted = [BY_NAME[name] for name in dict.fromkeys(names) if name not in replaced]
-    if missing := _missing_libraries(wanted):
-        raise ImportError(
-            f"Some of the models that were named need this first: pip install {' '.join(missing)}"
-        )
+    if errors := _unusable_libraries(wanted):
+        raise ImportError(f"Some of the models that you named cannot be used. {remedy(errors)}")
     return wanted
 
 
 def suited(traits: set[str], replaced: set[str], *, everything: bool) -> list[Configuration]:
-    """Return the models for a table with these traits, as far as their libraries are installed.
+    """Return the models for a table with these traits, as far as their libraries work.
 
     That is the whole list for a budget, and otherwise a few quick ones.
     """
@@ -42,19 +40,18 @@ def suited(traits: set[str], replaced: set[str], *, everything: bool) -> list[Co
         special = [each for each in wanted if each.needs in LEADING_TRAITS]
         wanted = [*(BY_NAME[name] for name in DEFAULT), *special]
     wanted = [each for each in wanted if each.name not in replaced]
-    missing = _missing_libraries(wanted)
+    missing = _unusable_libraries(wanted)
     found = [each for each in wanted if library_of(each) not in missing]
     if missing:
         skipped = count(len(wanted) - len(found), "model")
-        note(f"Skipped {skipped}. To have them: pip install {' '.join(missing)}")
+        note(f"Skipped {skipped}. {remedy(missing)}")
     if "lightgbm" in missing and not everything and "histogram" not in replaced:
         found.insert(0, BY_NAME["histogram"])
     return found
 
 
-def _missing_libraries(configurations: Sequence[Configuration]) -> list[str]:
-    libraries = {library_of(each) for each in configurations}
-    return sorted(name for name in libraries if name and find_spec(name) is None)
+def _unusable_libraries(configurations: Sequence[Configuration]) -> dict[str, Exception]:
+    return import_errors({*filter(None, map(library_of, configurations))})
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,8 @@ from dstack.auto.learner import Learner
 from dstack.auto.problem import AutoProblem
 from dstack.auto.sizing import Shape
 from dstack.combine.pool import FLOOR, PoolClassifier, PoolRegressor
+from dstack.data.libraries import import_errors, remedy
+from dstack.data.messages import record
 from dstack.engine.job import Done, Failed, Job, Plan, Settings
 from dstack.engine.run import run
 from dstack.engine.threads import current
@@ -52,8 +53,15 @@ def kinds_for(shape: Shape) -> dict[str, float]:
         return {}
     outputs = shape.classes if shape.classes > 2 else 1
     size = shape.rows * outputs * (0.5 + (shape.one_hots + shape.numbers + 8 * outputs) / 70)
-    usable = {"lightgbm": find_spec("lightgbm") is not None, "extra-trees": outputs == 1}
-    return {kind: size * seconds for kind, seconds in _SECONDS_PER_ROW.items() if usable[kind]}
+    suits = {"lightgbm": True, "extra-trees": outputs == 1}
+    return {kind: size * seconds for kind, seconds in _SECONDS_PER_ROW.items() if suits[kind]}
+
+
+def library_works(kind: str) -> bool:
+    """Import the library that a kind of member needs. If that fails, say so in the notes."""
+    if errors := import_errors([kind] if kind == "lightgbm" else []):
+        record(f"The second layer has no LightGBM model. {remedy(errors)}")
+    return not errors
 
 
 class SecondLayer(LaterLayer, Learner):

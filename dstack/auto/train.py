@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from dstack.auto.encoders import share_table_encoder
 from dstack.auto.new_values import SHARE_OF_BUDGET, note_new_values
 from dstack.auto.own_time import OwnModel, OwnTime
 from dstack.auto.problem import AutoProblem, scorer_of
-from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for
+from dstack.auto.second_layer import PARTS, fit_second_layer, kinds_for, library_works
 from dstack.auto.variants import variants
 from dstack.evaluation.nested import mean_score
 from dstack.models.metadata import last_step
@@ -192,11 +191,12 @@ def _second_layer_seconds(problem: AutoProblem, training: Training) -> dict[str,
 
 
 def _affordable(costs: dict[str, float], seconds: float) -> dict[str, float]:
-    """Return the leading entries whose costs add up to no more than `seconds`."""
-    totals = itertools.accumulate(costs.values())
-    return {
-        name: costs[name] for name, total in zip(costs, totals, strict=True) if total <= seconds
-    }
+    """Return the kinds of second-layer model, cheapest first, that can be fitted in `seconds`."""
+    chosen: dict[str, float] = {}
+    for kind, cost in costs.items():
+        if sum(chosen.values()) + cost <= seconds and library_works(kind):
+            chosen[kind] = cost
+    return chosen
 
 
 def _rows_of_a_fit(problem: AutoProblem, training: Training) -> int:

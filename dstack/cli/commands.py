@@ -228,7 +228,7 @@ def fit(**given: Any) -> None:
     TABLE is a CSV or TSV file with a header (also .gz, .bz2, .xz or .zip), an .xlsx workbook, a
     Parquet file, or a folder or quoted glob of Parquet files, which may be larger than memory.
     """
-    with _plain_messages("lightgbm", *(_FOR_REPORTS if given["report"] else ())):
+    with _plain_messages(*(_FOR_REPORTS if given["report"] else ())):
         from dstack.cli.fit import run
         from dstack.cli.training import Request
 

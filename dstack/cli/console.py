@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from importlib.util import find_spec
 
 import click
+
+from dstack.data.libraries import import_errors, remedy
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -20,13 +21,9 @@ class Mistake(click.ClickException):
 
 
 def require(*libraries: str) -> None:
-    """Refuse to go on without these libraries of the `cli` extra, or of `shap`."""
-    if missing := [name for name in libraries if find_spec(name) is None]:
-        extra = "cli,shap" if "shap" in missing else "cli"
-        raise Mistake(
-            f"This command needs {', '.join(missing)}. In dstack's source folder, run: "
-            f'pip install ".[{extra}]"'
-        )
+    """Stop the command, with the remedy, unless these libraries can be imported."""
+    if errors := import_errors(libraries):
+        raise Mistake(f"This command needs {', '.join(errors)}. {remedy(errors)}")
 
 
 def say(text: str) -> None:

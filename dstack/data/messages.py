@@ -115,7 +115,9 @@ def report(findings: Iterable[Finding]) -> None:
 
 def _kept(message: DataWarning) -> DataWarning:
     if (notes := _notes.get()) is not None:
-        notes.sentences.append(message.for_command_line if notes.command_line else str(message))
+        sentence = message.for_command_line if notes.command_line else str(message)
+        if sentence not in notes.sentences:
+            notes.sentences.append(sentence)
     return message
 
 

@@ -1,13 +1,8 @@
 """Pictures of stacks. Each function returns matplotlib Axes."""
 
-from importlib.util import find_spec
+from dstack.data.libraries import require
 
-if find_spec("matplotlib") is None:
-    raise ModuleNotFoundError(
-        "dstack.plot draws with matplotlib, which is not installed. Run `pip install matplotlib`, "
-        'or `pip install ".[plot]"` in the project\'s folder.',
-        name="matplotlib",
-    )
+require("matplotlib", "dstack.plot")
 
 from dstack.plot.plane import decision_boundary, meta_features
 from dstack.plot.scores import correlation, leaderboard

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import sys
 from types import SimpleNamespace
 
 import dask.dataframe as dd
@@ -158,7 +159,8 @@ def test_a_bad_table_gets_the_command_lines_messages():
 
 
 def test_missing_libraries_are_skipped_with_one_note(monkeypatch):
-    monkeypatch.setattr(members, "find_spec", lambda name: None)
+    for library in ("catboost", "lightgbm", "xgboost"):
+        monkeypatch.setitem(sys.modules, library, None)
     with pytest.warns(DataNote, match="pip install catboost lightgbm xgboost") as notes:
         found = members.suited(set(), set(), everything=True)
     assert len(notes) == 1
@@ -189,7 +191,7 @@ def test_time_limit_also_ends_the_last_fits_of_an_evaluation_under_a_budget(monk
 
 
 def test_a_model_of_the_users_replaces_the_stand_in_for_lightgbm(monkeypatch):
-    monkeypatch.setattr("dstack.auto.members.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
     monkeypatch.setattr("dstack.auto.members.DEFAULT", ["lightgbm", "linear"])
     with pytest.warns(UserWarning, match="Skipped"):
         stack = regressor(models=None, estimators=[("histogram", Ridge())]).fit(*numbers())
