@@ -1,7 +1,6 @@
 """Regressors that are slow or go wrong, and that leave a file for each fit that they begin."""
 
 import os
-import signal
 import threading
 import time
 import uuid
@@ -9,11 +8,13 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
+import psutil
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.datasets import make_regression
 from sklearn.linear_model import Ridge
 
 X, y = make_regression(60, 4, noise=5, random_state=0)
+KILLED = "signal 9" if os.name == "posix" else "exited with status"
 
 
 class Faulty(RegressorMixin, BaseEstimator):
@@ -35,7 +36,7 @@ class Faulty(RegressorMixin, BaseEstimator):
         if self.fault == "raise":
             raise ZeroDivisionError("a bug in the model")
         if self.fault == "crash":
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         if self.fault == "hoard":
             hoard = [np.ones(2**21) for _ in range(50)]  # 800 MB
             time.sleep(30)

@@ -42,10 +42,10 @@ def test_compose_accepts_the_files_and_publishes_on_loopback_only(files):
 
 
 def test_the_image_drops_root_and_copies_only_what_the_build_is_sent():
-    dockerfile = (ROOT / "Dockerfile").read_text()
+    dockerfile = (ROOT / "Dockerfile").read_text("utf-8")
     assert re.findall(r"^USER (\S+)", dockerfile, re.MULTILINE) == ["dstack"]
     copied = " ".join(re.findall(r"^COPY (.+) \S+$", dockerfile, re.MULTILINE)).split()
-    sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    sent = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text("utf-8"), re.MULTILINE)
     assert sorted(copied) == sorted(sent)
     assert all((ROOT / name).exists() for name in copied)
 
@@ -53,10 +53,10 @@ def test_the_image_drops_root_and_copies_only_what_the_build_is_sent():
 def test_certificates_are_private_and_never_overwritten(tmp_path):
     assert make_certificates(tmp_path / "my certs").returncode == 0
     assert (tmp_path / "my certs").stat().st_mode & 0o077 == 0
-    before = (tmp_path / "my certs/ca.pem").read_text()
+    before = (tmp_path / "my certs/ca.pem").read_text("utf-8")
     assert "PRIVATE" not in before
     assert "exists" in make_certificates(tmp_path / "my certs").stderr
-    assert (tmp_path / "my certs/ca.pem").read_text() == before
+    assert (tmp_path / "my certs/ca.pem").read_text("utf-8") == before
 
 
 class Services:
@@ -64,7 +64,7 @@ class Services:
 
     def __init__(self, host, files, folder):
         self.host, self._folder = host, folder
-        self._layers = [yaml.safe_load((ROOT / name).read_text()) for name in files]
+        self._layers = [yaml.safe_load((ROOT / name).read_text("utf-8")) for name in files]
         (folder / "hosts").write_text("127.0.0.1 localhost scheduler\n")
         host.run("mount", "--bind", folder / "hosts", "/etc/hosts")
         # Dask picks the address to listen on by the route to the outside.

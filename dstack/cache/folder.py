@@ -15,7 +15,6 @@ import io
 import os
 import pickle
 import platform
-import tempfile
 import time
 import uuid
 from collections import Counter
@@ -73,7 +72,9 @@ class Cache:
         self._versions = (FORMAT, platform.python_version(), _JOB_REVISION, *libraries)
         try:
             self._drafts.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._drafts).close()
+            # On Windows, `tempfile` would try billions of names in a folder that is read-only.
+            (probe := self._drafts / uuid.uuid4().hex).touch()
+            probe.unlink()
         except OSError as error:
             # A full disk can still be read, and `put` will warn.
             if error.errno not in (ENOSPC, EDQUOT):
@@ -105,7 +106,12 @@ class Cache:
                 writer = _SummingWriter(file, path.name)
                 _Pickler(writer, _Definitions(model)).dump(value)
                 file.write(writer.checksum.digest())
-            draft.replace(path)
+            try:
+                draft.replace(path)
+            except PermissionError:
+                # Windows refuses while another process reads the entry, which is the same fit.
+                if not path.exists():
+                    raise
         except OSError as error:
             self._warn(OSError, error.strerror or str(error))
         except Exception as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -112,7 +114,20 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
         (note if isinstance(message, DataNote) else warn)(text)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Program(click.Group):
+    """Behaves on Windows as it does elsewhere."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # Redirected output has an encoding such as cp1252, which lacks most of the world's letters.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        # click would expand *, ~ and %NAME% in every argument, even in quotes.
+        return super().main(*args, **{"windows_expand_args": False, **kwargs})
+
+
+@click.group(
+    cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(dstack.__version__, prog_name="dstack")
 def main() -> None:
     """Fit a stacked ensemble to a table, on this machine or a Dask cluster, and predict with it.

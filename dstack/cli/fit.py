@@ -192,7 +192,7 @@ def _cache(request: Request) -> Iterator[str | None]:
     if request.cache is not None or not request.evaluate:
         yield None if request.cache is None else str(request.cache)
     else:
-        with tempfile.TemporaryDirectory(prefix="dstack-") as folder:
+        with tempfile.TemporaryDirectory(prefix="dstack-", ignore_cleanup_errors=True) as folder:
             yield folder
 
 

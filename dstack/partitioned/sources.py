@@ -100,7 +100,9 @@ def open_sources(collections: Mapping[str, Any], settings: Settings, cleanup: Ex
         if remote:
             graph = futures = _persist(graph, wanted, settings, cleanup)
         else:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dstack-"))
+            folder = cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="dstack-", ignore_cleanup_errors=True)
+            )
             graph = spill(graph, wanted, folder, count_cores(settings.n_jobs))
     # On one machine Dask would read on threads, and so with the caller's copy of the user's code.
     code = None if remote else own_code(list(Recipe.of(graph, keys[0]).graph.values()))

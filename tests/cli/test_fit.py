@@ -340,7 +340,7 @@ def test_a_cache_spares_the_second_fit_and_the_report_says_so(fit, tmp_path):
     fit(customers(), "--cache", tmp_path / "cache")
     fit(customers(), "--cache", tmp_path / "cache", "--report", tmp_path / "r.html")
     assert {record.cached for record in load(fit.out).fits_} == {True}
-    assert "Every fit came from the cache" in (tmp_path / "r.html").read_text()
+    assert "Every fit came from the cache" in (tmp_path / "r.html").read_text("utf-8")
 
 
 @pytest.mark.slow
@@ -388,7 +388,7 @@ def test_large_parquet_takes_time_in_any_order_and_a_report(fit, tmp_path, monke
     assert ("95% interval" in result.stdout) == ("--evaluate" in more)
     held = load(fit.out).fitted_.held_out
     assert [held.y[rows].min() for rows in held.tests] == [60.5, 120.5, 180.5]
-    page = (tmp_path / "r.html").read_text()
+    page = (tmp_path / "r.html").read_text("utf-8")
     assert "worse by" in page and "The error over time" in page
 
 

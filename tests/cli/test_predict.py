@@ -56,7 +56,7 @@ def test_text_in_a_late_batch_is_named_and_the_earlier_output_survives(
     out.write_text("yesterday's")
     message = refusal("predict", model, write(frame, tmp_path / "t.csv"), "--out", out)
     assert "'visits' has 'many' in line 52" in message
-    assert out.read_text() == "yesterday's"
+    assert out.read_text("utf-8") == "yesterday's"
     assert {path.name for path in tmp_path.iterdir()} == {"t.csv", "out.csv"}
 
 

@@ -81,7 +81,7 @@ def test_the_report_opens_with_positive_errors_of_the_held_out_rows_and_the_note
     y, held_out = customers(300)["income"], load(regressor).predictions()
     errors = {name: mean_absolute_error(y, values) for name, values in held_out.items()}
     expected = [errors.pop("stack"), min(errors.values()), (y - y.median()).abs().mean()]
-    page = regressor.with_name("report.html").read_text()
+    page = regressor.with_name("report.html").read_text("utf-8")
     assert tiles_of(page) == pytest.approx(expected, rel=1e-3)
     assert f"was off by <b>{expected[0]:,.0f}</b> on average" in page
     assert (
@@ -137,10 +137,10 @@ def test_folds_in_time_order_show_when_the_errors_grew(fit, tmp_path, drawn):
 @pytest.mark.usefixtures("no_pictures")
 def test_a_model_that_is_no_better_than_a_constant_is_called_so(regressor, tmp_path):
     frame, alert = customers(100, seed=1), "no better than giving the same answer"
-    assert alert not in regressor.with_name("report.html").read_text()
+    assert alert not in regressor.with_name("report.html").read_text("utf-8")
     table = write(frame.assign(income=frame["income"].to_numpy()[::-1]), tmp_path / "t.csv")
     dstack("score", regressor, table, "--metric", "r2", "--report", tmp_path / "r.html")
-    page = (tmp_path / "r.html").read_text()
+    page = (tmp_path / "r.html").read_text("utf-8")
     assert alert in page
     assert tiles_of(page)[-1] == 0
 
@@ -154,7 +154,7 @@ def test_a_column_that_a_model_has_memorised_does_not_matter(fit, tmp_path):
     fit(frame, "--models", "extra-trees", "--report", tmp_path / "r.html", target="y")
     falls = {
         r[0]: float(r[1].replace(",", ""))
-        for r in table_of((tmp_path / "r.html").read_text(), "importance")
+        for r in table_of((tmp_path / "r.html").read_text("utf-8"), "importance")
     }
     assert falls["noise"] < 0.15 * falls["income"]
 
@@ -165,7 +165,9 @@ def test_a_level_2_with_no_weights_is_reported_with_its_contributions(regressor,
     write_fit_report(
         stack, manifest, quality.of_held_out_rows(stack), None, None, tmp_path / "r.html"
     )
-    shown = {row[0]: row[-1] for row in table_of((tmp_path / "r.html").read_text(), "models")}
+    shown = {
+        row[0]: row[-1] for row in table_of((tmp_path / "r.html").read_text("utf-8"), "models")
+    }
     assert shown == {name: f"{share:.3f}" for name, share in stack.contributions_.items()}
 
 
@@ -174,7 +176,7 @@ def test_the_report_of_score_has_the_tables_confusion_matrix_columns_and_drift(m
     frame = customers(400, seed=1)
     frame["visits"] *= 10
     dstack("score", model, write(frame, tmp_path / "t.csv"), "--report", tmp_path / "r.html")
-    page = (tmp_path / "r.html").read_text()
+    page = (tmp_path / "r.html").read_text("utf-8")
     expected = confusion_matrix(frame["churn"], load(model).predict(frame))
     assert table_of(page, "confusion") == expected.astype(str).tolist()
     assert table_of(page, "importance")[0][0] == "income"

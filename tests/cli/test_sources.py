@@ -106,6 +106,7 @@ def test_compressed_files_are_read_and_a_cut_one_is_refused(tmp_path):
         read(tmp_path / "cut.csv.gz")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs /dev/fd")
 def test_a_pipe_is_read():
     source, sink = os.pipe()
     with open(source, "rb"):

@@ -98,6 +98,7 @@ def endless(tmp_path):
             program.kill()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 def test_ctrl_c_returns_ends_the_workers_fit_and_starts_no_other(tmp_path, endless):
     program, worker = endless
     os.kill(program.pid, signal.SIGINT)

@@ -43,7 +43,6 @@ def test_a_file_goes_with_the_last_reference_to_its_value(roots):
     assert not os.path.exists(path)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
 def test_what_a_killed_run_left_is_removed_and_what_a_live_one_has_is_not(roots):
     live, value = Folder(), Shared(1)
     path = value.path(live)

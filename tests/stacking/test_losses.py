@@ -1,8 +1,6 @@
 """`on_error` and `time_limit`, on each kind of scheduler."""
 
-import os
 import pickle
-import signal
 
 import psutil
 import pytest
@@ -10,7 +8,16 @@ import pytest
 from dstack import StackingRegressor
 from tests.clock import LIMIT, skip_waits
 from tests.cluster_support import wait_until
-from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
+from tests.faulty_models import (
+    KILLED,
+    Faulty,
+    X,
+    assert_undisturbed,
+    begun,
+    fit_in_background,
+    hold,
+    y,
+)
 
 
 def test_models_that_raise_or_predict_nan_are_dropped_and_not_retried(where, tmp_path):
@@ -49,7 +56,7 @@ def test_losing_every_model_is_an_error():
 def test_a_model_that_crashes_its_local_process_is_dropped():
     models = [("crashes", Faulty(fault="crash")), ("good", Faulty())]
     stack = StackingRegressor(models, cv=2, n_jobs=2, on_error="drop")
-    with pytest.warns(UserWarning, match="'crashes' is left out.*signal 9"):
+    with pytest.warns(UserWarning, match=f"'crashes' is left out.*{KILLED}"):
         stack.fit(X, y)
     assert_undisturbed(stack, dropped=["crashes"])
 
@@ -59,7 +66,7 @@ def test_killing_a_local_worker_process_changes_nothing(tmp_path):
     gate = hold(tmp_path)
     models = [("m", Faulty(folder=tmp_path))]
     fitted = fit_in_background(StackingRegressor(models, n_jobs=2, scheduler="processes"))
-    os.kill(wait_until(lambda: begun(tmp_path))[0], signal.SIGKILL)
+    psutil.Process(wait_until(lambda: begun(tmp_path))[0]).kill()
     gate.unlink()
     assert_undisturbed(fitted.result())
 

@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -252,7 +251,7 @@ def test_a_killed_fit_resumes_and_loses_only_what_was_running(tmp_path):
     (started := tmp_path / "started").touch()
     with start(tmp_path) as victim:
         wait_until(lambda: started.stat().st_size >= 6 or victim.poll() is not None)
-        victim.send_signal(signal.SIGKILL)
+        victim.kill()
     (tmp_path / "hang").unlink()
     assert cached_fits_of(start(tmp_path)) == 5
     assert started.stat().st_size == 12 + 1

@@ -2,10 +2,10 @@
 
 import os
 import pickle
-import signal
 
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, RegressorMixin, clone
@@ -102,7 +102,7 @@ def test_the_same_answer_with_a_worker_killed(tmp_path):
     with ThreadPoolExecutor() as pool:
         fitted = pool.submit(race(models, scheduler="processes", n_jobs=2).fit, X, y)
         try:
-            os.kill(wait_until(lambda: set(begun(tmp_path)) - {os.getpid()}).pop(), signal.SIGKILL)
+            psutil.Process(wait_until(lambda: set(begun(tmp_path)) - {os.getpid()}).pop()).kill()
         finally:
             gate.unlink()
         assert fitted.result().shortcuts_ == calm.shortcuts_

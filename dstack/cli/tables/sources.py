@@ -47,7 +47,9 @@ def open_table(source: str, dialect: Dialect, wanted: Sequence[str]) -> Table:
 
     from dstack.cli.tables.parquet import ParquetTable
 
-    return ParquetTable(source, [*map(os.path.abspath, parts)], os.path.abspath(_root(source)))
+    # Arrow compares the root with paths that have forward slashes, on Windows too.
+    root, *files = (Path(os.path.abspath(each)).as_posix() for each in (_root(source), *parts))
+    return ParquetTable(source, files, root)
 
 
 def parquet_parts(source: str) -> list[Path]:

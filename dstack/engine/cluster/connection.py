@@ -241,7 +241,8 @@ def _open_client(
     A blocking `Client(address)` waits for ever on a scheduler that accepts and says nothing, so the
     client is an asynchronous one, on an event loop of its own.
     """
-    loop, over = asyncio.new_event_loop(), asyncio.Event()
+    # Dask needs this kind of loop, which is not the default on Windows.
+    loop, over = asyncio.SelectorEventLoop(), asyncio.Event()
 
     async def hold() -> None:
         client = None

@@ -18,6 +18,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from dstack.engine import serialize
 from dstack.engine.local.fork_server import Fork, ForkServer
 
@@ -31,6 +33,9 @@ _PROGRAM = (
 )
 GREETING = b"dstack worker\n"
 """What a worker writes before its first reply. Whatever precedes it was printed at start-up."""
+IDLE_FOLDER = os.path.abspath(os.sep)
+"""A worker's directory between runs. Windows cannot delete or rename a folder that it is in."""
+_KILL_SECONDS = 2.0
 
 _idle: list[Process] = []
 _idle_lock = threading.Lock()
@@ -54,14 +59,11 @@ class Process:
         """Whether the process is running and has done its imports."""
         self.lock = threading.RLock()
         """Held for a request and its answer."""
+        self.pid: int | None = None
+        """The id that the worker reports. In a virtual environment on Windows, the child process
+        is only a launcher, which starts the worker."""
         self._child: Child | None = None
         self._started_in: object = None
-
-    @property
-    def pid(self) -> int | None:
-        """The process's id, once it has been started."""
-        child = self._child
-        return None if child is None else child.pid
 
     def prepare(self, folders: list[str], samples: serialize.Samples, idle_seconds: float) -> None:
         """Get the process ready for a run, replacing it if it has ended or is out of date."""
@@ -85,6 +87,7 @@ class Process:
             for line in child.stdout:
                 if line.endswith(GREETING):
                     break
+            self.pid = self.ask("pid")
             self.ask("prepare", *arguments)
             self.warm = True
 
@@ -116,7 +119,7 @@ class Process:
     def end(self) -> None:
         """Kill the process and wait for it. No request may be under way on another thread."""
         self.kill()
-        child, self._child = self._child, None
+        child, self._child, self.pid = self._child, None, None
         if child is not None:
             for pipe in filter(None, (child.stdin, child.stdout)):
                 with suppress(OSError):
@@ -135,18 +138,24 @@ def _environment() -> object:
     """Return what a process inherits, and what libraries such as CUDA then read only once."""
     # pytest rewrites this variable for every test, and only pytest reads it.
     variables = frozenset(item for item in os.environ.items() if item[0] != "PYTEST_CURRENT_TEST")
-    return variables, frozenset(os.sched_getaffinity(0) if sys.platform == "linux" else ())
+    if sys.platform == "linux":
+        return variables, frozenset(os.sched_getaffinity(0))
+    return variables
 
 
 def _command(before: str = "") -> list[str]:
-    return [sys.executable, "-c", _PROGRAM.format(before), *map(str, sys.path)]
+    return [sys.executable, "-c", _PROGRAM.format(before), *map(os.path.abspath, sys.path)]
 
 
 def _spawn(environ: dict[str, str]) -> Child:
-    # In a session of its own, so that Ctrl-C reaches the caller alone, which then ends the fits.
+    # In a group of its own, so that Ctrl-C reaches the caller alone, which then ends the fits.
+    if sys.platform == "win32":
+        group: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        group = {"start_new_session": True}
     pipe = subprocess.PIPE
     return subprocess.Popen(
-        _command(), env=environ, stdin=pipe, stdout=pipe, start_new_session=True
+        _command(), env=environ, cwd=IDLE_FOLDER, stdin=pipe, stdout=pipe, **group
     )
 
 
@@ -162,18 +171,33 @@ def _fork(modules: Iterable[str], idle_seconds: float) -> Child:
 
 
 def _kill_group(child: Child) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        if os.name == "posix":
+    if sys.platform == "win32":
+        _kill_tree(child)
+    else:
+        # macOS raises PermissionError for a group whose members have all ended.
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
-        elif isinstance(child, subprocess.Popen):
-            child.kill()
+
+
+def _kill_tree(child: Child) -> None:
+    """Kill a process and its descendants, and wait until they have closed their files."""
+    if child.returncode is not None:
+        return
+    with suppress(psutil.Error):
+        root = psutil.Process(child.pid)
+        members = [*root.children(recursive=True), root]
+        for member in members:
+            with suppress(psutil.Error):
+                member.kill()
+        psutil.wait_procs(members, _KILL_SECONDS)
 
 
 def _describe_end(code: int) -> str:
-    if code >= 0:
-        return f"its process exited with status {code}"
-    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
-    return f"its process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+    if sys.platform != "win32" and code < 0:
+        hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+        return f"its process was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+    # Windows documents the statuses of crashes in hexadecimal, such as 0xc0000005.
+    return f"its process exited with status {code if code < 256 else hex(code)}"
 
 
 def start_quickly() -> bool:
@@ -216,5 +240,5 @@ def _forget_all() -> None:
         _servers.popitem()[1].close()
 
 
-if os.name == "posix":
+if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_all)

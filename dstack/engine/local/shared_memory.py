@@ -43,8 +43,8 @@ class Folder:
         for root in dict.fromkeys([*roots, tempfile.gettempdir()]):
             _remove_orphans(root)
             self.places.append(place := tempfile.mkdtemp(prefix=_PREFIX, dir=root))
-            _lock(place, cleanup)
             cleanup.callback(shutil.rmtree, place, ignore_errors=True)
+            _lock(place, cleanup)
 
 
 def _in_process(pid: int, function: Any, *arguments: Any) -> None:
@@ -56,14 +56,19 @@ def _in_process(pid: int, function: Any, *arguments: Any) -> None:
 
 def _lock(place: str, cleanup: ExitStack) -> bool:
     """Lock a folder until `cleanup`, or until this process ends; return whether that was done."""
-    if sys.platform == "win32":
-        return False
-    import fcntl
-
     try:
-        descriptor = os.open(place, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        cleanup.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if sys.platform == "win32":
+            # Windows refuses to delete a file that any process has open.
+            with suppress(FileNotFoundError):
+                os.remove(os.path.join(place, "lock"))
+            descriptor = os.open(os.path.join(place, "lock"), os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+            cleanup.callback(os.close, descriptor)
+        else:
+            import fcntl
+
+            descriptor = os.open(place, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            cleanup.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
     return True
@@ -73,12 +78,20 @@ def _lock(place: str, cleanup: ExitStack) -> bool:
 def _remove_orphans(root: str) -> None:
     """Delete this user's folders whose owners were killed together with all their workers."""
     for place in glob.glob(os.path.join(glob.escape(root), f"{_PREFIX}*")):
-        with suppress(OSError), ExitStack() as cleanup:
-            # An empty folder may be so new that its owner has not locked it yet.
-            facts = os.stat(place)
-            in_use_once = os.listdir(place) or facts.st_mtime < time.time() - _NEW_SECONDS
-            if in_use_once and _lock(place, cleanup) and facts.st_uid == os.getuid():
+        with suppress(OSError):
+            if _is_orphan(place):
                 shutil.rmtree(place)
+
+
+def _is_orphan(place: str) -> bool:
+    status = os.stat(place)
+    # On Windows, each user has a temporary directory of their own.
+    if sys.platform != "win32" and status.st_uid != os.getuid():
+        return False
+    # An empty folder may be so new that its owner has not locked it yet.
+    was_locked = bool(os.listdir(place)) or status.st_mtime < time.time() - _NEW_SECONDS
+    with ExitStack() as cleanup:
+        return was_locked and _lock(place, cleanup)
 
 
 def write(value: Any, places: Sequence[str]) -> str:

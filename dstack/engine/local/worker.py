@@ -21,7 +21,7 @@ from dstack.engine import serialize
 from dstack.engine.attempt import attempt, portable
 from dstack.engine.job import Done, Failed
 from dstack.engine.local import shared_memory
-from dstack.engine.local.process import GREETING
+from dstack.engine.local.process import GREETING, IDLE_FOLDER
 
 # How long a worker that is told to terminate waits to see whether its caller goes too.
 _TERMINATE_SECONDS = 1.0
@@ -34,6 +34,10 @@ class _Worker:
         self.idle_seconds: float | None = None
         self._inputs: dict[str, Any] = {}
         self._sources: dict[str, int | None] = {}
+
+    def pid(self) -> int:
+        """Return this process's id."""
+        return os.getpid()
 
     def prepare(
         self,
@@ -83,11 +87,17 @@ class _Worker:
         return portable(outcome), None
 
     def forget(self) -> None:
-        """Let go of a finished run's data."""
-        # Freeing a large file takes a while, which the caller need not wait for.
-        threading.Thread(target=self._inputs.clear, daemon=True).start()
-        self._inputs = {}
+        """Release a finished run's data and its directory."""
+        if sys.platform == "win32":
+            # The caller deletes the files next, which Windows refuses while they are mapped.
+            self._inputs.clear()
+            gc.collect()
+        else:
+            # Freeing a large file takes a while, which the caller need not wait for.
+            threading.Thread(target=self._inputs.clear, daemon=True).start()
+            self._inputs = {}
         self._note_sources()
+        os.chdir(IDLE_FOLDER)
 
     def _note_sources(self) -> None:
         for module in list(sys.modules.values()):
@@ -112,7 +122,7 @@ def _listen(requests: IO[bytes], inbox: queue.SimpleQueue[Any], worker: _Worker)
     finally:
         for folder in worker.folders:
             shutil.rmtree(folder, ignore_errors=True)
-        if os.name == "posix":
+        if sys.platform != "win32":
             # The worker leads a process group, in which are the processes that models started.
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(0)
@@ -129,11 +139,14 @@ def main() -> None:
     """Serve until the caller goes or has asked nothing for a long time."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # What models read or print must stay out of the two pipes.
+    # On Windows, importing SciPy also hangs while a thread reads the real standard input.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # Unlike standard output, this never fails on a character that the encoding lacks.
+    sys.stdout = sys.stderr
     replies.write(GREETING)
     replies.flush()
-    if os.name == "posix":
+    if sys.platform != "win32":
         signal.signal(signal.SIGTERM, _terminate_late)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     worker = _Worker()

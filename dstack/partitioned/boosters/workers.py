@@ -20,6 +20,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 from distributed import get_worker
 
 from dstack.cache.own_code import OwnCode
@@ -163,11 +164,14 @@ def _connections() -> set[tuple[int, int]]:
     Unlike psutil, this finds those that have been reset. It finds none on Windows.
     """
     found = set()
+    # macOS does not answer SO_ACCEPTCONN, so psutil is asked which sockets listen.
+    known = psutil.Process().net_connections("tcp4")
+    listening = {each.fd for each in known if each.status == psutil.CONN_LISTEN}
     for name in os.listdir("/dev/fd") if os.name == "posix" else ():
         with suppress(OSError):
             if stat.S_ISSOCK((status := os.fstat(int(name))).st_mode):
                 with socket.socket(fileno=os.dup(int(name))) as each:
                     tcp = (each.family, each.type) == (socket.AF_INET, socket.SOCK_STREAM)
-                    if tcp and not each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    if tcp and int(name) not in listening:
                         found.add((int(name), status.st_ino))
     return found

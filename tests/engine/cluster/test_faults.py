@@ -14,7 +14,16 @@ from dstack import StackingRegressor
 from dstack.engine.job import Job
 from tests.cluster_support import Cluster, wait_until
 from tests.engine.support import holders, is_untied, logged, stream, sums, total, values
-from tests.faulty_models import Faulty, X, assert_undisturbed, begun, fit_in_background, hold, y
+from tests.faulty_models import (
+    KILLED,
+    Faulty,
+    X,
+    assert_undisturbed,
+    begun,
+    fit_in_background,
+    hold,
+    y,
+)
 from tests.namespaces import isolated_host
 
 pytestmark = pytest.mark.slow
@@ -151,7 +160,7 @@ def test_a_fit_does_not_wait_behind_the_long_task_of_another_client(tmp_path):
 CUT_OFF = """
 import sys
 from dstack import StackingRegressor
-from tests.faulty_models import Faulty, assert_undisturbed, X, y
+from tests.faulty_models import KILLED, Faulty, assert_undisturbed, X, y
 from distributed import Client
 
 with Client("tcp://10.9.0.1:8786") as client:
@@ -195,14 +204,14 @@ def test_a_crashing_model_is_named_and_not_its_neighbours(on_error):
     with Cluster(workers=1, threads=2, forked=True, options=brief) as cluster:
         stack = StackingRegressor(models, cv=2, scheduler=cluster.address, on_error=on_error)
         if on_error == "drop":
-            with pytest.warns(UserWarning, match="'bad' is left out.*signal 9"):
+            with pytest.warns(UserWarning, match=f"'bad' is left out.*{KILLED}"):
                 stack.fit(X, y)
             assert_undisturbed(stack, dropped=["bad"])
         else:
             fitted = fit_in_background(stack)
             cluster.wait_for_workers(0)
             cluster.add_worker(*brief, threads=2)
-            with pytest.raises(RuntimeError, match=r"(?s)signal 9.*base model 'bad'"):
+            with pytest.raises(RuntimeError, match=f"(?s){KILLED}.*base model 'bad'"):
                 fitted.result()
         assert len(cluster.client.nthreads()) == 1
         wait_until(lambda: not cluster.tasks())
