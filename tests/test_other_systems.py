@@ -101,6 +101,10 @@ def without(module, names, **more):
     kept = {name: value for name, value in vars(module).items() if name not in names.split()}
     return types.SimpleNamespace(**kept | more)
 
+class System:
+    platform = "win32"
+    __getattr__, __setattr__ = sys.__getattribute__, sys.__setattr__
+
 def start(command, creationflags, **options):
     assert creationflags == 512
     return subprocess.Popen(["sh", "-c", '"$@"; exit $?', "launcher", *command], **options)
@@ -108,7 +112,7 @@ def start(command, creationflags, **options):
 windows = {
     "os": without(os, "fork killpg getuid register_at_fork sched_getaffinity O_DIRECTORY"),
     "signal": without(signal, "SIGKILL SIGHUP SIGCHLD"),
-    "sys": without(sys, "", platform="win32"),
+    "sys": System(),
     "subprocess": without(subprocess, "", CREATE_NEW_PROCESS_GROUP=512, Popen=start),
     "FORKS": False,
     "_RAM_DISK": "/no/such/folder",
