@@ -40,38 +40,72 @@ _PROGRESS: dict[str, Any] = {"delay": 3, "mininterval": 1}
 
 
 def explain(model: Any, X: Any, *, background: Any = None) -> shap.Explanation:
-    """Return each column's share of each row's prediction. This needs the `shap` extra.
+    """Return how much each column contributes to each row's prediction.
 
-    A share says how far the column's value moves the prediction away from the mean prediction for
-    the background rows, which is `base_values`. The shares and that mean add up to the prediction.
+    The contributions are Shapley values. Each says how far a column's value moves the
+    prediction away from the mean prediction for some typical rows, called the background.
+    That mean and a row's contributions add up to the row's prediction. This function needs
+    the `shap` extra.
 
     Parameters
     ----------
     model : estimator
-        A fitted stack, which may be slim or loaded, or any other fitted estimator.
-    X : DataFrame, array, dict or list of dicts
-        The rows to explain, as `predict` takes them.
-    background : DataFrame or array, optional
-        Rows to compare with, of which up to 100 are used. By default they are made up from the
-        figures that a stack keeps of its training table. A model with no such figures, such as a
-        stack of your own models that was fitted on an array, needs this.
+        A fitted stack, which may be slim or loaded from a file, or any other fitted
+        estimator.
+    X : data frame, array-like, dict or list of dicts
+        The rows to explain, as `predict` takes them. They must be in memory.
+    background : data frame or array-like, default=None
+        The rows to compare with, of which up to 100 are used. None makes up 24 rows from
+        the statistics that a stack keeps of each training column: its deciles, its common
+        labels and how often it is missing. In those rows the columns are independent, and
+        free text is empty.
+
+        A model without such statistics needs `background`. That is a stack of your own
+        models that was fitted on an array, on Dask input or on free text; a model that is
+        not a stack; or a file from dstack 0.1.0.
 
     Returns
     -------
     shap.Explanation
-        `values` has the shape (rows, columns). For a classifier it has a third axis, with the
-        shares of each class's probability. `data` has the rows' own values.
+        The object that shap's plots take.
+
+        - `values` has the contributions, in the target's units, with the shape (n_samples,
+          n_features). A classifier has a third axis for the probability of each class, in
+          the order of `classes_`.
+        - `base_values` has the mean prediction for the background.
+        - `data` has the rows' own values.
+
+    See Also
+    --------
+    StackingClassifier.predictions : What each base model predicts for a row.
+
+    Notes
+    -----
+    A text or a date is one column with one contribution. A column that AutoStack left out
+    contributes 0. A row's explanation does not depend on the other rows in X.
+
+    A contribution says what the model did, not what would happen if you changed the value
+    in the real world. Two columns with the same information split their contribution
+    according to how the model happens to use them.
+
+    The values are exact for the background if no more than two columns interact. Otherwise
+    they are a mean over one order of the columns for each background row. Each explained
+    row costs about 2 * columns * background rows predictions, so a model with `refit=True`
+    is explained several times faster. The first call also waits a few seconds for shap to
+    compile.
 
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
+    >>> from dstack import AutoStackRegressor, explain
     >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
-    >>> stack = dstack.AutoStackRegressor(models=["linear"]).fit(X, y)
-    >>> reasons = dstack.explain(stack, X[:2])
-    >>> reasons.values.shape
-    (2, 10)
-    >>> total = reasons.base_values + reasons.values.sum(axis=1)
-    >>> bool(abs(total - stack.predict(X[:2])).max() < 1e-3)
+    >>> X = X[["age", "bmi", "bp"]]
+    >>> stack = AutoStackRegressor(models=["linear"], n_jobs=1).fit(X, y)
+    >>> reasons = explain(stack, X[:1])
+    >>> reasons.feature_names[abs(reasons.values[0]).argmax()]
+    'bmi'
+    >>> total = reasons.base_values[0] + reasons.values[0].sum()
+    >>> bool(abs(total - stack.predict(X[:1])[0]) < 0.001)
     True
     """
     require("shap", "dstack.explain")

@@ -22,6 +22,7 @@ from dstack.models.seeds import seed
 from dstack.plan.fit import Model, Target
 from dstack.plan.folds import Split, Training
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.docstrings import with_shared_text
 from dstack.stacking.fit.input_checks import check_lengths
 from dstack.stacking.fit.level1 import fit_level1
 from dstack.stacking.fit.outcome import report
@@ -42,22 +43,30 @@ __all__ = [
 Pairs = Sequence[tuple[str, Any]]
 
 
+@with_shared_text
 def fit(estimators: Pairs, X: Any, y: Any) -> Pairs:
     """Fit each model from scratch on all rows, in parallel and in place.
 
     Parameters
     ----------
     estimators : list of (str, estimator)
-        The models. If one raises, none is changed.
-    X : array, sparse matrix, data frame or list
-        The rows.
-    y : array-like
+        The models. If one of them fails, none is changed.
+    X : array-like, sparse matrix or data frame
+        The training rows.
+    y : array-like of shape (n_samples,)
         The target.
 
     Returns
     -------
     list of (str, estimator)
-        `estimators` itself.
+        `estimators` itself, now fitted.
+
+    Examples
+    --------
+    $textbook_models
+    >>> models = functional.fit(models, X, y)
+    >>> {name: model.score(X, y) for name, model in models}
+    {'3-NN': 0.955, 'bayes': 0.83}
     """
     parameters = StackingClassifier(list(estimators))._parameters()
     X, y = indexable(X), np.asarray(y)
@@ -78,28 +87,38 @@ def fit(estimators: Pairs, X: Any, y: Any) -> Pairs:
     return estimators
 
 
+@with_shared_text
 def predict_individual(X: Any, estimators: Pairs, proba: bool = False) -> np.ndarray:
     """Return each fitted model's predictions, side by side.
 
     Parameters
     ----------
-    X : array, sparse matrix, data frame or list
-        The rows.
+    X : array-like, sparse matrix or data frame
+        The rows to predict.
     estimators : list of (str, estimator)
         The fitted models.
     proba : bool, default=False
-        Whether to give probabilities instead of labels.
+        Whether to return probabilities instead of labels.
 
     Returns
     -------
-    ndarray
-        A column per model: its labels, or its probability of the second class. With more than
-        two classes, probabilities take a column per model and class.
+    ndarray of shape (n_samples, n_columns)
+        A column for each model, with its labels or its probability of the second class.
+        With more than two classes, probabilities take a column for each model and class.
+
+    Examples
+    --------
+    $textbook_models
+    >>> models = [(name, model.fit(X, y)) for name, model in models]
+    >>> functional.predict_individual(X[:2], models, proba=True).round(2)
+    array([[0.  , 0.38],
+           [1.  , 1.  ]])
     """
     outputs = _outputs(X, estimators, proba)
     return np.column_stack([out[:, 1] if proba and out.shape[1] == 2 else out for out in outputs])
 
 
+@with_shared_text
 def fit_stacking(
     level1_estimators: Pairs,
     level2_estimator: Any,
@@ -111,35 +130,34 @@ def fit_stacking(
     n_jobs: int | None = -1,
     scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Fit a simple stack, whose level 2 learns from predictions on the training rows.
+    """Fit a simple stack, which learns from predictions for the training rows.
 
-    That favours the models that overfit most; `fit_stacking_with_CV` does not.
+    Such a stack favours the base models that overfit most. `fit_stacking_with_CV` avoids
+    that. `StackingClassifier(models, cv="in-sample")` is the same method as an estimator.
 
     Parameters
     ----------
-    level1_estimators : list of (str, estimator)
-        The base models. Copies are fitted.
-    level2_estimator : classifier
-        Combines their predictions. A copy is fitted.
-    X : array, sparse matrix, data frame or list
-        The rows.
-    y : array-like
-        One label per row.
-    use_probabilities : bool, default=False
-        Whether level 2 learns from probabilities instead of labels.
-    random_state, n_jobs, scheduler
-        As for `StackingClassifier`.
+    $textbook_data
+    $textbook_options
 
     Returns
     -------
-    dict
-        `"level-1"` (the fitted pairs), `"level-2"` (the fitted model) and `"use-proba"`.
+    $textbook_result
+
+    Examples
+    --------
+    $textbook_models
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> stacked = functional.fit_stacking(models, LogisticRegression(), X, y, n_jobs=1)
+    >>> stacked["level-2"].coef_.round(1)  # 3-NN fits the training rows more closely
+    array([[4.2, 0.8]])
     """
     where: dict[str, Any] = {"random_state": random_state, "n_jobs": n_jobs, "scheduler": scheduler}
     stack = StackingClassifier(list(level1_estimators), level2_estimator, cv="in-sample", **where)
     return _fit_stack(stack, X, y, use_probabilities)
 
 
+@with_shared_text
 def fit_stacking_with_CV(
     level1_estimators: Pairs,
     level2_estimator: Any,
@@ -152,21 +170,29 @@ def fit_stacking_with_CV(
     n_jobs: int | None = -1,
     scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Fit a stack whose level 2 learns from out-of-fold predictions, and refit level 1 on all rows.
+    """Fit a stack that learns from out-of-fold predictions.
+
+    The base models are then fitted once more, on all rows.
 
     Parameters
     ----------
-    level1_estimators, level2_estimator, X, y
-        As for `fit_stacking`.
+    $textbook_data
     n_folds : int, default=5
-        The number of shuffled, stratified folds.
-    use_probabilities, random_state, n_jobs, scheduler
-        As for `fit_stacking`. `random_state` also seeds the folds.
+        The number of folds, which are shuffled and stratified. `random_state` seeds them.
+    $textbook_options
 
     Returns
     -------
-    dict
-        As for `fit_stacking`.
+    $textbook_result
+
+    Examples
+    --------
+    $textbook_models
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> final = LogisticRegression()
+    >>> stacked = functional.fit_stacking_with_CV(models, final, X, y, random_state=0, n_jobs=1)
+    >>> list(stacked)
+    ['level-1', 'level-2', 'use-proba']
     """
     cv = StratifiedKFold(n_folds, shuffle=True, random_state=random_state)
     where: dict[str, Any] = {"random_state": random_state, "n_jobs": n_jobs, "scheduler": scheduler}
@@ -174,20 +200,29 @@ def fit_stacking_with_CV(
     return _fit_stack(stack, X, y, use_probabilities)
 
 
+@with_shared_text
 def predict_stacking(X: Any, stacked_model: dict[str, Any]) -> np.ndarray:
-    """Predict labels with a fitted stack.
+    """Predict the class of each row with a fitted stack.
 
     Parameters
     ----------
-    X : array, sparse matrix, data frame or list
-        The rows.
+    X : array-like, sparse matrix or data frame
+        The rows to predict.
     stacked_model : dict
-        What `fit_stacking` or `fit_stacking_with_CV` returned.
+        The result of `fit_stacking` or `fit_stacking_with_CV`.
 
     Returns
     -------
-    ndarray
-        A label per row.
+    ndarray of shape (n_samples,)
+        The predicted labels.
+
+    Examples
+    --------
+    $textbook_models
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> stacked = functional.fit_stacking(models, LogisticRegression(), X, y, n_jobs=1)
+    >>> functional.predict_stacking([[0, 1], [1, -0.5]], stacked)
+    array([0, 1])
     """
     level2, proba = stacked_model["level-2"], stacked_model["use-proba"]
     outputs = _outputs(X, stacked_model["level-1"], proba)

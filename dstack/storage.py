@@ -41,34 +41,54 @@ _MANIFEST, _MODEL = "manifest.json", "model.pkl"
 _MAX_MANIFEST_BYTES = 256 << 20
 _REQUIRED = {"libraries": dict, "python": str, "holds_code": bool, "model": str}
 _KNOWN_AS = {"sklearn": "scikit-learn"}
+_IN_USE = "Cannot write {}: another program has it open. Close it there, or choose another name."
 
 
 def save(model: Any, path: str | os.PathLike[str], keep_rows: bool | None = None) -> None:
     """Write a fitted model to a file.
 
-    An existing file is replaced only once the new one is complete. Classes and functions that
-    cannot be imported, such as a script's or a notebook's, are stored with the model.
+    An existing file is replaced only when the new one is complete. Classes and functions
+    that cannot be imported, such as those of a script or a notebook, are stored with the
+    model.
 
     Parameters
     ----------
     model : estimator
-        A fitted stack, or any other scikit-learn estimator.
-    path : str or path
-        By convention it ends in `.dstack`.
-    keep_rows : bool, optional
-        Whether a stack's file also holds each training row's target, weight, index label and
-        held-out predictions, which `predictions()` and `oof_` need. By default it does not, unless
-        the stack was loaded from a file that held them. The default leaderboard, `cv_score_`, the
-        contributions, the threshold and the intervals are kept either way.
+        A fitted stack, or any other fitted scikit-learn estimator.
+    path : str or path-like
+        The file to write. By convention, its name ends in `.dstack`.
+    keep_rows : bool, default=None
+        Whether a stack's file also holds each training row's target, weight, index label
+        and out-of-fold predictions, which `predictions()` and `oof_` need. None means
+        False, unless the stack was loaded from a file that held them. The default
+        leaderboard, `cv_score_`, the contributions, the threshold and the intervals are
+        always kept. A base model such as k-NN may hold training rows of its own.
+
+    Returns
+    -------
+    None
+        The model is not changed.
+
+    Raises
+    ------
+    OSError
+        If the folder does not exist, or the file cannot be written.
+
+    See Also
+    --------
+    load : Reads the file.
+    StackingClassifier.slim : Makes a smaller model to save.
 
     Examples
     --------
-    >>> import tempfile, dstack
-    >>> from sklearn.dummy import DummyRegressor
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     dstack.save(DummyRegressor().fit([[0], [1]], [2, 4]), f"{folder}/mean.dstack")
-    ...     dstack.load(f"{folder}/mean.dstack").predict([[5]])
-    array([3.])
+    >>> from sklearn.datasets import load_iris
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> import dstack
+    >>> X, y = load_iris(return_X_y=True)
+    >>> stack = dstack.StackingClassifier([("bayes", GaussianNB())], n_jobs=1).fit(X, y)
+    >>> dstack.save(stack, "iris.dstack", keep_rows=True)
+    >>> dstack.load("iris.dstack").oof_.shape
+    (150, 3)
     """
     from sklearn.utils.validation import check_is_fitted
 
@@ -77,27 +97,43 @@ def save(model: Any, path: str | os.PathLike[str], keep_rows: bool | None = None
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read a model that `save` or `dstack fit` wrote.
+    """Read a model from a file that `save` or `dstack fit` wrote.
 
-    Loading runs code from the file, as unpickling always does. Load only files that you trust.
+    Loading runs code from the file, as unpickling always does. Load only files that you
+    trust.
 
     Parameters
     ----------
-    path : str or path
+    path : str or path-like
+        The model file. It may come from an earlier release of dstack.
 
     Returns
     -------
     estimator
+        The fitted model.
 
     Raises
     ------
     ValueError
-        If the file is damaged, is not a model file, or cannot be used with what is installed.
+        If the file is damaged, is not a model file, or needs libraries or a version of
+        Python that you do not have.
 
     Warns
     -----
     UserWarning
-        If the model's libraries are at other versions than when it was saved.
+        If the model's libraries have other versions than when it was saved.
+
+    See Also
+    --------
+    save : Writes the file.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LinearRegression
+    >>> import dstack
+    >>> dstack.save(LinearRegression().fit([[0], [1]], [2, 4]), "line.dstack")
+    >>> dstack.load("line.dstack").predict([[5]]).round()
+    array([12.])
     """
     from sklearn.exceptions import InconsistentVersionWarning
 
@@ -205,7 +241,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        try:
+            draft.replace(path)
+        except PermissionError as error:
+            raise PermissionError(_IN_USE.format(path)) from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -219,6 +258,11 @@ def check_writable(path: Path) -> None:
         raise OSError(f"Cannot write {path}: it is a folder or a device. Give a file's name.")
     if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise PermissionError(f"Cannot write {path}: it is read-only. Choose another place.")
+    if path.exists():
+        try:  # Windows cannot replace a file that another program, such as Excel, has open.
+            path.open("r+b").close()
+        except PermissionError as error:
+            raise PermissionError(_IN_USE.format(path)) from error
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -91,6 +91,7 @@ def test_a_save_that_fails_leaves_the_earlier_file_and_nothing_else(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 def test_a_replaced_file_keeps_its_permissions_and_its_links(path):
     path.chmod(0o600)
     (link := path.with_name("latest.dstack")).symlink_to(path)

@@ -24,20 +24,29 @@ from dstack.wrappers.wrapper import Wrapper
 
 
 class AsWritten(Wrapper):
-    """Ask AutoStack to give one of its `estimators` the typed table, with its text as written.
+    """Ask AutoStack to give one of your models the table with its original text.
 
-    The model, which need not be a pipeline, gets a pandas frame of floats, categories, datetimes
-    and text, with no added column. A missing text is "". Outside AutoStack, this changes nothing.
+    AutoStack normally gives a pipeline its text in lower case, and any other model a matrix
+    of numbers. A model in this wrapper gets a pandas DataFrame of floats, categories,
+    datetimes and unchanged text, with no added columns. A missing text is "". Pretrained
+    models usually need this. Outside AutoStack, the wrapper changes nothing.
 
     Parameters
     ----------
     estimator : estimator
-        Any classifier or regressor that takes such a frame.
+        A classifier or regressor that accepts such a DataFrame. It need not be a pipeline.
 
     Attributes
     ----------
     estimator_ : estimator
         The fitted copy of `estimator`.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels. Only for a classifier.
+
+    See Also
+    --------
+    AutoStackClassifier : Takes the wrapped model in `estimators`.
+    Subsample : Limits the rows, for a model that accepts only so many.
 
     Examples
     --------
@@ -47,10 +56,10 @@ class AsWritten(Wrapper):
     >>> from sklearn.naive_bayes import MultinomialNB
     >>> from sklearn.pipeline import make_pipeline
     >>> from dstack import AsWritten, AutoStackClassifier
-    >>> X = pd.DataFrame({"note": [f"{start} {i}" for i in range(30) for start in ("NOW", "now")]})
+    >>> X = pd.DataFrame({"note": [f"{w} {i}" for i in range(30) for w in ("NOW", "now")]})
     >>> words = make_column_transformer((CountVectorizer(lowercase=False), "note"))
     >>> own = [("cased", AsWritten(make_pipeline(words, MultinomialNB())))]
-    >>> stack = AutoStackClassifier(estimators=own, models=[], types={"note": "text"})
+    >>> stack = AutoStackClassifier(estimators=own, models=[], types={"note": "text"}, n_jobs=1)
     >>> stack.fit(X, ["urgent", "calm"] * 30).predict(X[:2]).tolist()
     ['urgent', 'calm']
     """
@@ -59,7 +68,22 @@ class AsWritten(Wrapper):
         self.estimator = estimator
 
     def fit(self, X: Any, y: Any, **metadata: Any) -> Self:
-        """Fit a copy of `estimator`, which is given the `metadata` too."""
+        """Fit a copy of `estimator`.
+
+        Parameters
+        ----------
+        X : data frame or array-like
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The target.
+        **metadata : dict
+            Passed to the `fit` method of `estimator`.
+
+        Returns
+        -------
+        self
+            The fitted wrapper.
+        """
         self.estimator_ = fresh(self.estimator).fit(X, y, **metadata)
         if is_classifier(self):
             self.classes_ = self.estimator_.classes_

@@ -23,6 +23,7 @@ from dstack.plan.build import Pair
 from dstack.plan.folds import Training
 from dstack.stacking.base import BaseStacking, Consumer, FittedAttribute
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.docstrings import with_shared_text
 from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.fit.problem import Problem
 from dstack.stacking.fitted.stack import FittedStack
@@ -86,23 +87,25 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         self.verbose = verbose
         self.resources = resources
 
+    @with_shared_text
     def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:  # type: ignore[override]
-        """Type and check the table, and fit a stack of the portfolio's models on it.
+        """Infer the columns' types, check the table, and fit a stack on it.
 
         Parameters
         ----------
-        X : data frame, array, or Dask DataFrame or array
-            A raw table: numbers, categories, text, dates and missing values.
-        y : array-like
-            The target: one class or one number per row.
-        groups : array-like, optional
-            Rows with the same label stay on one side of every fold.
-        sample_weight : array-like, optional
-            Given to every model. Only the ratios of the weights count.
+        X : data frame, array-like, or Dask DataFrame or array
+            A raw table, which may hold numbers, categories, text, dates and missing values.
+        y : array-like of shape (n_samples,)
+            The target: one class or one number for each row.
+        $groups
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row. Only the ratios of the weights matter. A model that accepts
+            no weights learns from rows that are drawn in proportion to them.
 
         Returns
         -------
         self
+            The fitted stack. Its `notes_` say what was decided about the table.
         """
         with taking_notes() as notes:
             super().fit(X, y, groups=groups, sample_weight=sample_weight)
@@ -158,7 +161,14 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         return fit_portfolio(problem)
 
     def get_metadata_routing(self) -> Any:
-        """Ask for `groups` and `sample_weight`, which AutoStack hands to its models itself."""
+        """Describe the metadata that AutoStack requests.
+
+        Returns
+        -------
+        MetadataRequest
+            A request for `groups` and `sample_weight`, which AutoStack passes to its models
+            itself.
+        """
         return get_routing_for_object(Consumer())
 
     def __sklearn_tags__(self) -> Tags:
@@ -172,76 +182,73 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
     _sk_visual_block_ = property()  # It is drawn as a single model.
 
 
+@with_shared_text
 class AutoStackClassifier(AutoStack, StackingClassifier, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """A classifier that builds its own stack for a raw table, in a given time if need be.
+    """A classifier that builds its own stack for a raw table, within a time budget.
 
-    A fitted one has the methods and attributes of a `StackingClassifier`.
+    AutoStack infers each column's type, preprocesses the columns, chooses folds that do not
+    leak, and stacks a set of built-in models. The table may hold numbers, categories, text,
+    dates and missing values. A fitted AutoStack works with `evaluate`, `explain`, `save`
+    and the plots, but not with `to_sklearn`.
 
     Parameters
     ----------
-    budget : float, optional
-        Seconds to spend on a long list of models, racing them, and on a second layer where that
-        pays. It always ends with a model, from a sample of the rows if need be, and ends early
-        when gains stop. By default a few quick models are fitted, however long that takes.
-    scoring : str or scorer, optional
-        What the stack is judged by. It also sets the regressors' losses.
-    models : list of str, optional
-        Names from the portfolio, in place of the default choice.
-    estimators : list of (str, estimator), default=()
-        Models of your own, stacked with the rest. One that is or holds a `Pipeline` is given the
-        typed table, and any other a matrix of scaled numbers with no gaps. One with a name from
-        the portfolio replaces that model.
-    cv : int, splitter or iterable of (train, test), optional
-        By default five folds, unless a budget chooses. A number only sets how many there are: they
-        follow `time`, or are shuffled, with groups and repeated rows kept whole. A splitter is used
-        as it is.
-    time : str or False, optional
-        A column, or a level of the index, of dates or numbers: each fold then holds out later rows
-        only. By default, dates that the rows are in order of, unless a splitter or `groups` is
-        given. False shuffles.
-    types : dict, optional
-        For some columns, "number", "category", "text" or "date". Such a column is read so, and
-        is never left out.
-    refit : bool, optional
-        True fits each model again on all the rows. False predicts with the fold models' mean. By
-        default True for folds in time order, and otherwise False.
-    time_limit : float, optional
-        Seconds after which to go on with the models that are complete. Unlike `budget`, it is not
-        planned for, and can leave no model.
-    scheduler, n_jobs, memory, verbose, resources
-        As for `StackingClassifier`. With `memory`, a larger budget goes on from a smaller.
-    random_state : int, optional
-        Seeds the folds and the models. None is the same as 0.
+    $auto_parameters
 
     Attributes
     ----------
-    notes_ : list of str
-        What was decided about the table: columns left out, the folds, a sample, a likely leak.
-    n_samples_ : dict
-        For each model in the stack, the most rows that one of its fits learnt from.
-    oof_indices_ : ndarray
-        Where only a sample was held out, the position in X of each row of `oof_`.
+    $class_attributes
+    $auto_attributes
+
+    See Also
+    --------
+    AutoStackRegressor : The same for regression.
+    StackingClassifier : Stacks the models that you choose.
+    explain : Shows which columns led to a prediction.
 
     Examples
     --------
-    >>> from sklearn.datasets import load_wine
-    >>> X, y = load_wine(return_X_y=True, as_frame=True)
-    >>> stack = AutoStackClassifier(models=["linear", "extra-trees"]).fit(X, y)
-    >>> stack.n_samples_
-    {'linear': 143, 'extra-trees': 143}
+    >>> from sklearn.datasets import load_iris
+    >>> from dstack import AutoStackClassifier
+    >>> X, y = load_iris(return_X_y=True, as_frame=True)
+    >>> y = y.map({0: "setosa", 1: "versicolor", 2: "virginica"})
+    >>> stack = AutoStackClassifier(models=["linear", "kernel"], n_jobs=1).fit(X, y)
+    >>> stack.predict(X.iloc[[0, 50, 100]]).tolist()
+    ['setosa', 'versicolor', 'virginica']
     """
 
 
+@with_shared_text
 class AutoStackRegressor(AutoStack, StackingRegressor, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """A regressor that builds its own stack for a raw table, in a given time if need be.
+    """A regressor that builds its own stack for a raw table, within a time budget.
 
-    The parameters are those of `AutoStackClassifier`, and a fitted one has the methods and
-    attributes of a `StackingRegressor`. If no training target is negative, no prediction is.
+    AutoStack infers each column's type, preprocesses the columns, chooses folds that do not
+    leak, and stacks a set of built-in models. The table may hold numbers, categories, text,
+    dates and missing values. A fitted AutoStack works with `evaluate`, `explain`, `save`
+    and the plots, but not with `to_sklearn`.
+
+    If no training target is negative, no prediction is negative.
+
+    Parameters
+    ----------
+    $auto_parameters
+
+    Attributes
+    ----------
+    $auto_attributes
+
+    See Also
+    --------
+    AutoStackClassifier : The same for classification.
+    StackingRegressor : Stacks the models that you choose.
+    explain : Shows which columns led to a prediction.
 
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
+    >>> from dstack import AutoStackRegressor
     >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
-    >>> AutoStackRegressor(models=["linear", "kernel"]).fit(X, y).predict(X[:3]).shape
-    (3,)
+    >>> stack = AutoStackRegressor(models=["linear"], scoring="r2", n_jobs=1).fit(X, y)
+    >>> round(stack.cv_score_, 1)
+    0.5
     """

@@ -25,6 +25,7 @@ from dstack.scoring import predictions
 from dstack.scoring.decision_rule import DecisionRule, tuned_rule
 from dstack.scoring.scorer import Scorer, mean_and_std
 from dstack.stacking.base import BaseStacking
+from dstack.stacking.docstrings import with_shared_text
 from dstack.stacking.fit.input_checks import check_lengths
 from dstack.stacking.fit.level2 import features_of, metric_of
 from dstack.stacking.fit.outcome import Ensemble, FitOutcome
@@ -32,6 +33,7 @@ from dstack.stacking.fit.problem import Problem
 from dstack.stacking.fit.results import Results
 
 
+@with_shared_text
 def evaluate(
     stack: BaseStacking | Pipeline,
     X: Any,
@@ -41,39 +43,68 @@ def evaluate(
     sample_weight: Any = None,
     scoring: Any = None,
 ) -> Evaluation:
-    """Find out whether a stack beats the best of its own base models.
+    """Test whether a stack beats its best base model, by nested cross-validation.
 
-    The stack's `cv` gives the outer folds, and a whole stack is fitted on the training rows of
-    each. Where K >= 3 folds partition the rows, the other K - 1 are the inner folds, which takes
-    K + K(K-1)/2 fits per model. With `memory`, K of those are shared with `fit`.
+    The stack's `cv` gives the outer folds. A whole stack is fitted on the training rows of
+    each fold, and scored on the rows that the fold holds out.
 
     Parameters
     ----------
-    stack : a stack, or a Pipeline that ends in one
-        Fitted or not; it is left as it is. All its parameters apply. A pipeline's earlier steps
-        learn from each outer fold's training rows, so its stacks share no fits. They are given
-        no groups or weights.
-    X, y, groups, sample_weight
-        As for `fit`. The weights apply to the scores too. Of Dask collections, a sample of at most
-        `max_meta_rows` rows is scored.
-    scoring : str or scorer, optional
-        By default the stack's own `scoring`. It changes how the stacks are scored, and not how
-        they are fitted. A scorer is given held-out predictions in place of X.
+    stack : estimator
+        A stack, AutoStack or blend, or a `Pipeline` that ends in one. It may be fitted or
+        not, and is not changed. All its parameters apply, and its `cv` must have folds.
+        AutoStack gets its whole `budget` for each outer fold.
+    X : array-like, sparse matrix, data frame or Dask collection
+        The rows, as for the stack's `fit`. With Dask input, a sample of at most
+        `max_meta_rows` rows is scored. A pipeline needs rows in memory.
+    y : array-like or Dask collection
+        The target.
+    $groups
+    sample_weight : array-like of shape (n_samples,), default=None
+        The weight of each row, in both the fits and the scores.
+    scoring : str or callable, default=None
+        The metric. None means the stack's own `scoring`. It changes how the stacks are
+        scored, not how they are fitted. A scorer is given held-out predictions in place of
+        X.
 
     Returns
     -------
     Evaluation
-        `scores`, `gain` and `interval`. It prints as a verdict.
+        The scores, the stack's gain, and an interval for the gain. Print it to read the
+        verdict.
+
+    See Also
+    --------
+    StackingClassifier.cv_scores : A quicker comparison, which is slightly optimistic.
+
+    Notes
+    -----
+    The number of fits of each base model depends on `cv`:
+
+    - K folds that hold out each row once, with K at least 3: the other K - 1 folds are the
+      inner folds, which takes K + K(K - 1)/2 fits, or 15 for five folds.
+    - Any other splitter with K splits: it is applied again to the training rows of each
+      outer fold, which takes K + K² fits.
+    - Any other list of K splits: the inner folds are the parts of the other splits that lie
+      within the training rows, which takes at most K² fits.
+
+    With `memory`, the K outer fits are shared with `fit`, and evaluating another final
+    estimator fits no base model. With `refit=False`, each stack predicts with its fold
+    models, but the single models are still fitted on all of an outer fold's training rows.
+
+    A pipeline's earlier steps are fitted on each outer fold's training rows, without groups
+    or weights. Its stacks then share no fits, so it takes K + K² of them.
 
     Examples
     --------
-    >>> from sklearn.datasets import load_diabetes
-    >>> from sklearn.linear_model import Ridge
-    >>> from sklearn.neighbors import KNeighborsRegressor
-    >>> from dstack import StackingRegressor, evaluate
-    >>> stack = StackingRegressor([("ridge", Ridge()), ("knn", KNeighborsRegressor())])
-    >>> list(evaluate(stack, *load_diabetes(return_X_y=True)).scores)
-    ['ridge', 'knn', 'stack']
+    $diabetes_stack
+    >>> from dstack import evaluate
+    >>> print(evaluate(stack, X, y))
+    The verdict is inconclusive: the stack may be no better than one model.
+    Mean neg_root_mean_squared_error over 5 outer fold(s); greater is better:
+      stack         -54.638
+      single model  -54.825  (picked: ridge in 5)
+      gain          +0.187  (95% interval -0.613 to +0.986)
     """
     metadata = {"groups": groups, "sample_weight": sample_weight}
     steps, stack = pipeline.split_pipeline(stack)

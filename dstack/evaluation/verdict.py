@@ -6,19 +6,58 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from dstack.stacking.docstrings import with_shared_text
 
+
+@with_shared_text
 class Evaluation:
-    """What `evaluate` found. It prints as a short verdict.
+    """The result of `evaluate`. Print it to read the verdict.
+
+    "Inconclusive" means that `interval` includes zero. If even its upper end would not
+    justify running several models, use one model. Otherwise, more rows will narrow the
+    interval. If you try many stacks on the same rows, the best verdict is optimistic.
+
+    `evaluate` creates this object, so you do not need the parameters below.
+
+    Parameters
+    ----------
+    scores : pandas.DataFrame
+        The scores on the outer folds.
+    picks : pandas.Series
+        The name of the base model that each outer fold's training rows would pick.
+    overlap : float
+        The number of test rows for each training row.
+    scoring : str
+        The name of the metric.
 
     Attributes
     ----------
     scores : pandas.DataFrame
-        A row per outer fold; a column per base model, and "stack". Greater is better.
+        A row for each outer fold, with a column for each base model and one for "stack".
+        Greater is better.
     gain : float
-        The stack's mean score, less that of the single model which each outer fold's own
-        training rows would pick.
-    interval : tuple of two floats
-        An approximate 95% interval for the gain; unbounded with only one outer fold.
+        The stack's mean score, minus the mean score of the base model that each outer
+        fold's own training rows would pick. The best column of `scores` can look better
+        than that, because it is picked with hindsight.
+    interval : tuple of (float, float)
+        An approximate 95% confidence interval for the gain. It is widened as Nadeau and
+        Bengio (2003) propose, because the folds share training rows. With only one outer
+        fold it is unbounded.
+
+    See Also
+    --------
+    evaluate : Runs the nested cross-validation.
+
+    Examples
+    --------
+    $diabetes_stack
+    >>> from dstack import evaluate
+    >>> result = evaluate(stack, X, y, scoring="r2")
+    >>> result.scores.mean().round(2).to_dict()
+    {'ridge': 0.48, 'knn': 0.38, 'stack': 0.48}
+    >>> low, high = result.interval
+    >>> low < 0 < high
+    True
     """
 
     def __init__(

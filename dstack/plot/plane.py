@@ -19,33 +19,40 @@ from sklearn.utils.validation import check_is_fitted
 from dstack.data.labels import codes_of
 from dstack.data.rows import column_names, n_columns
 from dstack.plot.legend import add_legend
+from dstack.stacking.docstrings import with_shared_text
 
 _STEPS = 200
 _MARKERS = "os^Dv<>pXh"
 
 
+@with_shared_text
 def decision_boundary(
     model: Any, X: Any, y: Any, *, points: bool = True, ax: Axes | None = None
 ) -> Axes:
-    """Colour the plane by the class that a model predicts, or by a regressor's value.
+    """Colour a plane of two features by the class or the value that a model predicts.
 
     Parameters
     ----------
-    model : fitted estimator or callable
-        Any model, or a function from rows to labels, such as
+    model : estimator or callable
+        Any fitted model, or a function from rows to labels, such as
         `lambda rows: predict_stacking(rows, stacked_model)`.
-    X : array or data frame of shape (n_rows, 2)
-        The rows, which set the extent of the picture.
-    y : array-like
-        Their labels, or values.
-    points : bool, default=True
-        Whether to draw the rows.
-    ax : matplotlib Axes, optional
-        Where to draw; by default a new figure.
+    $plane
+    $ax
 
     Returns
     -------
-    matplotlib Axes
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_moons
+    >>> from sklearn.naive_bayes import GaussianNB
+    >>> from dstack import plot
+    >>> X, y = make_moons(200, noise=0.25, random_state=0)
+    >>> ax = plot.decision_boundary(GaussianNB().fit(X, y), X, y)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('feature 0', 'feature 1')
     """
     predict = getattr(model, "predict", model)
     if not callable(predict):
@@ -65,28 +72,38 @@ def decision_boundary(
     return ax
 
 
+@with_shared_text
 def meta_features(
     stack: Any, X: Any, y: Any, *, points: bool = True, ax: Sequence[Axes] | None = None
 ) -> np.ndarray:
-    """Show each base model's confidence over the plane: what level 2 has to work with.
+    """Draw each base model's confidence over a plane of two features.
 
-    With two classes the colour is the probability of the second. With more it is the likeliest
-    class, paler where the model is less sure. A model with no probabilities shows its labels,
-    and a regressor its values.
+    This is what the final estimator learns from. With two classes, the colour is the
+    probability of the second class. With more, it is the most probable class, and is paler
+    where the model is less sure. A model without probabilities shows its labels, and a
+    regressor shows its values.
 
     Parameters
     ----------
-    stack : fitted stack, or list of (str, estimator)
-        A stack, or fitted models such as `stacked_model["level-1"]`.
-    X, y, points
-        As for `decision_boundary`.
-    ax : sequence of matplotlib Axes, optional
-        One per model; by default a new figure.
+    stack : estimator or list of (str, estimator)
+        A fitted stack, or fitted models such as `stacked_model["level-1"]`.
+    $plane
+    ax : sequence of matplotlib.axes.Axes, default=None
+        Where to draw, with one entry for each model. None makes a new figure.
 
     Returns
     -------
-    ndarray of matplotlib Axes
-        One per model.
+    ndarray of matplotlib.axes.Axes
+        The axes of each model.
+
+    Examples
+    --------
+    $iris_stack
+    >>> from dstack import plot
+    >>> petals = X[:, 2:]
+    >>> axes = plot.meta_features(stack.fit(petals, y), petals, y)
+    >>> [ax.get_title() for ax in axes]
+    ['bayes', 'knn']
     """
     is_stack = hasattr(stack, "fit")
     if is_stack:

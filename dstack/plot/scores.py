@@ -8,29 +8,40 @@ import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from dstack.stacking.docstrings import with_shared_text
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_WITH_NUMBERS = 15
 
 
+@with_shared_text
 def leaderboard(stack: Any, *, scoring: Any = None, ax: Axes | None = None) -> Axes:
-    """Draw each base model's out-of-fold score, best at the top, with its spread over the folds.
+    """Draw each base model's out-of-fold score, with its spread over the folds.
 
-    Where the combiner has a weight per model, the weights stand on the right.
+    The best model is at the top. If the stack has `weights_`, they are shown on the right.
 
     Parameters
     ----------
-    stack : StackingClassifier or StackingRegressor
-        A fitted stack.
-    scoring : str or scorer, optional
-        As for the stack's `leaderboard`.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, a new figure.
+    stack : estimator
+        A fitted stack, AutoStack or blend.
+    scoring : str or callable, default=None
+        The metric. None means the default of the stack's `leaderboard` method.
+    $ax
 
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    $diabetes_stack
+    >>> from dstack import plot
+    >>> ax = plot.leaderboard(stack, scoring="r2")
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['ridge', 'knn']
     """
     table = stack.leaderboard(scoring)
     if ax is None:
@@ -56,22 +67,33 @@ def leaderboard(stack: Any, *, scoring: Any = None, ax: Axes | None = None) -> A
     return ax
 
 
+@with_shared_text
 def correlation(stack: Any, *, ax: Axes | None = None) -> Axes:
     """Draw the correlations between the base models' out-of-fold errors.
 
-    Stacking gains from models that err differently. A classifier's error is its probabilities
-    less the truth. A model whose error never varies has no correlation, and is grey.
+    Stacking gains from models that make different errors, so a slow model whose errors
+    resemble those of a better one is the first to drop. A classifier's error is its
+    probabilities minus the truth. A model whose error never varies has no correlation, and
+    is grey.
 
     Parameters
     ----------
-    stack : StackingClassifier or StackingRegressor
-        A fitted stack.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, a new figure.
+    stack : estimator
+        A fitted stack, AutoStack or blend that still has its out-of-fold predictions.
+    $ax
 
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    $diabetes_stack
+    >>> from dstack import plot
+    >>> ax = plot.correlation(stack)
+    >>> [cell.get_text() for cell in ax.texts]
+    ['1.00', '0.88', '0.88', '1.00']
     """
     check_is_fitted(stack)
     table = stack.fitted_.error_correlation()

@@ -14,6 +14,7 @@ from matplotlib.patches import Patch
 from sklearn.utils.validation import check_is_fitted
 
 from dstack.plot.legend import add_legend
+from dstack.stacking.docstrings import with_shared_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,24 +27,33 @@ _MOST_LABELS = 32
 _SLACK_SECONDS = 1e-3
 
 
+@with_shared_text
 def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a bar for each fit of a base model, in a row for each worker.
 
-    A worker that ran several fits at once gets several rows. Fits on all the rows, which are
-    refits or out of bag, are hatched, and the fits of models that a race retired are thin. Fits
-    that came from the cache are left out. So are shared preprocessing steps, and fits that spare
-    workers began for a model that was then retired.
+    A worker that ran several fits at once gets several rows. Fits on all the rows (refits
+    and out-of-bag fits) are hatched, and the fits of models that a race retired are thin.
+    Cached fits and shared preprocessing steps are not shown. Nor are fits that spare
+    workers started for a model that was then retired.
 
     Parameters
     ----------
-    stack : StackingClassifier or StackingRegressor
-        A fitted stack.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. By default, a new figure.
+    stack : estimator
+        A fitted stack or AutoStack.
+    $ax
 
     Returns
     -------
     matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    $diabetes_stack
+    >>> from dstack import plot
+    >>> ax = plot.timeline(stack)
+    >>> len(ax.patches)  # two models, each with five folds and a refit
+    12
     """
     check_is_fitted(stack, "fits_")
     fits = [fit for fit in stack.fits_ if not fit.cached]

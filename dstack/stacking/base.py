@@ -26,6 +26,7 @@ from dstack.models.metadata import consumed, routing_enabled
 from dstack.partitioned.boosters.estimators import has_distributed
 from dstack.plan.build import Pair
 from dstack.plan.folds import Training
+from dstack.stacking.docstrings import with_shared_text
 from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.fit.problem import Problem, prepare, settings_of
 from dstack.stacking.fit.routing import router_of
@@ -117,27 +118,34 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
     errors_ = FittedAttribute("log.errors")
     shortcuts_ = FittedAttribute("log.shortcuts")
 
+    @with_shared_text
     def fit(
         self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None, **metadata: Any
     ) -> Self:
-        """Fit the base models on the folds, and level 2 on their held-out predictions.
+        """Fit the base models on the folds, and the final estimator on their predictions.
+
+        If the fit fails, the result of an earlier fit is kept.
 
         Parameters
         ----------
-        X : array, sparse matrix, data frame, list, or Dask array or DataFrame
-            The rows, in whatever form the base models take.
-        y : array-like
-            The target.
-        groups : array-like, optional
-            Rows with the same label stay on one side of every fold.
-        sample_weight : array-like, optional
-            Given to the base models and to level 2.
-        **metadata
-            Routed to the models that request it. Needs `enable_metadata_routing=True`.
+        X : array-like, sparse matrix, data frame or Dask collection
+            The training rows, in any form that the base models accept: an array, a sparse
+            matrix, a list, a pandas, polars or Arrow table, or a Dask array or DataFrame.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The target. Like `groups` and `sample_weight`, it may be a Dask collection with the
+            same partitions as X.
+        $groups
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row. It is passed to the base models (in a pipeline, to the last
+            step) and to the final estimator.
+        **metadata : dict
+            Passed to the models that request it. This needs
+            `sklearn.set_config(enable_metadata_routing=True)`.
 
         Returns
         -------
         self
+            The fitted stack.
         """
         metadata = {"groups": groups, "sample_weight": sample_weight, **metadata}
         with self._prepared(X, y, metadata) as problem:
@@ -166,16 +174,58 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
     # Predicting
 
     @lazy_on_dask
+    @with_shared_text
     def transform(self, X: Any) -> Any:
-        """Return the base models' predictions, followed by X if `passthrough` is set."""
+        """Return the base models' predictions, which are the final estimator's input.
+
+        Parameters
+        ----------
+        $X
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_meta_features)
+            The predictions, followed by X if `passthrough` is set. `get_feature_names_out`
+            names the columns. Dask input gives a lazy Dask collection.
+        """
         return super().transform(X)
 
     def fit_transform(self, X: Any, y: Any = None, **metadata: Any) -> Any:
-        """Fit, then transform the same rows. The features that do not leak y are `oof_`."""
+        """Fit the stack, and return the base models' predictions for the training rows.
+
+        The base models have seen these rows, so the result leaks y. To train another model on
+        the predictions, use `oof_` instead.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame or Dask collection
+            The training rows.
+        y : array-like
+            The target. It is required.
+        **metadata : dict
+            Passed to `fit`, such as `groups` and `sample_weight`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_meta_features)
+            The result of `transform(X)`.
+        """
         return self.fit(X, y, **metadata).transform(X)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """Return the names of the columns of `transform`."""
+        """Return the names of the columns of `transform`.
+
+        Parameters
+        ----------
+        input_features : array-like of str, default=None
+            The names of the columns of X, which appear in the result with `passthrough`. They
+            must equal `feature_names_in_` if the stack has it.
+
+        Returns
+        -------
+        ndarray of str
+            A name for each column, such as "stackingregressor_ridge".
+        """
         return self._fitted.predictor.feature_names_out(input_features)
 
     def _respond(self, method: str, X: Any, **params: Any) -> Any:
@@ -192,47 +242,86 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
 
     # Inspecting
 
+    @with_shared_text
     def predictions(self, X: Any = None) -> Any:
-        """Return each base model's predictions, and then the stack's.
+        """Return a table of each base model's predictions and the stack's.
+
+        Without X, the table has the out-of-fold predictions of the training rows. Each fold's
+        values of "stack" then come from a copy of the final estimator that learnt from the
+        other folds (in time order, from the earlier folds). They are slightly optimistic,
+        because the base models behind those folds have seen this one.
 
         Parameters
         ----------
-        X : optional
-            New rows. By default the training rows, as they were predicted while held out. "stack"
-            is then level 2 cross-fitted on the folds, which is slightly optimistic.
+        X : array-like, sparse matrix, data frame or Dask collection, default=None
+            New rows to predict. None means the training rows. A slim stack does not keep those,
+            and a model file keeps them only with `keep_rows=True`.
 
         Returns
         -------
         pandas.DataFrame
-            With the index of X. A column per model, then "stack", of values or of the second
-            class's probability; `<name>_<class>` with more classes or targets. A Dask collection
-            is answered with one.
+            The index of X, a column for each model, and a column "stack". They hold the
+            predicted value, or the probability of the second class. With more classes or
+            targets, each has a column `<name>_<class>`. A model without probabilities shows its
+            margins, or its labels' positions in `classes_`. A row that no fold held out has
+            NaN. Dask input gives a lazy Dask collection.
+
+        Examples
+        --------
+        $diabetes_stack
+        >>> stack.predictions(X[:2]).round()
+           ridge    knn  stack
+        0  200.0  181.0  201.0
+        1   73.0   81.0   70.0
         """
         self._fitted.predictor.check_names()
         if is_lazy(X):
             return lazy.predictions(self.fitted_, X)
         return self.fitted_.predictions(X, self.n_jobs)
 
+    @with_shared_text
     def leaderboard(
         self, scoring: Any = None, *, X: Any = None, y: Any = None, sample_weight: Any = None
     ) -> pd.DataFrame:
-        """Score each base model on its out-of-fold predictions, or on new rows. Nothing is fitted.
+        """Score each base model on its out-of-fold predictions, or on new rows.
 
-        If the stack has tuned `threshold_` or `class_factors_`, each base model gets its own too.
+        No model is fitted. If the stack has tuned `threshold_` or `class_factors_`, each base
+        model is tuned in the same way, so that the comparison is fair.
 
         Parameters
         ----------
-        scoring : str or scorer, optional
-            Greater is better. By default the stack's own `scoring`; without one, negative log loss
-            (accuracy, if any model lacks probabilities) or negative RMSE.
-        X, y, sample_weight : optional
-            New rows, which may be Dask collections. Only then is there a row "stack".
+        scoring : str or callable, default=None
+            The metric. Greater is better, so errors are negative. None means the stack's own
+            `scoring`. If that is None too, it is negative RMSE or negative log loss (accuracy,
+            if any model has no probabilities).
+        X : array-like, sparse matrix, data frame or Dask collection, default=None
+            New rows to score on. None means the folds of the training rows.
+        y : array-like or Dask collection, default=None
+            The target of the new rows.
+        sample_weight : array-like or Dask collection, default=None
+            The weights of the new rows.
 
         Returns
         -------
         pandas.DataFrame
-            A row per model, best first, with `score`; over the folds also `std` and `fit_seconds`.
-            `attrs["scoring"]` names the metric, and `attrs["positive"]` its positive class.
+            A row for each model, best first. `attrs["scoring"]` names the metric, and
+            `attrs["positive"]` its positive class.
+
+            On the folds, the columns are `score` (the mean over the folds), `std` and
+            `fit_seconds` (of all the model's fits). After a race there are also `folds` and
+            `retired`, and the retired models come last. The stack has no row, because it has
+            learnt from these predictions: see `cv_scores`.
+
+            On new rows, the only column is `score`, and there is a row "stack".
+
+        Examples
+        --------
+        $diabetes_stack
+        >>> stack.leaderboard("r2")[["score", "std"]].round(2)
+               score   std
+        model
+        ridge   0.48  0.05
+        knn     0.38  0.04
         """
         fitted, scoring = self._fitted, self.scoring if scoring is None else scoring
         if X is None and y is None and sample_weight is None:
@@ -247,44 +336,84 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         outputs = fitted.outputs(X, self.n_jobs)
         return fitted.score_outputs(outputs, given["y"], scoring, given["sample_weight"])
 
+    @with_shared_text
     def cv_scores(self) -> pd.Series:
-        """Score the stack, its best base model and the best constant answer on held-out rows.
+        """Compare the stack with its best base model and a constant, on held-out rows.
 
-        All three are scored by the stack's metric on the same rows: those for which
-        `predictions()` has a value of "stack". Greater is better.
+        All three are scored by the stack's metric, on the rows for which `predictions()` has a
+        value of "stack". The rows are scored together and not fold by fold, so the figures
+        differ a little from the leaderboard's. The stack's score is slightly optimistic;
+        `evaluate` gives an unbiased comparison.
 
         Returns
         -------
         pandas.Series
-            The scores "stack", "single model" and "constant". `attrs` has the name of the
-            "scoring", its "positive" class, the name of the best "model", and the number of "rows".
+            The scores "stack", "single model" and "constant". Greater is better. `attrs` has
+            the name of the metric ("scoring"), its positive class ("positive"), the name of the
+            best base model ("model") and the number of rows ("rows").
 
         Examples
         --------
-        >>> from sklearn.datasets import load_diabetes
-        >>> from sklearn.linear_model import Ridge
-        >>> from dstack import StackingRegressor
-        >>> stack = StackingRegressor([("a", Ridge(0.1)), ("b", Ridge(10))], scoring="r2")
-        >>> stack.fit(*load_diabetes(return_X_y=True)).cv_scores().round(1).to_dict()
-        {'stack': 0.5, 'single model': 0.5, 'constant': 0.0}
+        $diabetes_stack
+        >>> scores = stack.cv_scores()
+        >>> scores.round().to_dict()
+        {'stack': -55.0, 'single model': -55.0, 'constant': -77.0}
+        >>> scores.attrs["scoring"], scores.attrs["model"]
+        ('neg_root_mean_squared_error', 'ridge')
         """
         return self._fitted.cv_scores()
 
     @property
+    @with_shared_text
     def cv_score_(self) -> float:
-        """The stack's own held-out score, by its metric. It is worked out when first read."""
+        """The stack's own score on held-out rows, which is computed when first read.
+
+        Returns
+        -------
+        float
+            `cv_scores()["stack"]`. Greater is better.
+
+        Examples
+        --------
+        $diabetes_stack
+        >>> round(stack.cv_score_)  # the RMSE, with a minus sign
+        -55
+        """
         with _absent_on_error("cv_score_"):
             return float(self.cv_scores()["stack"])
 
     @property
+    @with_shared_text
     def contributions_(self) -> dict[str, float]:
-        """Each model's share of the change in the stack's answer as its columns are shuffled."""
+        """How much the stack relies on each base model.
+
+        A model's contribution is the change in the stack's prediction when that model's
+        out-of-fold predictions are shuffled. It does not say what the stack would lose without
+        the model, because a similar model could take its place.
+
+        Returns
+        -------
+        dict
+            Each model's share, by name. The shares sum to 1.
+
+        Examples
+        --------
+        $diabetes_stack
+        >>> {name: round(share, 1) for name, share in stack.contributions_.items()}
+        {'ridge': 0.8, 'knn': 0.2}
+        """
         with _absent_on_error("contributions_"):
             return self._fitted.contributions()
 
     @property
     def named_estimators_(self) -> Bunch:
-        """The fitted base models by name, with "drop" for those that are not in the stack."""
+        """The fitted base models, by name.
+
+        Returns
+        -------
+        sklearn.utils.Bunch
+            Each fitted model, or "drop" for one that was left out of the stack.
+        """
         predictor = self._fitted.predictor
         models = dict(zip(predictor.names, self.estimators_, strict=True))
         return Bunch(**{name: models.get(name, "drop") for name in predictor.listed})
@@ -301,12 +430,27 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
 
     # Shipping
 
+    @with_shared_text
     def slim(self) -> Self:
-        """Return a copy that only predicts, and does not grow with the training rows.
+        """Return a small copy for serving, which predicts exactly as this stack does.
 
-        It holds no target, no out-of-fold predictions and no model without weight. It keeps the
-        schema, the threshold, the intervals and the default scores. The fitted models are shared
-        with this stack.
+        The copy drops the training target, the out-of-fold predictions, and the base models
+        whose weight is zero. It keeps the schema, the threshold, the intervals, `cv_score_` and
+        the default leaderboard.
+
+        Returns
+        -------
+        estimator
+            A fitted stack of the same class. It shares the fitted models with this one.
+
+        Examples
+        --------
+        $diabetes_stack
+        >>> small = stack.slim()
+        >>> bool((small.predict(X) == stack.predict(X)).all())
+        True
+        >>> hasattr(small, "oof_")
+        False
         """
         twin, fitted = copy.copy(self), self._fitted.slim()
         # With cv="prefit" the parameters hold fitted models, and some splitters list the rows.
@@ -318,15 +462,36 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         twin.__dict__.update({name: own[name] for name in own.keys() & vars(twin)}, fitted_=fitted)
         return twin
 
+    @with_shared_text
     def to_sklearn(self) -> Any:
-        """Return a fitted estimator that predicts the same, with nothing of dstack in it.
+        """Convert the stack to a scikit-learn estimator that does not need dstack.
 
-        It has no schema and no intervals.
+        The result predicts the same, to rounding. It holds copies of the models without
+        dstack's wrappers, and has no schema and no intervals. Give it columns of the same types
+        as in `fit`, and do not fit it again.
+
+        Returns
+        -------
+        estimator
+            scikit-learn's `StackingClassifier`, `StackingRegressor` or `VotingClassifier`,
+            already fitted. If the stack has `threshold_`, it is inside a
+            `FixedThresholdClassifier`.
 
         Raises
         ------
         ValueError
-            Naming the part that scikit-learn's classes cannot express.
+            If scikit-learn's classes cannot express a part of the stack. The message names the
+            part, such as a multilabel target, unequal `class_factors_`, margins or several
+            targets with `refit=False`, or AutoStack's own encoders and models.
+
+        Examples
+        --------
+        $diabetes_stack
+        >>> plain = stack.to_sklearn()
+        >>> type(plain).__module__.startswith("sklearn.")
+        True
+        >>> bool(abs(plain.predict(X) - stack.predict(X)).max() < 1e-6)
+        True
         """
         from dstack.stacking.fitted.export import to_sklearn
 
@@ -368,7 +533,13 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
 
     @property
     def named_estimators(self) -> Bunch:
-        """The unfitted base models, by name."""
+        """The unfitted base models, by name.
+
+        Returns
+        -------
+        sklearn.utils.Bunch
+            The entries of `estimators`.
+        """
         return Bunch(**dict(self.estimators))
 
     def _named(self) -> dict[str, Any]:
@@ -379,7 +550,19 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
             return {}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the parameters; with `deep`, each base model and its parameters too."""
+        """Return the stack's parameters.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Whether to include each base model under its name, and the parameters of the models
+            inside the stack as `<name>__<parameter>`.
+
+        Returns
+        -------
+        dict
+            The values, by name.
+        """
         parameters = super().get_params(deep=deep)
         for name, model in self._named().items() if deep else ():
             parameters[name] = model
@@ -388,7 +571,19 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         return parameters
 
     def set_params(self, **params: Any) -> Self:
-        """Set parameters. `name=model` replaces a base model, and `name="drop"` leaves it out."""
+        """Set parameters of the stack, or of the models inside it.
+
+        Parameters
+        ----------
+        **params : dict
+            The new values. `<name>__<parameter>=value` sets a base model's parameter,
+            `<name>=model` replaces a base model, and `<name>="drop"` leaves it out.
+
+        Returns
+        -------
+        self
+            This stack.
+        """
         if "estimators" in params.keys() & vars(self):
             self.estimators = params.pop("estimators")
         if replaced := {name: params.pop(name) for name in self._named() if name in params}:
@@ -403,7 +598,14 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         return self._default_final() if unnamed else self.final_estimator
 
     def get_metadata_routing(self) -> MetadataRouter:
-        """Route `fit`'s metadata to the base models and the splitter, `predict`'s to level 2."""
+        """Describe where scikit-learn's metadata routing sends each argument.
+
+        Returns
+        -------
+        MetadataRouter
+            It sends the metadata of `fit` to the base models and the splitter, and that of
+            `predict` to the final estimator.
+        """
         return router_of(type(self).__name__, self.estimators, self.cv, self._final_template())
 
     def __sklearn_tags__(self) -> Tags:

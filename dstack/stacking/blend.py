@@ -26,6 +26,7 @@ from dstack.plan.folds import DEFAULT_FOLDS, Fold, Training, draw_folds, held_ou
 from dstack.stacking import given_predictions as given
 from dstack.stacking.base import BaseStacking, Consumer
 from dstack.stacking.classifier import StackingClassifier
+from dstack.stacking.docstrings import with_shared_text
 from dstack.stacking.fit.outcome import FitOutcome
 from dstack.stacking.fit.problem import Problem, prepare, settings_of
 from dstack.stacking.fit.results import Results, pairs_of
@@ -59,24 +60,41 @@ class Blend(BaseStacking):
         self.cv = cv
         self.random_state = random_state
 
+    @with_shared_text
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:  # type: ignore[override]
-        """Fit level 2 on out-of-fold predictions.
+        """Fit the final estimator on out-of-fold predictions.
 
         Parameters
         ----------
         X : data frame
-            A column per model, of values or of the second class's probability; or a column
-            `<name>_<class>` for each model and class. Columns of "stack" are ignored, and so are
-            rows in which every prediction is missing.
-        y : array-like
+            The base models' predictions, laid out as a stack's `predictions()` gives them. For
+            regression, there is one column per model. For classification, there is a column
+            `<name>_<class>` for each model and class. With two classes, one column per model is
+            enough: the probability of the second class. The columns of "stack" are ignored, and
+            so are rows in which every prediction is missing.
+        y : array-like of shape (n_samples,)
             The target of the same rows, in the same order.
-        groups : array-like, optional
-            Rows with the same label stay on one side of every fold.
-        sample_weight : array-like, optional
+        $groups
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, for the final estimator and the scores.
 
         Returns
         -------
         self
+            The fitted blend.
+
+        Raises
+        ------
+        ValueError
+            If the length or the index of X does not match y, if a row has only some of its
+            predictions, or if probabilities are outside 0 to 1 or do not sum to 1.
+
+        Warns
+        -----
+        UserWarning
+            If a model's predictions look in-sample or are negatively correlated with y, or if
+            no model's are related to y. The check for in-sample predictions finds a forest or a
+            booster, but not a model that overfits only a little, such as k-NN.
         """
         return super().fit(X, y, groups=groups, sample_weight=sample_weight)
 
@@ -132,7 +150,13 @@ class Blend(BaseStacking):
         return FitOutcome(ensembles, results, pairs, {})
 
     def get_metadata_routing(self) -> Any:
-        """Ask for `groups` and `sample_weight`, which a blend hands to level 2 itself."""
+        """Describe the metadata that a blend requests.
+
+        Returns
+        -------
+        MetadataRequest
+            A request for `groups` and `sample_weight`, which the blend uses itself.
+        """
         return get_routing_for_object(Consumer())
 
     def __sklearn_tags__(self) -> Tags:
@@ -190,24 +214,34 @@ def _as_results(problem: Problem, pairs: Sequence[Pair]) -> Results:
     return results
 
 
+@with_shared_text
 class BlendClassifier(Blend, StackingClassifier):
-    """A classifier that learns from out-of-fold probabilities which were made elsewhere.
+    """A classifier that combines out-of-fold probabilities which were made elsewhere.
 
-    It is level 2 of a stack. A fitted one has the methods and attributes of a
-    `StackingClassifier`, and takes a table of the same models' predictions for new rows, whose
-    columns are matched by name.
+    A blend is the final estimator of a stack, without the base models. Its X is a table of
+    the models' predictions: out-of-fold ones for `fit`, and the same models' predictions of
+    new rows for `predict`. Columns are matched by name. A fitted blend works with
+    `evaluate`, `save` and the plots of scores.
 
     Parameters
     ----------
-    final_estimator : estimator or {"auto", "pool", "greedy"}, default="auto"
-        What combines the predictions.
-    scoring : str or scorer, optional
-        What the blend is judged by, as for `StackingClassifier`.
-    cv : int, splitter or iterable of (train, test), optional
-        The folds on which level 2 is chosen and scored; best those that made the predictions. By
-        default five stratified folds, which keep groups whole.
-    random_state : int, optional
-        Fills every seed that is unset.
+    $blend_parameters
+
+    Attributes
+    ----------
+    $class_attributes
+    $final_attributes
+
+    See Also
+    --------
+    BlendRegressor : The same for regression.
+    StackingClassifier : Fits the base models too.
+
+    Notes
+    -----
+    If the classes are the numbers 0 and 1, columns such as `model_0` and `model_1` count as
+    one model's two probabilities only if one falls as the other rises. Otherwise they count
+    as two models.
 
     Examples
     --------
@@ -216,28 +250,52 @@ class BlendClassifier(Blend, StackingClassifier):
     >>> from sklearn.model_selection import cross_val_predict
     >>> from sklearn.naive_bayes import GaussianNB
     >>> from sklearn.neighbors import KNeighborsClassifier
+    >>> from dstack import BlendClassifier
     >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> models = {"bayes": GaussianNB(), "knn": KNeighborsClassifier()}
-    >>> oof = {n: cross_val_predict(m, X, y, method="predict_proba") for n, m in models.items()}
-    >>> oof = pd.DataFrame({name: proba[:, 1] for name, proba in oof.items()})
+    >>> oof = pd.DataFrame()
+    >>> for name, model in [("bayes", GaussianNB()), ("knn", KNeighborsClassifier())]:
+    ...     oof[name] = cross_val_predict(model, X, y, method="predict_proba")[:, 1]
     >>> blend = BlendClassifier("pool").fit(oof, y)
-    >>> list(blend.weights_), blend.predict_proba(oof[:3]).shape
-    (['bayes', 'knn'], (3, 2))
+    >>> blend.predict(pd.DataFrame({"bayes": [0.1, 0.9], "knn": [0.2, 1.0]}))
+    array([0, 1])
     """
 
 
+@with_shared_text
 class BlendRegressor(Blend, StackingRegressor):
-    """A regressor that learns from out-of-fold predictions which were made elsewhere.
+    """A regressor that combines out-of-fold predictions which were made elsewhere.
 
-    The parameters are those of `BlendClassifier`, and a fitted one has the methods and attributes
-    of a `StackingRegressor`.
+    A blend is the final estimator of a stack, without the base models. Its X is a table of
+    the models' predictions: out-of-fold ones for `fit`, and the same models' predictions of
+    new rows for `predict`. Columns are matched by name. A fitted blend works with
+    `evaluate`, `save` and the plots of scores.
+
+    Parameters
+    ----------
+    $blend_parameters
+
+    Attributes
+    ----------
+    $final_attributes
+
+    See Also
+    --------
+    BlendClassifier : The same for classification.
+    StackingRegressor : Fits the base models too.
 
     Examples
     --------
-    >>> import numpy as np, pandas as pd
-    >>> rng = np.random.default_rng(0)
-    >>> y = rng.normal(size=300)
-    >>> oof = pd.DataFrame({name: y + rng.normal(size=300) for name in ("mine", "yours")})
-    >>> BlendRegressor("pool").fit(oof, y).predict_interval(oof[:3]).shape
-    (3, 2)
+    >>> import pandas as pd
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from sklearn.model_selection import cross_val_predict
+    >>> from sklearn.neighbors import KNeighborsRegressor
+    >>> from dstack import BlendRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> oof = pd.DataFrame()
+    >>> for name, model in [("ridge", Ridge(0.1)), ("knn", KNeighborsRegressor())]:
+    ...     oof[name] = cross_val_predict(model, X, y)
+    >>> blend = BlendRegressor("pool").fit(oof, y)
+    >>> blend.predict(pd.DataFrame({"ridge": [100, 200], "knn": [120, 180]})).round()
+    array([101., 201.])
     """

@@ -39,20 +39,25 @@ class PiecewiseWrapper(Wrapper):
         groups: Any = None,
         time_ordered: bool = False,
     ) -> Self:
-        """Fit copies of `estimator`.
+        """Fit one or more copies of `estimator`.
 
         Parameters
         ----------
-        X, y : array-like or Dask collection
-            Anything that `estimator` accepts. Data in memory counts as one partition.
-        sample_weight : array-like of shape (n_samples,), optional
-            Given to `estimator`; in a pipeline, to its last step.
-        groups, time_ordered : optional
-            Given to an `estimator` that takes them, such as `EarlyStopping`.
+        X : array-like, sparse matrix, data frame or Dask collection
+            The training rows. Data in memory counts as one partition.
+        y : array-like or Dask collection
+            The target.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Passed to `estimator`; in a pipeline, to the last step.
+        groups : array-like of shape (n_samples,), default=None
+            Passed to an `estimator` that accepts groups, such as `EarlyStopping`.
+        time_ordered : bool, default=False
+            Whether the rows run from oldest to newest. Passed on in the same way as `groups`.
 
         Returns
         -------
         self
+            The fitted wrapper.
         """
         reading = self._reading()
         if y is None:

@@ -21,33 +21,50 @@ from dstack.wrappers.base import PiecewiseWrapper
 
 
 class Blockwise(PiecewiseWrapper):
-    """Fit one copy of a model on each partition, and average the copies' predictions.
+    """Fit a copy of a model on each partition, and average the copies' predictions.
 
-    If the partitions hold different kinds of row, as in a sorted table, each copy learns from a
-    random sample of the same size instead. A copy gives no probability to the classes that its rows
-    lack. The model's size, and the time to predict, grow with the number of copies.
+    Use it for a model that has no `partial_fit`, when the data is larger than memory. The
+    wrapper's size and its time to predict grow with the number of copies. It also works
+    outside a stack, where Dask input gives lazy predictions.
+
+    If the partitions differ from each other, as in a sorted table, each copy learns from a
+    random sample of the same size instead. A copy gives a probability of zero to the
+    classes that are missing from its rows.
 
     Parameters
     ----------
     estimator : estimator
-        Any classifier or regressor. Each copy of a pipeline fits its own steps.
-    max_estimators : int or None, default=None
-        The most copies. Where there are more partitions, this many are used, evenly spaced.
+        Any classifier or regressor. Put a whole pipeline inside the wrapper: each copy then
+        fits its own steps.
+    max_estimators : int, default=None
+        The most copies to fit. If there are more partitions, this many evenly spaced ones
+        are used. None uses every partition.
 
     Attributes
     ----------
-    estimators_ : list
-        The fitted copies. Each knows a class by its position among those of its own partition.
-    weights_ : ndarray
-        What each copy counts for in the average: its number of rows, or their total weight.
+    estimators_ : list of estimator
+        The fitted copies. Each knows a class by its position among the classes of its own
+        partition.
+    weights_ : ndarray of shape (n_estimators,)
+        Each copy's weight in the average: its number of rows, or their total weight.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels. Only for a classifier.
+
+    See Also
+    --------
+    Incremental : Fits one model on every partition in turn.
+    Subsample : Fits one model on a sample of the rows.
 
     Examples
     --------
+    >>> import dask.array as da
     >>> from sklearn.datasets import load_diabetes
     >>> from sklearn.linear_model import Ridge
     >>> from dstack import Blockwise
-    >>> len(Blockwise(Ridge()).fit(*load_diabetes(return_X_y=True)).estimators_)
-    1
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> model = Blockwise(Ridge()).fit(da.from_array(X, chunks=(221, -1)), y)
+    >>> model.weights_
+    array([221., 221.])
     """
 
     estimators_: list[Any]

@@ -23,47 +23,69 @@ from dstack.wrappers.wrapper import Wrapper
 
 
 class EarlyStopping(Wrapper):
-    """Stop a booster when its loss on some of its own training rows stops falling.
+    """Stop a booster early, on validation rows taken from its own training rows.
 
-    Stopping on a stack's held-out fold would make that fold's predictions look better than they
-    are, and level 2 would trust the booster too much. Here the fold is never seen.
+    A booster that stops on a stack's held-out fold has seen that fold. Its predictions then
+    look better than they are, and the final estimator trusts it too much. This wrapper
+    never sees the held-out fold. A stack passes it the groups, the sample weights, and
+    whether the folds are in time order.
 
     Parameters
     ----------
     estimator : estimator
         A classifier or regressor from LightGBM, XGBoost or CatBoost, a HistGradientBoosting
-        model, or a pipeline that ends in one. Its own number of rounds is the upper limit, so
-        set that high. A pipeline's other steps do not learn from the validation rows.
+        model, or a pipeline that ends in one. The booster's own number of rounds is the
+        upper limit, so set it high. If a step learns from y, as `TargetEncoder` does, wrap
+        the whole pipeline, so that the step does not see the validation rows.
     n_iter_no_change : int, default=50
         Stop after this many rounds without improvement, and keep the best round.
     validation_fraction : float, default=0.1
-        The share of the rows to stop on: stratified by class, or whole groups, or the latest.
+        The share of the rows to validate on. They are random and stratified by class. With
+        groups they are whole groups, and in time order they are the latest rows.
     random_state : int, RandomState or None, default=None
-        Seeds the choice of those rows.
-    n_splits : int or None, default=None
-        None keeps the booster that was stopped, which never learns from the validation rows
-        (in time order, None is the same as 1). A number stops it on that many disjoint validation
-        sets, and then fits it on all the rows for the mean of the best rounds. That takes
-        `n_splits + 1` fits, and is steadier and more accurate on small tables: try 3, with
+        Seeds the choice of the validation rows.
+    n_splits : int, default=None
+        None keeps the stopped booster, which never learns from the validation rows. (In
+        time order, None is the same as 1.) A number stops the booster on that many separate
+        validation sets, and then fits it on all the rows for the mean of the best rounds.
+        That takes `n_splits + 1` fits, and is more accurate on small tables: try 3, with
         `validation_fraction=0.2`.
 
     Attributes
     ----------
     estimator_ : estimator
-        The fitted copy of `estimator`. It knows classes by their positions in `classes_`.
+        The fitted copy of `estimator`. It knows each class by its position in `classes_`.
     n_iter_ : int
-        The number of rounds kept.
+        The number of rounds that were kept.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels. Only for a classifier.
     feature_importances_ : ndarray
-        The booster's, if it has them. In a pipeline, those of the columns that reach it.
+        The booster's feature importances, if it has them. In a pipeline, they describe the
+        columns that reach the booster.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of those columns, if the booster records them.
+
+    See Also
+    --------
+    StackingClassifier : Takes the wrapped booster as a base model.
+
+    Notes
+    -----
+    Class weights and `scale_pos_weight` count in the validation loss as they do in
+    training. A HistGradientBoosting model cannot drop its last rounds, so it is fitted a
+    second time, up to the best round.
 
     Examples
     --------
     >>> from sklearn.datasets import load_diabetes
     >>> from sklearn.ensemble import HistGradientBoostingRegressor
     >>> from dstack import EarlyStopping
+    >>> X, y = load_diabetes(return_X_y=True)
     >>> booster = HistGradientBoostingRegressor(max_iter=5000)
-    >>> model = EarlyStopping(booster, random_state=0).fit(*load_diabetes(return_X_y=True))
-    >>> model.n_iter_ < 500
+    >>> model = EarlyStopping(booster, n_iter_no_change=10, random_state=0).fit(X, y)
+    >>> model.n_iter_ < 100
     True
     """
 
@@ -99,21 +121,26 @@ class EarlyStopping(Wrapper):
 
         Parameters
         ----------
-        X, y : array-like
-            Anything that `estimator` accepts.
-        sample_weight : array-like of shape (n_samples,), optional
-            Weighs the training loss and the validation loss alike.
-        groups : array-like of shape (n_samples,), optional
-            No group is on both sides, unless `time_ordered` leaves no gap between groups.
+        X : array-like, sparse matrix or data frame
+            The training rows, in any form that `estimator` accepts.
+        y : array-like
+            The target.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, in both the training loss and the validation loss.
+        groups : array-like of shape (n_samples,), default=None
+            A label for each row. No group is split between training and validation, unless
+            `time_ordered` is set and the groups overlap in time.
         time_ordered : bool, default=False
-            Whether the rows run from oldest to newest. If so, the latest are stopped on, and the
-            booster is then fitted on all the rows for the rounds that were found.
-        **booster_params
-            For the booster's `fit`, unchanged, such as `eval_metric`.
+            Whether the rows run from oldest to newest. If so, the latest rows are the
+            validation rows, and the booster is then fitted again on all the rows for the best
+            number of rounds.
+        **booster_params : dict
+            Passed unchanged to the booster's `fit`, such as `eval_metric`.
 
         Returns
         -------
         self
+            The fitted wrapper.
         """
         self._check_parameters()
         library = library_of(last_step(self.estimator))
@@ -209,24 +236,48 @@ class EarlyStopping(Wrapper):
 
     @property
     def classes_(self) -> Any:
-        """The labels, in the order of the probabilities' columns."""
+        """The class labels of a classifier.
+
+        Returns
+        -------
+        ndarray of shape (n_classes,)
+            The labels, in the order of the columns of `predict_proba`.
+        """
         if self._classes is None:
             raise AttributeError("A regressor has no classes_.")
         return self._classes
 
     @property
     def n_features_in_(self) -> int:
-        """The number of columns seen in `fit`."""
+        """The number of columns seen in `fit`.
+
+        Returns
+        -------
+        int
+            The number that `estimator_` has recorded.
+        """
         return self.estimator_.n_features_in_
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        """The names of those columns, where the booster records them."""
+        """The names of the columns seen in `fit`.
+
+        Returns
+        -------
+        ndarray of str
+            The names, if `estimator_` has recorded them.
+        """
         return self.estimator_.feature_names_in_
 
     @property
     def feature_importances_(self) -> np.ndarray:
-        """The booster's importance of each column that it is given."""
+        """The booster's feature importances, if it has them.
+
+        Returns
+        -------
+        ndarray
+            A value for each column that reaches the booster.
+        """
         return last_step(self.estimator_).feature_importances_
 
 

@@ -16,37 +16,51 @@ from dstack.wrappers.base import PiecewiseWrapper
 
 
 class Incremental(PiecewiseWrapper):
-    """Fit a model by `partial_fit`, a partition at a time, in a shuffled order.
+    """Fit a model with `partial_fit`, one partition at a time, in a shuffled order.
 
-    If the partitions hold different kinds of row, as in a sorted table, the model is given random
-    batches of the same size instead. It would otherwise follow the last partition that it saw.
+    Use it when the data is larger than memory. It also works outside a stack, where Dask
+    input gives lazy predictions.
+
+    If the partitions differ from each other, as in a sorted table, the model gets random
+    batches of the same size instead. Otherwise it would mostly reflect the last partition
+    that it saw.
 
     Parameters
     ----------
     estimator : estimator
-        A classifier or regressor with `partial_fit`, or a pipeline that ends in one. The steps
-        before the last are fitted first, on up to 100,000 training rows drawn from all the
-        partitions, and then stay fixed. So tell encoders to accept categories they have not seen.
+        A classifier or regressor with `partial_fit`, or a pipeline that ends in one. Put
+        the whole pipeline inside the wrapper. Its earlier steps are fitted first, on up to
+        100,000 training rows from all the partitions, and then stay fixed. So set
+        `handle_unknown="ignore"` on encoders.
     max_iter : int, default=1
         The number of passes over the data.
     random_state : int, RandomState or None, default=None
-        Seeds the order of the partitions in each pass, and the sample. In a stack, models with
-        the same seed are fed by the same reads.
+        Seeds the order of the partitions in each pass, and the sample for a pipeline's
+        steps. In a stack, models with the same seed share their reads of the data.
 
     Attributes
     ----------
     estimator_ : estimator
         The fitted copy of `estimator`.
     n_iter_ : int
-        The number of passes made.
+        The number of passes that were made.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels. Only for a classifier.
+
+    See Also
+    --------
+    Blockwise : Fits a copy of a model on each partition.
+    Subsample : Fits one model on a sample of the rows.
 
     Examples
     --------
+    >>> import dask.array as da
     >>> from sklearn.datasets import load_iris
     >>> from sklearn.naive_bayes import GaussianNB
     >>> from dstack import Incremental
     >>> X, y = load_iris(return_X_y=True)
-    >>> Incremental(GaussianNB()).fit(X, y).score(X, y)
+    >>> model = Incremental(GaussianNB()).fit(da.from_array(X, chunks=(50, -1)), y)
+    >>> model.score(X, y)
     0.96
     """
 

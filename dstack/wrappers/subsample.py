@@ -18,18 +18,22 @@ from dstack.wrappers.base import PiecewiseWrapper
 class Subsample(PiecewiseWrapper):
     """Fit a model on a random sample of the training rows.
 
-    In a stack each fold has its own sample, drawn from that fold's training rows in all the
-    partitions. A classifier's sample is stratified and has every class. Rows keep their order.
+    Use it for a model that is too slow, or needs too much memory, for all the rows. In a
+    stack, each fold draws its own sample from its training rows in all the partitions. The
+    rows keep their order. The wrapper also works outside a stack, where Dask input gives
+    lazy predictions.
 
-    A very rare class then has more than its share of the sample. Its rows get a lower weight or, if
-    the model takes no weights, its probabilities are scaled down.
+    A classifier's sample is stratified and contains every class, so a very rare class gets
+    more than its share. To correct for that, its rows get a lower weight. If the model
+    accepts no weights, the class's probabilities are scaled down instead.
 
     Parameters
     ----------
     estimator : estimator
-        Any classifier or regressor. A pipeline is fitted on the sample as a whole.
+        Any classifier or regressor. Put a whole pipeline inside the wrapper: all its steps
+        are then fitted on the sample.
     max_samples : int or float
-        The most rows to learn from, or their share, above 0 and up to 1.0.
+        The most rows to learn from. A float above 0 and up to 1.0 is a share of the rows.
     random_state : int, RandomState or None, default=None
         Seeds the sample.
 
@@ -39,14 +43,23 @@ class Subsample(PiecewiseWrapper):
         The fitted copy of `estimator`.
     n_samples_ : int
         The number of rows in the sample.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels. Only for a classifier.
+
+    See Also
+    --------
+    Blockwise : Fits a copy of a model on each partition.
+    Incremental : Fits one model on every partition in turn.
 
     Examples
     --------
     >>> from sklearn.datasets import load_digits
     >>> from sklearn.svm import SVC
     >>> from dstack import Subsample
-    >>> Subsample(SVC(), 500, random_state=0).fit(*load_digits(return_X_y=True)).n_samples_
-    500
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = Subsample(SVC(), max_samples=500, random_state=0).fit(X, y)
+    >>> len(X), model.n_samples_
+    (1797, 500)
     """
 
     _prior_factors: np.ndarray | None

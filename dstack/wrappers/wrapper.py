@@ -27,21 +27,69 @@ class Wrapper(MetaEstimatorMixin, BaseEstimator):
         raise NotImplementedError
 
     def predict(self, X: Any) -> Any:
-        """Return the predicted labels or values."""
+        """Predict the class or the value of each row.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or data frame
+            The rows, with the same columns as in `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_targets)
+            The predictions.
+        """
         return self._respond("predict", X)
 
     @_inner_has("predict_proba")
     def predict_proba(self, X: Any) -> Any:
-        """Return each class's probability."""
+        """Predict the probability of each class, if `estimator` has probabilities.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or data frame
+            The rows, with the same columns as in `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The probabilities, in the order of `classes_`.
+        """
         return self._respond("predict_proba", X)
 
     @_inner_has("decision_function")
     def decision_function(self, X: Any) -> Any:
-        """Return the margins."""
+        """Return the margins of each row, if `estimator` has margins.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or data frame
+            The rows, with the same columns as in `fit`.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes, the margin of the second class. Otherwise, one column per class.
+        """
         return self._respond("decision_function", X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the accuracy of a classifier, or the R² of a regressor."""
+        """Return the accuracy of a classifier, or the R² of a regressor.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or data frame
+            The rows, with the same columns as in `fit`.
+        y : array-like
+            The true target of each row.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row.
+
+        Returns
+        -------
+        float
+            The score. Greater is better.
+        """
         return score_model(self, X, y, sample_weight)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
