@@ -14,6 +14,7 @@ myst_heading_anchors = 4
 
 # `name` in a docstring is code, as it is in Markdown.
 default_role = "literal"
+smartquotes = False  # quotes in a docstring are Python's
 autodoc_typehints = "none"  # the docstrings give the types
 numpydoc_show_class_members = False  # the class template lists the methods
 

@@ -55,8 +55,8 @@ verbose : int, default=0
 """,
     "scheduler": """
 scheduler : str, default=None
-    Where the fits run: "tcp://..." or "tls://..." for a Dask cluster, "threads" or
-    "processes" for this machine. None uses the active `distributed.Client` if there is
+    Where the fits run: a Dask cluster at `tcp://...` or `tls://...`, or "threads" or
+    "processes" on this machine. None uses the active `distributed.Client` if there is
     one, and otherwise worker processes on this machine.
 """,
     "memory": """
@@ -206,7 +206,7 @@ oof_ : ndarray of shape (n_samples, n_meta_features)
     fold held out has NaN. A model file keeps them only with `keep_rows=True`.
 n_features_in_ : int
     The number of columns seen in `fit`. Only if X has columns.
-feature_names_in_ : ndarray of shape (n_features_in_,)
+feature_names_in_ : ndarray of shape (n_features,)
     The names of those columns. Only if all the names are strings.
 """,
     "stack_attributes": """

@@ -64,7 +64,7 @@ class EarlyStopping(Wrapper):
         columns that reach the booster.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         The names of those columns, if the booster records them.
 
     See Also
