@@ -115,12 +115,6 @@ def followed_time(rows: Sample, time: Any) -> str | None:
     return time_column(table) if time is None else table.time_named(time)
 
 
-def followed_column(rows: Sample, time: Any) -> str | None:
-    """Return `followed_time` if it is a feature, unlike an index."""
-    name = followed_time(rows, time)
-    return name if name in rows.X.schema.inputs else None
-
-
 def _shuffled(rows: Sample, kind: str, n: int) -> Any:
     """Return scikit-learn's splitter of this kind, stratified for classes."""
     y = rows.X.sample_y

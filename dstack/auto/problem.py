@@ -13,7 +13,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from dstack.auto import sizing
 from dstack.auto.allocation import Allocation, allocate
-from dstack.auto.folds import check_time, choose_folds, followed_column, followed_time, time_name
+from dstack.auto.folds import check_time, choose_folds, followed_time, time_name
 from dstack.auto.members import Members, named, suited
 from dstack.auto.own_models import own_models
 from dstack.auto.portfolio import Recipes
@@ -86,15 +86,16 @@ def prepared_table(
     given, time_column = rows.given.get("y"), time_name(choices.time)
     rows.X = typed_table(rows.X, given, classify=classify, types=choices.types, time=time_column)
     recipes = Recipes.of(rows.X, rows.given["y"], classify, parameters.scoring)
-    recipes = replace(recipes, time=followed_column(rows, choices.time))
+    followed = followed_time(rows, choices.time)
+    # A time in the index orders the folds, but the models do not see it.
+    recipes = replace(recipes, time=followed if followed in rows.X.schema.inputs else None)
     if chosen is None:
         chosen = suited(recipes.traits, replaced, everything=budget is not None)
         chosen = chosen if budget is None else sizing.ordered(chosen, recipes.shape)
 
     room, allowed = _room(settings, rows.X), Allocation(rows.X.rows)
     if budget is not None:
-        timed = followed_time(rows, choices.time) is not None
-        fits = _fixed_fits(rows, choices.refit, timed=timed)
+        fits = _fixed_fits(rows, choices.refit, timed=followed is not None)
         allowed = allocate(chosen, recipes.shape, budget, room.slots, fits)
         rows.limit(allowed.rows)
     if rows.total:
