@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -63,7 +62,8 @@ class Cluster:
         from distributed import Client
 
         with self._cleanup as cleanup:
-            self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            self.folder = Path(cleanup.enter_context(folder))
             self.log = self.folder / "log"
             port = self.address.rpartition(":")[2]
             self.scheduler = self.dask(
@@ -142,4 +142,4 @@ def kill(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         for member in [process, *process.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                member.send_signal(signal.SIGKILL)
+                member.kill()
