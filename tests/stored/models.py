@@ -41,6 +41,12 @@ class Line(RegressorMixin, BaseEstimator):
         return np.polyval(self.line_, np.asarray(X)[:, self.column])
 
 
+class Unweighted(Line):
+    def fit(self, X, y):
+        self.line_ = [np.mean(y)]
+        return self
+
+
 class Broken(Line):
     def fit(self, X, y):
         raise ArithmeticError("It never fits.")

@@ -18,8 +18,9 @@ from tests.stored import cached_fits
 
 HERE = Path(__file__).parent
 RELEASES = {"0.1.0": "ac8fc33", "0.2.0": "835384b"}
-REVISED = {"blockwise", "incremental", "sampled"}
-"""The models whose own code has changed since those releases."""
+WRAPPERS = {"blockwise", "incremental", "sampled"}
+REVISED = {"0.1.0": WRAPPERS, "0.2.0": WRAPPERS, "0.3.0": set()}
+"""By release, the models whose own code has changed since."""
 
 OWN_MODEL = """
 from sklearn.dummy import DummyRegressor
@@ -61,15 +62,15 @@ def written_now(request, tmp_path_factory):
     return request.param, folder
 
 
-def check_cache(folder):
+def check_cache(folder, release):
     """Fits are found if the libraries are those that wrote them. Either way the answers hold."""
     written = json.loads((folder / "written.json").read_text())
     stacks = cached_fits.fit_all(folder)
     fitted_again = {fit.model for stack in stacks for fit in stack.fits_ if not fit.cached}
     if written["versions"] == cached_fits.versions():
-        assert fitted_again == REVISED
+        assert fitted_again == REVISED[release]
     else:
-        assert fitted_again >= REVISED
+        assert fitted_again >= REVISED[release]
     shutil.rmtree(folder)
     for found in (cached_fits.answers(stacks), cached_fits.answers(cached_fits.fit_all(folder))):
         assert found == [pytest.approx(each, abs=1e-4) for each in written["answers"]]
@@ -77,12 +78,13 @@ def check_cache(folder):
 
 @pytest.mark.parametrize("stored", sorted(HERE.glob("caches/*")), ids=lambda path: path.name)
 def test_a_stored_cache_is_found_and_holds_what_a_new_fit_gives(stored, tmp_path):
-    check_cache(shutil.copytree(stored, tmp_path / "cache"))
+    check_cache(shutil.copytree(stored, tmp_path / "cache"), stored.name)
 
 
 @pytest.mark.slow
 def test_so_is_one_that_a_release_writes_with_todays_libraries(written_now):
-    check_cache(written_now[1] / "cache")
+    release, folder = written_now
+    check_cache(folder / "cache", release)
 
 
 @pytest.mark.slow

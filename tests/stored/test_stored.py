@@ -19,6 +19,10 @@ from tests.stored.write import AMOUNTS, HERE, LABELS, X, answers, command, write
 
 # Add to this list; never take from it. A class that moves must stay importable by its old name.
 NAMES_IN_PICKLES = {
+    "dstack.auto.aggregates.Aggregates",
+    "dstack.auto.as_written.AsWritten",
+    "dstack.auto.as_written.LowerCase",
+    "dstack.auto.as_written.WithoutTopics",
     "dstack.auto.encoders.DenseEncoder",
     "dstack.auto.encoders.TableEncoder",
     "dstack.auto.estimators.AutoStackClassifier",
@@ -27,12 +31,20 @@ NAMES_IN_PICKLES = {
     "dstack.auto.features.TargetMeans",
     "dstack.auto.forest.Forest",
     "dstack.auto.kernel.Kernel",
+    "dstack.auto.learner.Detrended",
     "dstack.auto.learner.LogTarget",
+    "dstack.auto.learner.StandardTarget",
     "dstack.auto.network.Network",
+    "dstack.auto.own_models.Resampled",
     "dstack.auto.portfolio.whole_codes",
+    "dstack.auto.screen.Screen",
+    "dstack.auto.screen.first_columns",
+    "dstack.auto.seasons.Seasons",
     "dstack.auto.second_layer.SecondLayer",
     "dstack.auto.text.TextSchema",
     "dstack.auto.text.Vocabulary",
+    "dstack.auto.words.TermCounts",
+    "dstack.auto.words.TermWeights",
     "dstack.combine.auto.AutoClassifier",
     "dstack.combine.auto.AutoRegressor",
     "dstack.combine.corrected.CorrectedRegressor",
@@ -53,16 +65,17 @@ NAMES_IN_PICKLES = {
     "dstack.scoring.intervals.Intervals",
     "dstack.scoring.metric.Metric",
     "dstack.stacking.average.FoldAverage",
+    "dstack.stacking.blend.BlendClassifier",
     "dstack.stacking.blend.BlendRegressor",
-    "dstack.stacking.given_predictions.GivenModel",
     "dstack.stacking.classifier.StackingClassifier",
     "dstack.stacking.fit.level2.Level2",
+    "dstack.stacking.fit.results.Fit",
     "dstack.stacking.fitted.held_out.HeldOut",
     "dstack.stacking.fitted.predictor.Predictor",
     "dstack.stacking.fitted.stack.FitLog",
     "dstack.stacking.fitted.stack.FittedStack",
+    "dstack.stacking.given_predictions.GivenModel",
     "dstack.stacking.record.Fit",
-    "dstack.stacking.fit.results.Fit",
     "dstack.stacking.regressor.StackingRegressor",
     "dstack.wrappers.blockwise.Blockwise",
     "dstack.wrappers.early_stopping.EarlyStopping",
@@ -75,8 +88,12 @@ ERRORS_IN_PICKLES = {"dstack.engine.parcel.Unportable", "dstack.engine.process.P
 
 FILES = sorted(HERE.glob("*/*.dstack"))
 HOLD_SCIKIT_LEARNS_MODELS = {"classifier-auto", "classifier-search", "command"} | {
-    f"regressor-{kind}" for kind in ("auto", "layers", "metrics", "portfolio")
+    f"regressor-{kind}" for kind in ("auto", "layers", "metrics", "portfolio", "table")
 }
+
+
+def short_name(path):
+    return f"{path.parent.name}/{path.stem}"
 
 
 def names_in(path):
@@ -122,7 +139,7 @@ def test_this_release_has_stored_its_files():
     assert dstack.__version__ in {path.parent.name for path in FILES}
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", FILES, ids=short_name)
 def test_a_stored_file_opens_and_predicts_as_it_did(path):
     assert ("Leaderboard" in command("show", path)) == ("slim" not in path.stem)
     skip_unless_its_libraries_read(path)
@@ -133,6 +150,17 @@ def test_a_stored_file_opens_and_predicts_as_it_did(path):
         return
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         model = dstack.load(path)
+    check_answers(model, path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/*.pkl")), ids=short_name)
+def test_so_does_a_stored_pickle(path):
+    skip_unless_its_libraries_read(path.with_suffix(".dstack"))
+    check_answers(pickle.loads(path.read_bytes()), path)
+
+
+def check_answers(model, path):
     found = answers(model)
     stored = json.loads(path.with_name("answers.json").read_text())[path.stem]
     for what, expected in stored.items():

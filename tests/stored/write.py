@@ -1,6 +1,7 @@
-"""Write this release's model files, and their predictions: `python -m tests.stored.write`."""
+"""Write this release's model files and pickles, with their answers: `python -m tests.stored.write`."""
 
 import json
+import pickle
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -9,18 +10,21 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from click.testing import CliRunner
+from sklearn.compose import make_column_transformer
 from sklearn.metrics import make_scorer
 from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import dstack
+from dstack.auto.aggregates import Aggregates
 from dstack.auto.features import Arithmetic, TargetMeans
 from dstack.auto.forest import Forest
 from dstack.auto.kernel import Kernel
-from dstack.auto.learner import LogTarget
+from dstack.auto.learner import Detrended, LogTarget, StandardTarget
 from dstack.auto.network import Network
 from dstack.auto.portfolio import whole_codes
+from dstack.auto.screen import Screen, first_columns
 from dstack.cli.commands import main
 from dstack.combine.for_metrics import (
     CorrectedMedianRegressor,
@@ -30,13 +34,22 @@ from dstack.combine.for_metrics import (
 )
 from dstack.combine.pool import PoolRegressor
 from dstack.scoring.metric import Metric
-from tests.stored.models import Broken, Centroids, Line, share_high
+from tests.stored.models import Broken, Centroids, Line, Unweighted, share_high
 
 HERE = Path(__file__).parent
 ROWS = np.arange(48)
 X = pd.DataFrame({"a": np.sin(ROWS), "b": np.cos(ROWS * 0.7)})
 AMOUNTS = X["a"] + X["b"] + X["a"] * X["b"] * 3
 LABELS = np.select([AMOUNTS > 0.5, AMOUNTS > -0.6], ["high", "mid"], "low")
+TABLE = X.assign(
+    day=pd.date_range("2020-01-01", periods=48, tz="Europe/Oslo"),
+    note=np.resize(["So good", "so bad", "Bad"], 48),
+    side=np.resize(["left", "right"], 48),
+    size=[f"{i % 7},5 kg" for i in ROWS],
+    chance=X["a"].abs(),
+)
+WITHOUT_ROWS = ("classifier-factors", "regressor-table")
+"""These are saved as `dstack.save` does by default, and as plain pickles too."""
 
 
 def models():
@@ -75,7 +88,12 @@ def models():
             "regressor-metrics": regressor("pool", combiners_for_metrics(), y=AMOUNTS + 5),
             "classifier-search": classifier("pool", base=[("search", search)]),
             "regressor-blend": dstack.BlendRegressor("pool", cv=2).fit(X, AMOUNTS),
+            "classifier-blend": dstack.BlendClassifier("pool", cv=2).fit(
+                TABLE[["chance"]], AMOUNTS > 0
+            ),
+            "classifier-factors": classifier("pool", scoring="f1_macro"),
             "regressor-layers": with_second_layer(),
+            "regressor-table": of_a_raw_table(),
         }
 
 
@@ -83,7 +101,10 @@ def portfolio_parts():
     """Return small copies of the portfolio's own transformers and models."""
     matrix = FunctionTransformer(np.asarray)
     codes = FunctionTransformer(whole_codes, kw_args={"n_codes": 0})
+    first = FunctionTransformer(first_columns, kw_args={"n": 1})
     return [
+        ("screened", make_pipeline(matrix, Screen(0, False), first, StandardTarget(Line()))),
+        ("trend", make_pipeline(matrix, Aggregates(0, 1), Detrended(Line(), 1))),
         ("forest", make_pipeline(matrix, Arithmetic(0, 2), Forest(False, 2))),
         ("kernel", make_pipeline(matrix, TargetMeans(0, (), False, 1), Kernel(False, 8))),
         ("network", make_pipeline(matrix, LogTarget(Network(False, (4,), 3)))),
@@ -111,15 +132,32 @@ def with_second_layer():
         return stack.fit(rows, rows["a"] * (1 + rows["b"]))
 
 
+def of_a_raw_table():
+    """Return an AutoStack with each type of column, and each way to give it your own model."""
+    own = make_pipeline(make_column_transformer(("passthrough", ["a"])), Line())
+    stack = dstack.AutoStackRegressor(
+        estimators=[("own", own), ("written", dstack.AsWritten(own)), ("drawn", Unweighted())],
+        models=["linear", "words"],
+        types={"note": "text"},
+        cv=2,
+        n_jobs=1,
+    )
+    return stack.fit(TABLE, AMOUNTS, sample_weight=1 + ROWS % 2)
+
+
 def answers(model):
     """Return what a model gives for some rows, and says of itself."""
+    rows = TABLE[list(getattr(model, "feature_names_in_", X))].iloc[20:24]
     found = {
-        method: np.asarray(getattr(model, method)(X.iloc[20:24])).tolist()
+        method: np.asarray(getattr(model, method)(rows)).tolist()
         for method in ("predict", "predict_proba", "transform")
         if hasattr(model, method)
     }
+    scored = hasattr(model, "cv_score_")
+    ranked = scored or hasattr(model, "oof_")
     return found | {
-        "leaderboard": model.leaderboard()["score"].tolist() if hasattr(model, "oof_") else [],
+        "leaderboard": model.leaderboard()["score"].tolist() if ranked else [],
+        "cv_score": [model.cv_score_] if scored else [],
         "feature_names": model.get_feature_names_out().tolist(),
     }
 
@@ -134,9 +172,12 @@ def write(folder):
     folder.mkdir(exist_ok=True)
     fitted = models()
     for name, model in fitted.items():
+        assert set(model.errors_) <= {"x"}, model.errors_
         # Their tracebacks name the folders of whoever writes the files.
         model.errors_ = {base: type(error)(*error.args) for base, error in model.errors_.items()}
-        dstack.save(model, folder / f"{name}.dstack", keep_rows=True)
+        dstack.save(model, folder / f"{name}.dstack", keep_rows=name not in WITHOUT_ROWS)
+        if name in WITHOUT_ROWS:
+            (folder / f"{name}.pkl").write_bytes(pickle.dumps(model))
     expected = {name: answers(model) for name, model in fitted.items()}
     (folder / "answers.json").write_text(json.dumps(expected) + "\n")
 
