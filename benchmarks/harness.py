@@ -88,7 +88,7 @@ def in_fresh_process(function: Callable[..., Run], *arguments: Any, weigh: bool 
     """Call a benchmark's function in a new process.
 
     With `weigh`, add `"peak"`: the greatest PSS of that process and its descendants, in bytes.
-    Sampling takes time, so such a run's seconds are of no use.
+    Sampling takes time, so such a run's seconds mean nothing.
     """
     module = sys.modules[function.__module__].__spec__.name
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}

@@ -14,7 +14,7 @@ from dstack.plan.folds import DEFAULT_FOLDS
 _LEADING_MODELS, _LEADING_SHARE = 3, 0.5  # so many models must fit in this share of the budget
 _SHARE_OF_ONE = 0.3  # a model that needs more of the budget learns from a sample of its own
 _MANY_FOLDS, _MODELS_FOR_MANY_FOLDS = 10, 20
-_ROWS_FOR_FEWER_FOLDS = 5_000  # one fold of fewer would be too little for level 2
+_ROWS_FOR_FEWER_FOLDS = 5_000  # with fewer rows, one fold is too small to fit level 2 on
 _ROWS_FOR_SMALLER_FOLDS = 50_000
 
 

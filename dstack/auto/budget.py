@@ -28,7 +28,7 @@ _BENEFIT_OF_DOUBT = 1.3  # a model that has begun goes on unless it needs this m
 _LOOK_EVERY = 0.5  # seconds
 
 Useful = Callable[[Training, list[Model], tuple[int, ...], Results, float], list[Model]]
-"""Returns the models that level 2 has a use for, judged on some folds, within a tolerance."""
+"""Returns the models that help the stack, judged on some folds, within a tolerance."""
 
 
 def _is_unknown(model: Model, costs: Costs) -> bool:
@@ -169,8 +169,8 @@ class Budget(Selector):
         ahead: dict[Pair, int] = {}
         work: dict[Model, float] = {}
         planned, room = 0.0, self._most - len(self._accepted)
-        # A model that has proved useful is planned for before one that may not. And a fit that was
-        # asked for may have begun unseen, and cancelling it would then restart its worker.
+        # Models that have proved useful are planned first. A fit that was asked for stays wanted:
+        # it may already be running, and cancelling it would restart its worker.
         asked = {model for model, _ in self._wanted}
         in_turn = sorted(enumerate(self._models), key=lambda each: each[1] not in self._accepted)
         for place, model in in_turn:
@@ -194,16 +194,16 @@ class Budget(Selector):
                 (wanted if certain else ahead)[pair] = count - place if certain else -1 - place
         if not self._complete and work:
             # There must be a model at the end, so the one nearest to being complete goes first.
-            # One of unknown cost only seems near, and must not take every worker.
+            # A model of unknown cost comes last, so that it cannot take every worker.
             nearest = min(work, key=lambda model: (_is_unknown(model, costs), work[model]))
             wanted |= {p: count + 1 for p in self._pairs[nearest] if p not in results.done}
         spare = [pair for pair in ahead if pair not in wanted][: max(0, slots - len(wanted))]
-        # A fit that has run ahead so far is left to go on.
+        # A fit that a spare worker has started goes on.
         spare += [pair for pair in ahead if pair in self._wanted and pair not in wanted]
         return wanted | {pair: ahead[pair] for pair in spare}
 
     def _conclude(self, results: Results) -> None:
-        """Retire the complete models that level 2 has no use for."""
+        """Retire the complete models that do not help the stack."""
         kept = self._useful_on_all_folds(results)
         for model in self._complete:
             if model not in kept:

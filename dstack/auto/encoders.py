@@ -149,12 +149,12 @@ class DenseEncoder(TransformerMixin, BaseEstimator):
         self.hot_codes_ = np.concatenate([[], *common])
 
         numbers = X[:, self.n_codes :]
-        gaps = np.isnan(numbers)
-        self.gap_columns_ = np.flatnonzero(gaps.any(axis=0))
-        self.centre_, self.spread_ = np.zeros(gaps.shape[1]), np.ones(gaps.shape[1])
+        missing = np.isnan(numbers)
+        self.gap_columns_ = np.flatnonzero(missing.any(axis=0))
+        self.centre_, self.spread_ = np.zeros(missing.shape[1]), np.ones(missing.shape[1])
         ramps: list[Any] = []
         for j, column in enumerate(numbers.T):
-            if len(known := np.sort(column[~gaps[:, j]])):
+            if len(known := np.sort(column[~missing[:, j]])):
                 self.centre_[j], self.spread_[j] = known[len(known) // 2], _spread(known)
                 edges = np.unique(known[np.linspace(0, len(known) - 1, self.bins + 1).astype(int)])
                 if len(edges) > 2:
@@ -165,13 +165,13 @@ class DenseEncoder(TransformerMixin, BaseEstimator):
     def transform(self, X: np.ndarray) -> np.ndarray:
         """Return the dense matrix, in single precision."""
         codes, numbers = X[:, : self.n_codes], X[:, self.n_codes :]
-        gaps = np.isnan(numbers)
-        numbers = np.where(gaps, self.centre_, numbers)
+        missing = np.isnan(numbers)
+        numbers = np.where(missing, self.centre_, numbers)
         scaled = np.clip((numbers - self.centre_) / self.spread_, -1e6, 1e6)
         columns, starts, widths = self.ramps_
         blocks = [
             np.nan_to_num(codes, nan=-1)[:, self.hot_columns_] == self.hot_codes_,
-            gaps[:, self.gap_columns_],
+            missing[:, self.gap_columns_],
             scaled / np.sqrt(1 + (scaled / 4) ** 2),
             np.clip((numbers[:, columns.astype(int)] - starts) / widths, 0, 1) - 0.5,
         ]

@@ -17,7 +17,7 @@ from dstack.auto.learner import Learner
 
 
 class Forest(Learner):
-    """The mean of randomised trees. X has no gaps.
+    """The mean of randomised trees. X has no missing values.
 
     Parameters
     ----------

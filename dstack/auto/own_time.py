@@ -1,7 +1,7 @@
-"""Keep the user's own models, of whose cost nothing is known, to their share of a budget.
+"""Keep the user's own models, whose cost is unknown, to their share of a budget.
 
 They may take half of the workers' time, and whatever the portfolio does not need of the rest. A
-model whose first fit shows that it would take more gives way to a copy that learns from a sample.
+model whose first fit shows that it would take more is replaced by a copy fitted on a sample.
 """
 
 from __future__ import annotations

@@ -36,7 +36,7 @@ from dstack.wrappers.early_stopping import EarlyStopping
 Steps = list[tuple[str, Any]]
 
 _MANY_VALUES = 20  # a category with more is also given as the target's means
-# What one fit needs to match the mean of five fold models.
+# Factors on the learning rate and the trees, so that one fit matches the mean of five fold models.
 _SLOWER_ALONE, _MORE_TREES_ALONE = 0.6, 3
 _WIDE = 200  # columns of numbers
 _MANY_CLASSES = 10

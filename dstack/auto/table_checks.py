@@ -36,7 +36,7 @@ _DATE_NAME = re.compile(r"(?i:(^|[\W_])(date|datum|day|when|since|at|on)($|[\W_]
 _TOTAL = r"((grand|sub)[- ]?)?(total[se]?|totaal|sum|summe|gesamt|gesamtergebnis):?"
 _SUMMARY = rf"{_TOTAL}|.+ total|zwischensumme|(average|avg|mean):?"
 _CODE = re.compile(r"[^\W\d]+[-_]?\d+|([^\W\d]+ )*[^\W\d]{4,} \d+")  # as s12 and "shop 12" are
-_PLAINLY = "If it holds amounts or dates, write them like 1234.5 or 2024-01-31."
+_PLAINLY = "If it holds numbers or dates, write them like 1234.5 or 2024-01-31."
 _SAMPLE = 3_000
 _GIVEN_AWAY = 0.97
 
@@ -50,28 +50,28 @@ def total_labels(cells: pd.DataFrame) -> dict[str, str]:
     }
 
 
-def ends_in_sum(amounts: pd.Series, earlier: float = 0) -> bool:
-    """Whether the last amount is the sum of the others, and of those that came `earlier`."""
-    others = amounts.iloc[:-1]
+def ends_in_sum(numbers: pd.Series, earlier: float = 0) -> bool:
+    """Whether the last number is the sum of the others, and of those that came `earlier`."""
+    others = numbers.iloc[:-1]
     rest = earlier + others.sum()
-    is_sum = np.isclose(rest, amounts.iloc[-1], atol=0) and abs(rest) > others.abs().max()
+    is_sum = np.isclose(rest, numbers.iloc[-1], atol=0) and abs(rest) > others.abs().max()
     # Among a few different values, such as counts, one can be the sum of the others by chance.
-    return bool(is_sum and amounts.nunique() > 10)
+    return bool(is_sum and numbers.nunique() > 10)
 
 
 def warn_of_summaries(cells: pd.DataFrame, columns: Sequence[Column]) -> None:
-    """Warn of rows that are labelled as totals or averages, and are emptier than most or alone."""
-    amounts = {column.name for column in columns if column.type in ("number", "date")}
+    """Warn of rows labelled as totals or averages, if there is one, or they have fewer values."""
+    measured = {column.name for column in columns if column.type in ("number", "date")}
     for name, column in cells.items():
-        if name in amounts or not is_text(column):
+        if name in measured or not is_text(column):
             continue
         text, codes = distinct_cells(column)
         labelled = matches(text, rf"(?i)\s*({_SUMMARY})\s*").to_numpy()[codes]
         if not 0 < labelled.sum() <= len(cells) / 3:
             continue
-        gaps: Any = sum(each.isna().astype(int) + each.isin([""]) for _, each in cells.items())
-        if labelled.sum() == 1 or gaps[labelled].min() > gaps.median():
-            warn(f"{place(column[labelled])}. Delete such rows if they sum up others.")
+        missing: Any = sum(each.isna().astype(int) + each.isin([""]) for _, each in cells.items())
+        if labelled.sum() == 1 or missing[labelled].min() > missing.median():
+            warn(f"{place(column[labelled])}. Delete such rows if they are summaries.")
             return
 
 
@@ -168,7 +168,7 @@ def leaks(
     truth = None
     if y is not None and len(rows) >= 10:
         some_y = pd.Series(np.asarray(y)[rows])
-        # Ranks keep a few huge amounts from deciding the matter.
+        # Ranks keep a few huge values from deciding the matter.
         truth = (pd.get_dummies(some_y) if classify else some_y.rank().to_frame()).to_numpy(float)
     for column in columns:
         name, values = quoted(column.name), X[column.name]
@@ -244,10 +244,10 @@ def checked_target(y: Any, rows: int, classify: bool) -> pd.Series | None:
         return None
     name = str(getattr(y, "name", None) or "y")
     target = pd.Series(values.ravel(), name=name).infer_objects()
-    if (gaps := target.isna() | target.isin([np.inf, -np.inf])).any():
+    if (missing := target.isna() | target.isin([np.inf, -np.inf])).any():
         raise DataError(
-            f"{place(target[gaps])}. A target must be finite, and y contains NaN or infinity in "
-            f"{count(gaps.sum(), 'row')}. Leave such rows out."
+            f"{place(target[missing])}. A target must be finite, and y contains NaN or infinity in "
+            f"{count(missing.sum(), 'row')}. Leave such rows out."
         )
     if classify:
         if target.dtype.kind == "f":
@@ -273,7 +273,8 @@ def check_classes(name: str, sizes: Mapping[Any, int]) -> None:
     if len(sizes) > MAX_CLASSES:
         raise DataError(
             f"The target {quoted(name)} has {len(sizes):,} different values, such as "
-            f"{some(sizes, 3)}, and the limit is {MAX_CLASSES} classes. Merge some, or for amounts",
+            f"{some(sizes, 3)}, and the limit is {MAX_CLASSES} classes. Merge some classes. For "
+            "regression,",
             "use AutoStackRegressor.",
             "pass --task regression.",
         )
@@ -292,7 +293,7 @@ def rare_classes(sizes: Mapping[Any, int], cells: pd.Series) -> tuple[str, str, 
     return (
         f"{place(example) if len(example) else quoted(rare[0])}: a class of only "
         f"{count(sizes[rare[0]], 'row')}, and each needs {MIN_CLASS_ROWS}. Correct, merge or "
-        f"delete {some(rare)}; or for amounts",
+        f"delete {some(rare)}. For regression,",
         "use AutoStackRegressor.",
         "pass --task regression.",
     )

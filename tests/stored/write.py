@@ -1,4 +1,4 @@
-"""Write this release's model files and pickles, with their answers: `python -m tests.stored.write`."""
+"""Write this release's model files, pickles and answers: `python -m tests.stored.write`."""
 
 import json
 import pickle
