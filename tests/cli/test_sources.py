@@ -162,8 +162,9 @@ def test_a_part_is_known_by_its_contents_and_other_files_are_named(tmp_path, nam
 
 
 def test_parquet_keeps_its_categories_across_parts_and_takes_views_of_strings(tmp_path):
+    text = "string_view" if int(pa.__version__.split(".")[0]) >= 21 else "string"  # if it can write
     for n, city in enumerate(["NA", "Oslo"]):
-        part = {"city": pa.array([city]).dictionary_encode(), "n": pa.array(["01"], "string_view")}
+        part = {"city": pa.array([city]).dictionary_encode(), "n": pa.array(["01"], text)}
         pyarrow.parquet.write_table(pa.table(part), tmp_path / f"{n}.parquet")
     cells = joined(list(open_table(str(tmp_path), Dialect(), []).batches(["city", "n"])))
     assert cells["city"].cat.categories.tolist() == ["NA", "Oslo"]

@@ -196,6 +196,7 @@ def test_a_stack_of_the_first_release_has_the_later_methods_or_says_why_not(path
 
 
 def test_a_stored_model_whose_parts_differ_in_precision_has_probabilities_that_sum_to_one():
-    model = dstack.load(HERE / "0.2.0" / "command.dstack")
+    skip_unless_its_libraries_read(path := HERE / "0.2.0" / "command.dstack")
+    model = dstack.load(path)
     proba = model.predict_proba(pd.read_csv(HERE / "0.2.0" / "command.csv"))
     np.testing.assert_allclose(proba.sum(axis=1), 1, rtol=1e-12)
