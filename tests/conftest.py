@@ -10,6 +10,8 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "False")
 os.environ.setdefault("DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL", "500ms")
 os.environ.setdefault("DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL", "5s")
+# Compiling shap's functions takes each process seven seconds, far more than it saves here.
+os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
 # A shell starts background jobs with Ctrl-C ignored, which their children inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

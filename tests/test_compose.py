@@ -97,11 +97,14 @@ class Services:
         _, *command = self._layers[0]["services"]["scheduler"]["healthcheck"]["test"]
         return self.host.run(*command, env=self.spec("scheduler")[1], check=False)[0] == 0
 
-    def run_example(self):
+    def start_cluster(self):
         assert not self.healthy()
         self.start("scheduler")
-        wait_until(self.healthy)
+        wait_until(self.healthy, pause=0.5)
         self.start("worker")
+
+    def run_example(self):
+        self.start_cluster()
         command, variables = self.spec("client")
         output = self.host.run(*command, env=variables)[1]
         assert float(re.search(r"accuracy: (\S+)", output)[1]) > 0.95
@@ -110,9 +113,14 @@ class Services:
 
 
 @pytest.mark.slow
-def test_the_services_commands_run_the_example(tmp_path):
+def test_without_tls_the_client_reaches_the_worker(tmp_path):
+    """The example itself runs in the next test, by the same commands."""
+    program = "import distributed; c = distributed.Client(); c.wait_for_workers(1); print(c)"
     with isolated_host() as host:
-        assert re.search("tcp://.*: 24 fits", Services(host, PLAIN, tmp_path).run_example())
+        services = Services(host, PLAIN, tmp_path)
+        services.start_cluster()
+        output = host.run(sys.executable, "-c", program, env=services.spec("client")[1])[1]
+    assert re.search("tcp://.*:8786.* processes=1", output)
 
 
 STRANGER = """

@@ -14,6 +14,7 @@ import click
 import psutil
 import pytest
 
+from dstack import storage
 from dstack.cache.folder import Cache
 from dstack.cli.commands import main
 from dstack.engine.local import process, shared_memory
@@ -68,6 +69,20 @@ def test_a_cache_entry_that_another_process_is_reading_is_no_failure(tmp_path, m
         assert not caught
         cache.put("new", 2, None)
     assert (cache.get("read", None), cache.get("new", None)) == (1, None)
+
+
+def test_a_file_that_excel_has_open_is_refused_and_left_whole(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "The file is being used by another process")
+
+    (out := tmp_path / "out.csv").write_bytes(b"old")
+    monkeypatch.setattr(Path, "replace", refuse)
+    with pytest.raises(PermissionError, match="Close it"), storage.replacing(out) as file:
+        file.write(b"new")
+    assert (out.read_bytes(), os.listdir(tmp_path)) == (b"old", ["out.csv"])
+    monkeypatch.setattr(Path, "open", refuse)
+    with pytest.raises(PermissionError, match="Close it"):
+        storage.check_writable(out)
 
 
 def test_on_windows_an_open_file_tells_a_live_runs_folder_from_an_orphan(tmp_path, monkeypatch):

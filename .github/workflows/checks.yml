@@ -61,4 +61,7 @@ jobs:
           python -m pip install uv
           uv pip install --system --resolution "$RESOLUTION" --editable ".[dev]"
       - name: Run the tests
+        env:
+          DSTACK_DRAWS: "25"
+          NUMBA_DISABLE_JIT: "0"
         run: python -m pytest --quiet --numprocesses auto --dist worksteal

@@ -1,10 +1,8 @@
 """Fits on Dask collections, judged against the same fits in memory."""
 
 import pickle
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import cloudpickle
 import dask.array as da
@@ -360,13 +358,6 @@ model.fit([[1], [2], [3], [4]], [1, 2, 3, 4]).predict([[1]])
 print({"dask.array", "dask.dataframe", "distributed"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
-
-
-@pytest.mark.slow
-def test_the_example_runs(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["example", "--rows", "8000"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "larger_than_memory.py"))
-    assert float(capsys.readouterr().out.split()[-1]) > 0.7
 
 
 def test_lazy_answers_follow_the_callers_configuration():

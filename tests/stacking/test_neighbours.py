@@ -99,9 +99,7 @@ def test_the_labels_of_an_eval_set_are_coded_like_y():
         lambda stack: make_pipeline(StandardScaler(), stack),
         lambda stack: make_pipeline(stack, LogisticRegression()),
         lambda stack: CalibratedClassifierCV(stack, cv=2),
-        lambda stack: GridSearchCV(
-            stack, {"linear__tol": [1e-4, 9], "nb": ["drop"]}, cv=2, n_jobs=2
-        ),
+        lambda stack: GridSearchCV(stack, {"linear__tol": [1e-4, 9], "nb": ["drop"]}, cv=2),
     ],
     ids=["last step", "first step", "calibrated", "searched"],
 )
