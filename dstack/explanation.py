@@ -1,4 +1,4 @@
-"""Say why a model answered as it did: each column's share of each row's prediction.
+"""Explain a model's predictions by each column's contribution (its share) to each of them.
 
 The `shap` library does the arithmetic, but takes only a matrix of numbers. So it is given, for each
 column, the position of the row to explain, and hides a column by writing `_HIDDEN` there. The
@@ -166,8 +166,8 @@ def _background(schema: Schema | None, given: Any, rows: pd.DataFrame) -> pd.Dat
         lacking = [] if schema is None else [c.name for c in schema.columns if not has_figures(c)]
         if schema is None or lacking:
             raise DataError(
-                f"The model keeps too little of {some(lacking) or 'its training table'} to know "
-                "what a typical row is.",
+                f"The model has no statistics of {some(lacking) or 'its training table'}, so it "
+                "cannot make up typical rows to compare with.",
                 "Pass some training rows as background.",
                 "Fit it again, or call dstack.explain in Python with some rows as background.",
             )
@@ -177,7 +177,9 @@ def _background(schema: Schema | None, given: Any, rows: pd.DataFrame) -> pd.Dat
     if not is_frame(given) and frame.shape[1] == rows.shape[1]:
         frame = frame.set_axis(rows.columns, axis=1)
     if not len(frame) or set(frame.columns) != set(rows.columns):
-        raise DataError(f"background needs some rows, with the columns {some(rows.columns, 20)}.")
+        raise DataError(
+            f"background must have at least one row, and the columns {some(rows.columns, 20)}."
+        )
     chosen = np.random.default_rng(0).permutation(len(frame))[:MAX_BACKGROUND_ROWS]
     return frame.iloc[np.sort(chosen)][rows.columns]
 

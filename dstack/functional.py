@@ -234,18 +234,20 @@ def predict_stacking(X: Any, stacked_model: dict[str, Any]) -> np.ndarray:
 def _fit_stack(stack: StackingClassifier, X: Any, y: Any, proba: bool) -> dict[str, Any]:
     if isinstance(stack.final_estimator, str):
         raise ValueError(
-            f"level2_estimator must be a classifier, got {stack.final_estimator!r}. "
-            "StackingClassifier takes the names of combiners."
+            f"level2_estimator must be a classifier, got {stack.final_estimator!r}. To use a named "
+            "combiner, use StackingClassifier."
         )
     parameters = stack.set_params(stack_method=_method(proba))._parameters()
     problem = prepare(parameters, settings_of(parameters), X, y, {})
     classes = problem.target.classes
     if not isinstance(classes, np.ndarray):
-        raise ValueError("y must hold one label per row. StackingClassifier takes multilabel y.")
+        raise ValueError(
+            "y must hold one label per row. For a multilabel y, use StackingClassifier."
+        )
     if problem.folds and (lone := classes[np.bincount(problem.target.y) == 1]).size:
         raise ValueError(
             f"The classes {lone.tolist()} have one row each, so some fold cannot learn them. "
-            "Leave them out, or use StackingClassifier, which allows for that."
+            "Remove those rows, or use StackingClassifier, which can handle such classes."
         )
 
     def seeded(name: str, template: Any) -> Any:

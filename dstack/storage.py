@@ -230,7 +230,7 @@ def write(model: Any, path: Path, description: Manifest, keep_rows: bool | None 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Give a file that takes the place of `path` if, and when, the block ends well."""
+    """Yield a temporary file that replaces `path` when the block ends without an error."""
     check_writable(path)
     path = path.resolve()
     draft = path.with_name(f".dstack-{uuid.uuid4().hex}.part")

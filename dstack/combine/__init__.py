@@ -17,7 +17,7 @@ __all__ = ["COMBINERS", "POOL_WITH_PRIOR", "make_combiner", "unfitted"]
 
 COMBINERS = ("pool", "greedy", "auto")
 POOL_WITH_PRIOR = "pool with a prior"
-"""What AutoStack takes for many classes. Users cannot name it."""
+"""The combiner that AutoStack uses when there are many classes. Users cannot name it."""
 
 
 def make_combiner(

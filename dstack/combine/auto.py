@@ -26,7 +26,7 @@ from dstack.scoring.losses import default_losses
 from dstack.scoring.metric import Metric
 from dstack.scoring.splits import Splits, fewer_splits, forward_order
 
-_MAX_ROWS, _MAX_CELLS = 50_000, 4_000_000  # for the choice
+_MAX_ROWS, _MAX_CELLS = 50_000, 4_000_000  # the most rows on which the candidates are compared
 _MAX_RIDGE_ROWS = 200_000  # RidgeCV makes several copies of its input
 _MAX_LOGISTIC_COLUMNS = 500  # with more, a weight per column and class is slow, and overfits
 
@@ -73,7 +73,7 @@ class _Auto(Combiner):
         self.choice = choice
 
     def fit(self, Z: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Choose, and fit the winner."""
+        """Choose the best candidate, and fit it."""
         Z, y, weight = self._check_fit(Z, y, sample_weight)
         candidates = [self.choice] if self.choice else self._candidates(y)
         self.choice_, self.losses_, self.drifts_ = candidates[0], {}, False
@@ -135,7 +135,7 @@ class _Auto(Combiner):
         # best of the linear candidates is.
         linear = [name for name in candidates if not name.startswith("corrected")]
         safe = linear if self._own_metric() is not None and is_regressor(self) else ["default"]
-        # A forecast would learn an intercept or a free slope from a handful of periods.
+        # In a forecast, an intercept or a free slope would be learnt from only a few periods.
         safest = "greedy" if "greedy" in candidates else min(safe, key=self.losses_.__getitem__)
         allowed = [
             name
@@ -171,7 +171,7 @@ class _Auto(Combiner):
         raise NotImplementedError
 
     def _errors(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Return a value a row whose mean is zero where the output is unbiased."""
+        """Return one value per row. Their mean is zero if the output is unbiased."""
         raise NotImplementedError
 
 
@@ -193,7 +193,7 @@ class AutoClassifier(_Auto, ClassCombiner):
     def predict_proba(self, Z: Any) -> np.ndarray:
         """Return the winner's probabilities."""
         means = self._mean_output(Z)
-        # A part may work in single precision, and metrics complain of sums that are not quite 1.
+        # A part may work in single precision, and metrics warn if a sum is not exactly 1.
         return means / means.sum(axis=1, keepdims=True)
 
     def _candidates(self, y: np.ndarray) -> list[str]:

@@ -18,7 +18,7 @@ from dstack.scoring.metric import Metric
 
 
 def chunks(Z: np.ndarray, cells: int = 2**15) -> Iterator[slice]:
-    """Yield runs of rows that cover Z, by default small enough for the processor's cache."""
+    """Yield slices of rows that cover Z, by default small enough for the processor's cache."""
     step = max(64, cells // Z.shape[1])
     return (slice(start, start + step) for start in range(0, len(Z), step))
 
@@ -42,11 +42,12 @@ def weight_params(sample_weight: np.ndarray | None) -> dict[str, np.ndarray]:
 
 
 def check_combiner_weights(sample_weight: np.ndarray) -> None:
-    """Check that the weights of the held-out rows can be taken as shares."""
+    """Check that the weights of the held-out rows are not negative, and not all zero."""
     if sample_weight.min() < 0 or not sample_weight.any():
         raise ValueError(
-            "A named combiner needs sample weights that are not negative, and not all zero among "
-            f"the held-out rows; they run from {sample_weight.min():g} to {sample_weight.max():g}."
+            "A named combiner needs sample weights that are not negative, and that are not all "
+            f"zero among the held-out rows. The weights range from {sample_weight.min():g} to "
+            f"{sample_weight.max():g}."
         )
 
 
@@ -54,9 +55,9 @@ class Combiner(BaseEstimator):
     n_models: int
     metric: Metric | None
     floor_: float | None = None
-    """The least prediction, where the metric is defined for no lower one."""
+    """The lower bound of the predictions, for a metric that is undefined below it."""
 
-    # A combiner is chosen by name, so nobody has the chance to request weights for it.
+    # A combiner is chosen by name, so the user cannot call `set_fit_request` on it.
     __metadata_request__fit = {"sample_weight": True}  # noqa: RUF012
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -81,9 +82,10 @@ class Combiner(BaseEstimator):
         raise NotImplementedError
 
     def _own_metric(self) -> Metric | None:
-        """Return the metric to go by, or None for log loss or squared error.
+        """Return the metric to optimise, or None for log loss or squared error.
 
-        A score of labels moves in steps, so probabilities are still combined by log loss.
+        A metric of labels changes in steps, so with one the probabilities are still combined by log
+        loss.
         """
         metric = self.metric
         if metric is None or metric.loss in ("log", "squared"):
@@ -91,7 +93,7 @@ class Combiner(BaseEstimator):
         return metric if metric.classes is None or metric.of_probabilities else None
 
     def _release_metric(self) -> None:
-        """Keep only what predicting needs of the metric, whose scorer may not pickle."""
+        """Keep only the part of the metric that predicting needs, as its scorer may not pickle."""
         if self.metric is not None and self.metric.floor is not None:
             self.floor_ = self.metric.floor
         self.metric = None
@@ -112,7 +114,8 @@ class ClassCombiner(ClassifierMixin, Combiner):
         if spare or width == 2:
             raise ValueError(
                 f"{self.n_features_in_} columns are not the probabilities of {self.n_models} "
-                "models. Give one column a model for two classes, and one a class otherwise."
+                "models. Give one column per model for two classes, and otherwise one per model "
+                "and class."
             )
         self.classes_ = np.arange(max(width, 2))
         if not np.isin(y, self.classes_).all():
@@ -138,8 +141,8 @@ class ValueCombiner(RegressorMixin, Combiner):
     def _check_target(self, y: np.ndarray) -> np.ndarray:
         if self.n_features_in_ != self.n_models:
             raise ValueError(
-                f"{self.n_features_in_} columns are not the predictions of {self.n_models} "
-                "models. Give one column a model."
+                f"{self.n_features_in_} columns are not the predictions of {self.n_models} models. "
+                "Give one column per model."
             )
         return y.astype(np.float64, copy=False)
 

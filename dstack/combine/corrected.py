@@ -27,7 +27,7 @@ class CorrectedRegressor(ValueCombiner):
         self.random_state = random_state
 
     def fit(self, Z: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the linear combiner, then the correction to what it leaves."""
+        """Fit the linear combiner, then the correction to its residuals."""
         Z, y, weight = self._check_fit(Z, y, sample_weight)
         # scikit-learn's default penalties, but in the target's unit and for weights of mean 1.
         scale = (y.var() or 1.0) * (1.0 if weight is None else weight.mean())
@@ -38,7 +38,7 @@ class CorrectedRegressor(ValueCombiner):
         first = self.linear_.predict(Z[rows])
         views = _views(Z[rows], first)
         self.centre_, spread = views.mean(axis=0), views.std(axis=0)
-        # A model that is the prediction itself differs from it by rounding, which is no signal.
+        # If a model equals the prediction, the two differ only by rounding, which is not a signal.
         self.spread_ = np.maximum(spread, 1e-6 * spread.max() or 1.0)
         views = (views - self.centre_) / self.spread_
 
@@ -63,7 +63,8 @@ class CorrectedRegressor(ValueCombiner):
     def _predict(self, Z: np.ndarray) -> np.ndarray:
         first = self.linear_.predict(Z)
         views = (_views(Z, first) - self.centre_) / self.spread_
-        # For a few rows, the forest's own `predict` takes ten times as long to hand out its trees.
+        # For a few rows, the forest's `predict` is ten times slower than calling its trees
+        # directly.
         cells, trees = np.ascontiguousarray(views, np.float32), self.rough_.estimators_
         rough = sum(tree.tree_.predict(cells).ravel() for tree in trees) / len(trees)
         correction = (self.smooth_.predict(_curves(views)) + rough) / 2

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import fdtrc, stdtrit
 
 _IN_ORDER = 0.5  # the share of the variance of the rows' positions that lies between the folds
-_CHANCE = 1e-3  # of taking exchangeable rows for drifting ones
+_CHANCE = 1e-3  # the chance of mistaking exchangeable rows for drifting ones
 _LEAST_GAIN = 0.02
 
 

@@ -26,7 +26,7 @@ class MedianRegressor(PoolRegressor):
         self.relative = relative
 
     def fit(self, Z: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Repeat least squares, weighing each row by one over its last error."""
+        """Repeat least squares, weighting each row by one over its last error."""
         Z, y, weight = self._check_fit(Z, y, sample_weight)
         weight = own = _row_weights(y, weight, self.relative)
         for _ in range(_REWEIGHTINGS):
@@ -60,7 +60,7 @@ class CorrectedMedianRegressor(CorrectedRegressor):
 
 
 class LogRegressor(ValueCombiner):
-    """Another combiner, on log(1 + value). A prediction below every target counts as the least."""
+    """Another combiner, fitted on log(1 + value). Predictions are raised to the smallest target."""
 
     def __init__(self, n_models: int, combiner: ValueCombiner) -> None:
         self.n_models = n_models

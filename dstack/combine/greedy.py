@@ -16,7 +16,7 @@ _TINY = 1e-15  # replaces a probability of 0, whose loss could not be compared
 _MAX_SCORED_ROWS = 20_000  # a scorer is called for each model in each round
 
 Losses = Callable[[np.ndarray], np.ndarray]
-"""From how often each model has been picked, the loss after one more pick of each."""
+"""Given how often each model was picked, returns the loss after one more pick of each."""
 
 
 class GreedyClassifier(ClassCombiner):
@@ -59,7 +59,7 @@ class GreedyClassifier(ClassCombiner):
         """Return the weighted mean of the probabilities."""
         Z = self._check_predict(Z)
         means = np.hstack([self._by_model(Z[rows]) @ self.weights_ for rows in chunks(Z)])
-        # Single-precision probabilities do not quite sum to 1, and metrics complain of that.
+        # Single-precision probabilities do not sum to exactly 1, and metrics warn about that.
         return (means / means.sum(axis=0)).T.clip(0, 1)
 
     def _of_true_class(self, Z: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -156,7 +156,8 @@ def _select(losses: Losses, n_models: int) -> np.ndarray:
     best, least = counts, np.inf
     for _ in range(ROUNDS):
         loss = losses(counts)
-        # Ties within rounding go to the first model, so that a twin is never run as well.
+        # Ties within rounding go to the first model, so that a duplicate model is never run as
+        # well.
         slack = 1e-12 * abs(loss.min())
         pick = np.argmax(loss <= loss.min() + slack)
         counts[pick] += 1

@@ -21,9 +21,9 @@ from dstack.combine.base import ClassCombiner, ValueCombiner, chunks, sample_row
 from dstack.engine.warnings import warn
 
 FLOOR = 1e-4
-"""The least probability that a model is taken to mean."""
+"""A model's probabilities are raised to at least this."""
 RIDGE = 1e-6
-"""Keeps the answer finite beside a perfect model or an absent class, and unique among twins."""
+"""Keeps the weights finite with a perfect model or an absent class, and unique with duplicates."""
 _MAX_STEPS, _MAX_HALVINGS, _TOLERANCE = 100, 40, 1e-12
 _WARM_CELLS = 2_000_000
 
@@ -116,7 +116,8 @@ class PoolRegressor(ValueCombiner):
         """Minimise the squared error."""
         Z, y, sample_weight = self._check_fit(Z, y, sample_weight)
         share = shares(sample_weight, len(y))
-        # Measured from a row that counts, a constant column is exactly zero, not rounding noise.
+        # Subtracting a row of non-zero weight makes a constant column exactly zero, not rounding
+        # noise.
         origin = np.r_[Z[share.argmax()], y[share.argmax()]]
 
         def table(rows: slice) -> np.ndarray:
@@ -165,7 +166,7 @@ def _newton(loss: Callable[[np.ndarray], Quadratic], x: np.ndarray, n_bounded: i
             return x  # what is left to gain is less than rounding
         x = x + step
         value, gradient, hessian = trial
-    warn(f'The "pool" weights had not settled after {_MAX_STEPS} steps.', ConvergenceWarning)
+    warn(f'The "pool" weights did not converge in {_MAX_STEPS} steps.', ConvergenceWarning)
     return x
 
 

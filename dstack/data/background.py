@@ -1,7 +1,7 @@
-"""Make up rows that are like the training table, from the figures that a schema keeps of it.
+"""Make up rows that resemble the training table, from the statistics in its schema.
 
-Each column takes values that are evenly spread over its distribution. The figures say nothing of
-how columns relate, so they are paired to be as nearly uncorrelated as so few rows allow.
+Each column takes values that are evenly spread over its distribution. The statistics do not say how
+columns relate, so the values are paired to make the columns as uncorrelated as so few rows allow.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def has_figures(column: Column) -> bool:
     """Whether a column's summary is enough to make up its values."""
     summary = column.summary
     if column.type == "text" and column.dtype is not None and summary.get("filled"):
-        # The user's own encoder may take it for labels, and refuse one that it has not seen.
+        # The user's own encoder may treat the text as labels, and refuse one that it has not seen.
         return sum(summary["shares"]) > 0.5
     return "filled" in summary
 
@@ -74,7 +74,7 @@ def _labels(column: Column, levels: np.ndarray) -> list[Any]:
     """Give the common labels their shares, and spread the rest over the other categories."""
     named = {str(label): label for label in column.categories}
     common = [named.pop(text, text) for text in column.summary.get("common", ())]
-    if not common and not named:  # Free text is compared with no text.
+    if not common and not named:  # The background value of free text is the empty text.
         return [None] * len(levels)
     shares = column.summary["shares"]
     rest = max(0, 1 - sum(shares)) / max(1, len(named))

@@ -1,4 +1,4 @@
-"""Cells of any container: their one text, which texts are alike, and which mean no value."""
+"""Convert a column's cells to text, compare those texts, and recognise missing values."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _NO_VALUE = (*MISSING, *DASHES, "none", "nil", "missing", "unknown")
 # Padding, and the marks that come along with text copied from a page or another file.
 _INVISIBLE = "\0\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
 _WITHOUT_INVISIBLE = str.maketrans("", "", _INVISIBLE)
-_COMMON_GAPS = ["", "NA", "N/A", "NaN", "nan", "NULL", "null", "?"]
+_COMMON_MISSING = ["", "NA", "N/A", "NaN", "nan", "NULL", "null", "?"]
 _TRUTHS = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[+-]?(\d{1,99}(,\d\d?|\.\d*)?|\.\d+)(e[+-]\d\d?)?")
 # Midnight after a date, and empty fractions, as in the band (0.0, 4.0].
@@ -44,12 +44,12 @@ def spelling(text: str) -> str:
 
 
 def key(text: str) -> str:
-    """Return the spelling of a name or a label, without its letter case."""
+    """Return a name or a label in a standard form, which ignores letter case."""
     return spelling(text).casefold()
 
 
 def meaning(name: str) -> str:
-    """Return one text for the keys of a value in all its types: true and 1, 007 and 7.0."""
+    """Return one key for a value in all its types, such as true and 1, or 007 and 7.0."""
     if _NUMBER.fullmatch(name := _TRUTHS.get(name, name)):
         number = Decimal(name.replace(",", "."))
         # A fraction that was once in single precision is right to seven digits.
@@ -58,13 +58,13 @@ def meaning(name: str) -> str:
 
 
 def label(text: str) -> str:
-    """Return a cell without stray spaces, and 12 for the 12.0 that a table with gaps writes."""
+    """Return a cell without stray spaces. "12.0" becomes "12": missing values make floats."""
     whole = _WHOLE.fullmatch(text)
     return whole[1] if whole else " ".join(text.split())
 
 
 def is_text(cells: pd.Series) -> bool:
-    """Whether cells are still to be interpreted, unlike Parquet's numbers and dates."""
+    """Whether the cells still need parsing, unlike Parquet's numbers and dates."""
     return cells.dtype.kind not in "iufmM" and not types.is_numeric_dtype(plain(cells))
 
 
@@ -82,7 +82,7 @@ def plain(cells: pd.Series) -> pd.Series:
 
 
 def held_as_numbers(cells: pd.Series) -> np.ndarray:
-    """Return which of a column's mixed objects are numbers, and so need no reading."""
+    """Return which of a column's mixed objects are numbers, and so need no parsing."""
     if cells.dtype != object or types.infer_dtype(cells) in ("string", "empty"):
         return np.zeros(len(cells), bool)
     kinds = int | float | Decimal | np.integer | np.floating
@@ -130,19 +130,19 @@ def _scalar_text(value: Any) -> str:
 
 
 def tidy(cells: pd.Series, missing: tuple[str, ...] = ()) -> pd.Series:
-    """Return lower-case text in plain characters; missing where it can be no number or date."""
+    """Return lower-case text in plain characters, or null where the cell is a missing value."""
     text = pc.utf8_normalize(pa.array(as_text(cells)), "NFKC")
     text = pc.utf8_lower(pc.utf8_trim(text, " \t\r\n" + _INVISIBLE))
-    gaps = pc.is_in(text, pa.array([*_NO_VALUE, *map(key, missing)], text.type))
-    return _like(cells, pc.if_else(gaps, None, text))
+    absent = pc.is_in(text, pa.array([*_NO_VALUE, *map(key, missing)], text.type))
+    return _like(cells, pc.if_else(absent, None, text))
 
 
 def strict_cast(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
-    """Parse text with Arrow, common gaps being null; None if any cell is spelled otherwise."""
+    """Parse text with Arrow, allowing the common missing values; None if any other cell fails."""
     # Arrow is slow to fail on a long column, so its start is tried first.
     for part in (text[:64], text) if len(text) > 64 else (text,):
-        if pc.any(gaps := pc.is_in(part, pa.array(_COMMON_GAPS, part.type))).as_py():
-            part = pc.if_else(gaps, None, part)
+        if pc.any(absent := pc.is_in(part, pa.array(_COMMON_MISSING, part.type))).as_py():
+            part = pc.if_else(absent, None, part)
         try:
             values = pc.cast(part, kind)
         except pa.ArrowInvalid:
@@ -174,10 +174,11 @@ def contains(text: pd.Series, pattern: str) -> pd.Series:
 
 
 def map_distinct(
-    cells: pd.Series, function: Callable[[str], Any], gap: Any = np.nan, dtype: Any = object
+    cells: pd.Series, function: Callable[[str], Any], if_missing: Any = np.nan, dtype: Any = object
 ) -> np.ndarray:
-    """Apply a function once to the text of each distinct cell, and give `gap` for the missing."""
-    if len(cells) == 1 and type(text := cells.array[0]) is str:  # as a server is asked
+    """Apply a function once to each distinct text. Missing cells get `if_missing`."""
+    # a few rows, as in a request to a server
+    if len(cells) == 1 and type(text := cells.array[0]) is str:
         return np.array([function(text)], dtype=dtype)
     if isinstance(cells.dtype, pd.CategoricalDtype):
         codes, distinct = cells.array.codes, cells.dtype.categories
@@ -187,4 +188,4 @@ def map_distinct(
     texts = distinct.tolist()
     if not all(isinstance(text, str) for text in texts):
         texts = as_text(pd.Series(distinct, name=cells.name)).tolist()
-    return np.array([*map(function, texts), gap], dtype=dtype)[codes]
+    return np.array([*map(function, texts), if_missing], dtype=dtype)[codes]

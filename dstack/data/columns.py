@@ -1,6 +1,6 @@
 """A column's type, and how it is chosen from the cells of a training table.
 
-All that a later value needs in order to be read is settled here, and kept in the `Column`.
+Everything that is needed to parse later values is decided here, and kept in the `Column`.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Column:
     categories: list[Any] = field(default_factory=list)
     """The labels, commonest first unless `ordered`; with a `dtype`, the pandas categories."""
     summary: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The training values in a few figures, from `drift.summarize`."""
+    """Summary statistics of the training values, from `drift.summarize`."""
     dtype: str | None = None
     """The pandas dtype that the user's own models were given. None where dstack chose the type."""
     gap: str | None = None
@@ -71,7 +71,7 @@ class Column:
     clock: str | None = None
     """For durations and times of day, which are seconds: whether 4:35 is "h:mm" or "m:ss"."""
     zone: str | None = "UTC"
-    """The time zone on whose clock dates are read. With None, each is read on its own clock."""
+    """The time zone that dates are converted to. With None, each date keeps its own local time."""
     unit: str | None = None
     """The unit or the currency code that the numbers were written with."""
 
@@ -89,8 +89,9 @@ class Column:
     def codes_of(self, cells: pd.Series, notation: Notation) -> np.ndarray:
         """Return each cell's position among the categories, `MISSING_CODE` or `UNKNOWN_CODE`.
 
-        The closest likeness counts: the very text, then any spacing, any letter case, and last
-        the same value in another type, as 1 is for True. Where two labels fit, neither is taken.
+        The closest match wins: first the exact text, then ignoring spacing, then ignoring letter
+        case, and last the same value in another type, such as 1 for True. If two labels match,
+        neither is used.
         """
 
         def code(text: str) -> int:
@@ -138,10 +139,10 @@ class Column:
 def infer(
     cells: pd.Series, notation: Notation, kind: str | None = None, counts: pd.Series | None = None
 ) -> Column:
-    """Describe a training column, as of the type `kind` if the user gave one.
+    """Describe a training column. `kind` is its type, if the user gave one.
 
-    A few strays among numbers or dates are for `Converter` to refuse. `counts` are as for
-    `category_of`.
+    A few invalid values among numbers or dates do not change the type: `Converter` refuses them
+    later. `counts` are as for `category_of`.
     """
     name, cells = str(cells.name), plain(cells)
     found = kind or _type_of(cells, notation)
@@ -159,7 +160,7 @@ def _type_of(cells: pd.Series, notation: Notation) -> str:
         return "category"
     sample = _sample(cells)
     if not _only_words(sample, notation):
-        # Where a few values are all that a sample shows, the rarer ones can change the answer.
+        # If a sample shows only a few distinct values, rarer ones can change the answer.
         if is_text(cells) and len(sample) < len(cells) and sample.nunique() <= _MOST_BANDS:
             sample = cells
         clock = _clock(sample, notation)
@@ -229,7 +230,7 @@ def _is_prose(cells: pd.Series, sample: pd.Series) -> bool:
     some = tidy(as_text(sample).drop_duplicates().iloc[:_LOOK_AT]).dropna()
     if len(some) < 10:
         return False
-    # Without spaces, a name has up to four letters and a sentence more.
+    # In a script without spaces, a name has up to four letters and a sentence has more.
     breaks = some.str.count(r"\s+") + contains(some, f"({UNSPACED}.*){{5}}").astype(int) * 2
     if breaks.mean() < 1:
         return False
@@ -243,7 +244,8 @@ def category_of(
     """Return a column of labels. If the cells are a sample, `counts` has each value's rows.
 
     The labels of a categorical dtype are taken as they are. A column that is `declared` to be a
-    category loses only its stray spaces. In any other, slips of letter case are merged too.
+    category loses only its stray spaces. In any other, labels that differ by a typo in letter case
+    are merged too.
     """
     cells = plain(cells)
     sizes = _sizes(as_text(cells).value_counts() if counts is None else counts)
@@ -263,7 +265,7 @@ def category_of(
 
 
 def label_sizes(column: Column, counts: pd.Series, notation: Notation) -> dict[str, int]:
-    """Return the rows of each of a column's labels that has any, given the rows of each value."""
+    """Return the row count of each label that occurs, given the row count of each value."""
     codes = column.codes_of(pd.Series(counts.index), notation)
     known = codes >= 0
     rows = np.bincount(codes[known], counts.to_numpy(float)[known], len(column.categories))
@@ -271,7 +273,7 @@ def label_sizes(column: Column, counts: pd.Series, notation: Notation) -> dict[s
 
 
 def _sizes(counts: pd.Series) -> dict[str, int]:
-    """Return the rows of each value, by its text."""
+    """Return the row count of each value, by its text."""
     sizes: Counter[str] = Counter()
     counts = counts[(counts > 0).to_numpy(bool) & counts.index.notna()]
     for text, n in zip(as_text(pd.Series(counts.index)).tolist(), counts.tolist(), strict=True):
@@ -280,7 +282,7 @@ def _sizes(counts: pd.Series) -> dict[str, int]:
 
 
 def _merged(sizes: Mapping[str, int], form: Callable[[str], str]) -> dict[str, int]:
-    """Add up the rows of the labels that have one form, under the commonest of them."""
+    """Add up the row counts of labels with the same form, under the most common spelling."""
     totals: Counter[str] = Counter()
     names: dict[str, str] = {}
     for text in sorted(sizes, key=lambda text: (-sizes[text], text)):
@@ -290,10 +292,10 @@ def _merged(sizes: Mapping[str, int], form: Callable[[str], str]) -> dict[str, i
 
 
 def _without_slips(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Merge the labels that differ only in letter case, where that looks like a slip.
+    """Merge the labels that differ only in letter case, where that looks like a typo.
 
-    A rare spelling beside one common spelling is a slip. So is any, in a column in which several
-    words come in several cases. The genotypes AA, Aa and aa are neither.
+    A rare spelling next to one common spelling is a typo. So is every variant, if several words in
+    the column appear in several cases. The genotypes AA, Aa and aa meet neither condition.
     """
     if sizes.keys() <= {"true", "false", "1", "0"}:
         return _merged(sizes, meaning)

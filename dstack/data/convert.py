@@ -19,7 +19,7 @@ from dstack.data.messages import DataError, DataWarning, Finding, count, place, 
 from dstack.data.notation import Notation
 from dstack.data.units import without_units
 
-GAPS = {"nan": np.nan, "None": None, "<NA>": pd.NA}
+MISSING_MARKERS = {"nan": np.nan, "None": None, "<NA>": pd.NA}
 _LARGEST = float(np.finfo(np.float32).max)  # the forests work in single precision
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -27,7 +27,7 @@ _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 class Converter:
     """Converts batches of cells, and counts the values that it had to treat as missing.
 
-    `remedies` end the error for a stray value, in Python and on the command line; COL stands for
+    `remedies` end the error for an invalid value, in Python and on the command line; COL stands for
     the column. Cells `from_file` are text in which marks such as "NA" have yet to be recognised.
     """
 
@@ -90,7 +90,7 @@ class Converter:
         report(self.findings())
 
     def findings(self) -> Iterator[Finding]:
-        """Yield what there is to say of the values that were treated as missing."""
+        """Yield the findings about the values that were treated as missing."""
         for name, n in (+self._infinite).items():
             text = f"Column {quoted(name)} is infinite in {count(n, 'row')}; treated as missing."
             yield Finding("infinite", name, DataWarning(text))
@@ -120,8 +120,8 @@ class Converter:
         values, others = self.notation.numbers(cells, clock, truths=True)
         numbers = f"numbers, with the decimal mark {self.notation.mark!r}"
         self._refuse(others, "durations or times of day, such as 1:04:35" if clock else numbers)
-        if is_text(cells) and (gaps := values.isna().to_numpy()).any():
-            self._dashes[cells.name] += int(as_text(cells[gaps]).str.strip().isin(DASHES).sum())
+        if is_text(cells) and (absent := values.isna().to_numpy()).any():
+            self._dashes[cells.name] += int(as_text(cells[absent]).str.strip().isin(DASHES).sum())
         return values.to_numpy()
 
     def _datetimes(self, cells: pd.Series, zone: str | None) -> np.ndarray:
@@ -241,7 +241,7 @@ class Converter:
         if len(others):
             more = f" (and {count(len(others) - 1, 'more such value')})" if len(others) > 1 else ""
             raise DataError(
-                f"{place(others)}{more}, but it holds {rule}. Mend the value or leave it empty, "
+                f"{place(others)}{more}, but it holds {rule}. Correct the value or leave it empty, "
                 f"or delete the {others.index.name or 'row'} if it is not data.",
                 *(remedy.replace("COL", quoted(others.name)) for remedy in self._remedies),
             )
@@ -253,31 +253,33 @@ def text_as_written(cells: pd.Series, notation: Notation) -> np.ndarray:
 
 
 def _cast(values: pd.Series, column: Column, *, spelled: bool = False) -> pd.Series:
-    """Return values in the column's dtype where that loses nothing, and else in NumPy's nearest.
+    """Return the values in the column's dtype if that is lossless, or else in NumPy's nearest.
 
-    Floats keep their precision, unless they were `spelled` as text, which has none.
+    Floats keep their own precision, unless they were `spelled` as text.
     """
-    # Before pandas 3, the dtype "str" would turn a gap into the text "nan".
+    # Before pandas 3, the dtype "str" would turn a missing value into the text "nan".
     dtype = types.pandas_dtype(column.dtype)
     if dtype.kind == "U" or (column.dtype == "object" and column.type != "number"):
-        gap = GAPS.get(str(column.gap), np.nan)
-        return values.astype(object).where(values.notna(), gap)
+        marker = MISSING_MARKERS.get(str(column.gap), np.nan)
+        return values.astype(object).where(values.notna(), marker)
     in_numpy = isinstance(values.dtype, np.dtype)
     if values.dtype.kind == dtype.kind == "f" and isinstance(dtype, np.dtype):
         return values.astype(dtype) if spelled else values if in_numpy else _floats(values)
-    gaps = values.isna()
-    if not (isinstance(dtype, np.dtype) and dtype.kind in "iub" and gaps.any()):
+    absent = values.isna()
+    if not (isinstance(dtype, np.dtype) and dtype.kind in "iub" and absent.any()):
         try:
             with np.errstate(invalid="ignore"):
                 cast = values.astype(dtype)
-            if (spelled and dtype.kind == "f") or (cast[~gaps] == values[~gaps]).all():
+            if (spelled and dtype.kind == "f") or (cast[~absent] == values[~absent]).all():
                 return cast
         except (TypeError, ValueError, OverflowError):
             pass
     if in_numpy or column.type not in ("number", "boolean"):
         return values
     # This is what pandas.read_csv gives for such a column.
-    return values.astype(object).mask(gaps, np.nan) if column.type == "boolean" else _floats(values)
+    return (
+        values.astype(object).mask(absent, np.nan) if column.type == "boolean" else _floats(values)
+    )
 
 
 def _floats(values: pd.Series) -> pd.Series:

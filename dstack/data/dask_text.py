@@ -1,8 +1,8 @@
 """Give models the text of a Dask DataFrame as pandas would have read it.
 
-Dask turns text into its `string` type, whose gaps are `pd.NA`, which scikit-learn's encoders
-refuse. Before pandas 3, pandas itself marks a gap with NaN in a CSV file and with None in a
-Parquet file. Encoders take those two for different categories, so the source's own mark is used.
+Dask turns text into its `string` type, whose missing values are `pd.NA`. scikit-learn's encoders
+refuse those. Before pandas 3, pandas marks missing text with NaN in a CSV file and with None in a
+Parquet file. Encoders treat the two as different categories, so the source's own marker is used.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 KEEP = "keep"
-"""In place of a mark: leave Dask's `string` columns as they are."""
+"""Used in place of a marker: leave Dask's `string` columns as they are."""
 
 
 def gap_of(X: Any) -> Any:
-    """Return None or NaN, whichever marks a gap in text where pandas reads the source of X."""
+    """Return None or NaN, whichever pandas would use for missing text in the source of X."""
     if not hasattr(X, "expr") or hasattr(X, "chunks"):
         return KEEP
     # Dask has no public way to ask where a DataFrame comes from.
@@ -31,15 +31,15 @@ def gap_of(X: Any) -> Any:
     return np.nan
 
 
-def as_pandas_reads(X: Any, gap: Any) -> Any:
-    """Return a partition with its text in pandas' default type, and gaps marked by `gap`."""
-    if isinstance(gap, str) or not (positions := _text_columns(X)):
+def as_pandas_reads(X: Any, marker: Any) -> Any:
+    """Return a partition with its text in pandas' default type, and `marker` for missing text."""
+    if isinstance(marker, str) or not (positions := _text_columns(X)):
         return X
     if X.ndim == 1:
-        return _converted(X, gap)
+        return _converted(X, marker)
     X = X.copy(deep=False)
     for i in positions:
-        X.isetitem(i, _converted(X.iloc[:, i], gap))
+        X.isetitem(i, _converted(X.iloc[:, i], marker))
     return X
 
 
@@ -63,7 +63,7 @@ def _text_columns(X: Any) -> list[int]:
     return [i for i, t in enumerate(types) if isinstance(t, pd.StringDtype) and t.na_value is pd.NA]
 
 
-def _converted(column: Any, gap: Any) -> Any:
+def _converted(column: Any, marker: Any) -> Any:
     import pandas as pd
 
     default = pd.Index([""]).dtype
@@ -71,4 +71,4 @@ def _converted(column: Any, gap: Any) -> Any:
         labels = column.cat.categories.astype(default)
         values = pd.Categorical.from_codes(column.cat.codes, labels, column.cat.ordered)
         return pd.Series(values, column.index, name=column.name)
-    return pd.Series(column.to_numpy(object, na_value=gap), column.index, default, column.name)
+    return pd.Series(column.to_numpy(object, na_value=marker), column.index, default, column.name)

@@ -1,7 +1,7 @@
-"""The spellings of dates, and the order of day, month and year that they show.
+"""Parse dates, and detect their order of day, month and year.
 
-Each is respelled with the year first before pandas parses it. Left to itself, a parser swaps day
-and month to suit each value, and picks a century by today's date.
+Each date is rewritten with the year first before pandas parses it. Otherwise the parser would swap
+day and month to suit each value, and pick a century by today's date.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def date_order(text: pd.Series, usual: str | None) -> str | None:
     raise DataError(
         f"{place(text)}, and no date shows whether the day or the month comes first.",
         _TO_DATETIME,
-        "Say which, with --dates dmy or --dates mdy.",
+        "Give the order, with --dates dmy or --dates mdy.",
     )
 
 
@@ -120,7 +120,7 @@ def read_dates(text: pd.Series, order: str | None) -> tuple[np.ndarray, np.ndarr
 
 
 def on_clock(times: np.ndarray, offsets: np.ndarray, zone: str | None) -> np.ndarray:
-    """Move the times that have an offset to the clock of a zone. The others are on it already."""
+    """Convert the times that have an offset to a zone's local time. The others already are."""
     if zone is None or not (zoned := ~np.isnat(offsets)).any():
         return times
     moved = pd.DatetimeIndex(times - offsets, tz="UTC").tz_convert(zone).tz_localize(None)
@@ -156,7 +156,7 @@ def zone_with(times: np.ndarray, offsets: np.ndarray) -> str | None:
 
 
 def _offsets_at(time: datetime, zone: zoneinfo.ZoneInfo) -> list[timedelta | None]:
-    """Return the offsets that a clock time can have: two, in the hour that autumn repeats."""
+    """Return the offsets that a local time can have: two, in the hour that repeats in autumn."""
     return [time.replace(tzinfo=zone, fold=fold).utcoffset() for fold in (0, 1)]
 
 

@@ -1,4 +1,4 @@
-"""Summarize a training column in a few figures, and check new rows against them."""
+"""Summarize a training column in a few statistics, and check new rows against them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ERRORS = 4.2
 
 
 def summarize(column: Column, values: pd.Series) -> dict[str, Any]:
-    """Return the figures that a manifest keeps of a column's training values.
+    """Return the statistics that a manifest keeps of a column's training values.
 
     They are the share that is `missing`, the `range` and, of a sample of `filled` rows:
     the deciles as `cuts`, or the `common` labels, with the `shares` that `_counts` finds for them;
@@ -119,8 +119,8 @@ class ColumnTally:
         """Say how many values lie far outside the training range."""
         low, high = self._then["range"]
         text = (
-            f"Column {quoted(self.column.name)} ran from {low:,.7g} to {high:,.7g} in training, "
-            f"and is far outside that in {count(self.far, 'row')}. Check its unit."
+            f"Column {quoted(self.column.name)} ranged from {low:,.7g} to {high:,.7g} in training, "
+            f"and is far outside that range in {count(self.far, 'row')}. Check its unit."
         )
         return Finding("far", self.column.name, DataWarning(text))
 
@@ -180,8 +180,8 @@ class RowChecks:
         for tally in self._tallies:
             tally.add(values := X[tally.column.name])
             if blank.any():
-                gaps = values.isna().to_numpy()
-                blank &= gaps | values.isin([""]).to_numpy() if values.dtype == object else gaps
+                absent = values.isna().to_numpy()
+                blank &= absent | values.isin([""]).to_numpy() if values.dtype == object else absent
         if blank.any():
             first = next(iter(self._blank), f"{X.index.name} {X.index[blank][0]}")
             self._blank[first] += int(blank.sum())

@@ -1,4 +1,4 @@
-"""The spellings of durations and times of day, both of which are read as seconds."""
+"""Parse durations and times of day. Both become seconds."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def clock_of(text: pd.Series) -> str:
     """Return what the values of two parts, such as 4:35, mean in a column of tidy text."""
     short = matches(text, r"\d+:\d\d([.,]\d+)?")
     no_hour = matches(text[short], r"(2[5-9]|[3-9]\d|\d{3,}):.*|.*[.,]\d+").any()
-    # Beside 1:04:35, a stopwatch leaves out the hours. Beside 18:04:35, a clock leaves out seconds.
+    # Next to 1:04:35, 4:35 is a duration without hours. Next to 18:04:35, it is a time of day
+    # without seconds.
     long = text[matches(text, r"\d+:\d\d:\d\d([.,]\d+)?")]
     stopwatch = short.any() and len(long) and matches(long, r"\d:.*").all()
     return MINUTES_FIRST if no_hour or stopwatch else HOURS_FIRST

@@ -25,7 +25,8 @@ def as_pandas(X: Any) -> pd.DataFrame:
     elif type(X) is dict:
         X = pd.DataFrame(X)
     elif not is_frame(X):
-        if isinstance(X, list | tuple):  # NumPy would turn numbers into text beside a text
+        # NumPy would turn all the numbers into text if any value is text.
+        if isinstance(X, list | tuple):
             X = np.array(X, dtype=object)
         cells = check_array(X, dtype=None, ensure_all_finite=False)
         return pd.DataFrame(cells, columns=array_names(cells.shape[1])).infer_objects()
@@ -45,7 +46,7 @@ def array_names(width: int) -> list[str]:
 
 
 def are_positions(names: Sequence[Any]) -> bool:
-    """Whether column names only count the columns, as those of an array do."""
+    """Whether column names are only positions, as those of an array do."""
     names = list(map(str, names))
     return names in (array_names(len(names)), list(map(str, range(len(names)))))
 
@@ -66,8 +67,8 @@ def from_records(
 ) -> pd.DataFrame:
     """Return dicts as a frame that starts with the `needed` columns.
 
-    A key is the `known` name that has the same `form`. An absent key is a missing value, unless
-    an unknown key stands beside it, which may be the same key misspelt.
+    A key is the `known` name that has the same `form`. An absent key is a missing value, unless the
+    dict also has an unknown key, which may be a misspelling of it.
     """
     wanted, complete = set(needed), []
     names: dict[str, str] = {}
@@ -89,7 +90,7 @@ def from_records(
 
 def _frame_of(rows: Sequence[Mapping[Any, Any]], names: list[Any] | None = None) -> pd.DataFrame:
     frame = pd.DataFrame(rows, columns=names)
-    # Beside a missing value, pandas turns whole numbers into floats, which round a long code.
+    # If a value is missing, pandas turns whole numbers into floats, which round a long code.
     long = {k for row in rows for k, v in row.items() if type(v) is int and abs(v) > 2**53}
     for name in long:
         frame[name] = pd.Series([row.get(name) for row in rows], dtype=object)

@@ -28,19 +28,19 @@ def encode_labels(y: Any) -> tuple[np.ndarray, Classes]:
 
 
 def _check_objects(y: np.ndarray) -> np.ndarray:
-    """Refuse gaps and mixed types, and give booleans held as objects their own type."""
+    """Refuse missing labels and mixed types, and convert booleans held as objects to bool."""
     import pandas as pd
 
     if (missing := pd.isna(y)).any():
         raise ValueError(
             f"Input y contains NaN: {missing.sum()} labels are missing, the first in row "
-            f"{np.argwhere(missing)[0, 0]}. Leave those rows out."
+            f"{np.argwhere(missing)[0, 0]}. Remove those rows."
         )
     kind = pd.api.types.infer_dtype(y.ravel())
     if kind == "mixed-integer" and any(isinstance(label, str) for label in y.flat):
         raise ValueError(
-            "Unknown label type: y mixes text with numbers. If -1 marks unlabelled rows, leave "
-            "them out: a stack needs a label for every row."
+            "Unknown label type: y mixes text with numbers. If -1 marks unlabelled rows, remove "
+            "them: a stack needs a label for every row."
         )
     return y.astype(bool) if kind == "boolean" else y
 
@@ -60,8 +60,8 @@ def declared_order(y: Any) -> list[Any] | None:
 def check_values(y: Any, strict: bool = True) -> np.ndarray:
     """Return a regression target as a vector, or a column per target.
 
-    It must be finite numbers if `strict`. Otherwise gaps, records, dates and texts are left for
-    the models to take or refuse.
+    It must be finite numbers if `strict`. Otherwise missing values, records, dates and texts are
+    left for the models to take or refuse.
     """
     try:
         y = check_array(

@@ -31,7 +31,7 @@ def score_model(model: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
     from sklearn.metrics import accuracy_score, r2_score
 
     predicted = model.predict(X)
-    # Lazy predictions have the index of X, and spare bringing X itself here.
+    # Lazy predictions have the index of X, so X itself need not be loaded here.
     found = _computed({"X": predicted if is_lazy(X) else X, "y": y, "sample_weight": sample_weight})
     predicted = np.asarray(found["X"]) if is_lazy(X) else predicted
     metric = accuracy_score if is_classifier(model) else r2_score
@@ -94,11 +94,11 @@ def respond_lazily(
 
 
 class _Call:
-    """What to do with each partition, in a form that Dask does not take for data."""
+    """What to do with each partition, in a form that Dask does not mistake for data."""
 
-    def __init__(self, method: str, empty: Any, gap: Any = None) -> None:
-        self.method, self.empty, self.gap = method, empty, gap
-        # scikit-learn's configuration is per thread, so the caller's has to travel.
+    def __init__(self, method: str, empty: Any, marker: Any = None) -> None:
+        self.method, self.empty, self.marker = method, empty, marker
+        # scikit-learn's configuration is per thread, so the caller's must be sent along.
         self.config = get_config()
 
     def output(self, model: Any, X: Any) -> Any:
@@ -132,7 +132,7 @@ def _on_frame(X: Any, model: Any, call: _Call) -> Any:
     empty = call.empty
     if not len(X):
         return empty
-    output = call.output(model, as_pandas_reads(X, call.gap))
+    output = call.output(model, as_pandas_reads(X, call.marker))
     if empty.ndim == 1:
         return pd.Series(np.ravel(output), index=X.index, name=empty.name).astype(empty.dtype)
     frame = pd.DataFrame(output).set_axis(empty.columns, axis=1).set_axis(X.index)

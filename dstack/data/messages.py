@@ -81,7 +81,7 @@ def record(text: str, python: str = "", command: str | None = None) -> None:
 
 
 class Finding(NamedTuple):
-    """Something to say about one column. Findings of one `kind` differ only in their details."""
+    """A message about one column. Findings of one `kind` differ only in their details."""
 
     kind: str
     column: str
@@ -100,7 +100,9 @@ def report(findings: Iterable[Finding]) -> None:
         return
     lines = []
     for first, *others in kinds.values():
-        more = f"Likewise {some((each.column for each in others), 20)}." if others else ""
+        more = (
+            f"The same applies to {some((each.column for each in others), 20)}." if others else ""
+        )
         texts = (f"{first.message} {more}", f"{first.message.for_command_line} {more}")
         lines.append(_kept(DataWarning("", *(text.rstrip() for text in texts))))
     head = f"Notes on {count(len({finding.column for finding in every}), 'column')}:"

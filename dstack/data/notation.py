@@ -61,11 +61,11 @@ class Notation:
     usual_dates: str | None = None
     """The order in the training table, for a table that does not show its own."""
     usual_decimal: str | None = None
-    """The mark in the training table, likewise."""
+    """The decimal mark in the training table, used in the same way."""
     missing: tuple[str, ...] = ()
-    """Marks that mean a missing value in any column, beside the common ones."""
+    """Markers that mean a missing value in any column, in addition to the common ones."""
     not_missing: tuple[str, ...] = ()
-    """Common marks that are labels here."""
+    """Common markers of a missing value that are real labels in this table."""
 
     @property
     def mark(self) -> str:
@@ -151,9 +151,10 @@ class Notation:
         return values[codes], (filled & np.isnan(values))[codes]
 
     def datetimes(self, cells: pd.Series, zone: str | None = "UTC") -> tuple[pd.Series, pd.Series]:
-        """Return the cells as times on the clock of a zone, and those cells which are no date.
+        """Return the cells as local times in a zone, and the cells that are not dates.
 
-        A time with no offset is on that clock already. With no zone, each keeps its own clock.
+        A time without an offset is already local. Without a zone, each cell keeps its own local
+        time.
         """
         times, offsets, others = self.moments(cells)
         return pd.Series(on_clock(times, offsets, zone), cells.index, name=cells.name), others
@@ -210,7 +211,7 @@ class Notation:
         return pd.Series(values, index=cells.index, name=cells.name, dtype=object)
 
     def key(self, text: str) -> Any:
-        """Return the form in which a cell is compared with labels; None if it means no value."""
+        """Return the form in which a cell is compared with labels; None if it is missing."""
         return None if (found := key(label(text))) in self.marks else found
 
     def _tidy(self, cells: pd.Series) -> tuple[pd.Series, np.ndarray]:

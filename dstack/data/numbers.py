@@ -1,4 +1,4 @@
-"""The spellings of numbers, and the decimal mark that they show."""
+"""Parse numbers, and detect their decimal mark."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _TO_NUMERIC = "Convert the column to numbers."
 
 
 def plain_numbers(cells: pd.Series, decimal: str) -> np.ndarray | None:
-    """Read text that holds only bare numbers and common gaps, quickly; None for any other."""
+    """Quickly parse text that has only plain numbers and common missing values; else None."""
     text = pa.array(as_text(cells))
     if decimal == "," and len(text):
         # Swapping the two marks in the raw bytes is several times as quick as Arrow's replace.
@@ -43,7 +43,7 @@ def plain_numbers(cells: pd.Series, decimal: str) -> np.ndarray | None:
 
 
 def read_numbers(cells: pd.Series, decimal: str) -> pd.Series:
-    """Read tidy text, with NaN for what is no number."""
+    """Parse tidy text, with NaN for anything that is not a number."""
     text, swap, has = pa.array(cells), pc.replace_substring_regex, pc.match_substring_regex
     if decimal == ",":
         for old, new in (".\1", ",.", "\1,"):
@@ -57,7 +57,7 @@ def read_numbers(cells: pd.Series, decimal: str) -> pd.Series:
         text = swap(text, r"^\(([\d.].*)\)$", r"-\1")
         text = swap(text, r"^([\d.].*)-$", r"-\1")
         text = pc.if_else(has(text, f"^(?:{_GROUPED})$"), swap(text, "[, '’]", ""), text)  # noqa: RUF001
-        # Dividing by 100 would not give the very float that 0.344 does.
+        # Dividing by 100 would not give exactly the same float that 0.344 does.
         text = pc.if_else(percent, swap(text, "^(.+)$", r"\1e-2"), text)
         bare = has(text, f"^(?:{_PLAIN})$")
     values = pc.cast(pc.utf8_ltrim(pc.if_else(bare, text, None), "+"), pa.float64())
@@ -68,7 +68,7 @@ def decimal_mark(cells: pd.DataFrame, sep: str | None, usual: str | None = None)
     """Return the mark that the numbers show, or else the `usual` one; None if none is needed."""
     columns = [plain(column) for _, column in cells.items() if is_text(column)]
     texts = [as_text(c[~held_as_numbers(c)] if c.dtype == object else c) for c in columns]
-    # The first rows usually settle it. A later number that goes against them is then an error.
+    # The first rows usually decide the mark. A later number that contradicts them is an error.
     proof, either = _evidence([text.iloc[:_LOOK_AT] for text in texts])
     if not proof and len(cells) > _LOOK_AT:
         proof, either = _evidence(texts)
@@ -76,16 +76,17 @@ def decimal_mark(cells: pd.DataFrame, sep: str | None, usual: str | None = None)
         raise DataError(
             f"{place(proof[','])}, with a decimal comma. {place(proof['.'])}, with a decimal "
             "point.",
-            "Mend the one that is wrong.",
-            "Mend the one that is wrong, or choose with --decimal . or --decimal ,",
+            "Correct the one that is wrong.",
+            "Correct the one that is wrong, or choose with --decimal . or --decimal ,",
         )
     if proof or not either:
         return next(iter(proof), None)
     for text in either if usual is None else ():
-        # Whoever separates fields with commas writes 1.234 for a little over one.
+        # In a comma-separated file, 1.234 is a little over one, and not a thousand.
         if (unsure := contains(text, ",") | (sep not in (",", None))).any():
             raise DataError(
-                f"{place(text[unsure])}, which could be a fraction or thousands.",
+                f"{place(text[unsure])}, in which the mark could be a decimal mark or a thousands "
+                "separator.",
                 _TO_NUMERIC,
                 "Give the file's decimal mark, with --decimal . or --decimal ,",
             )
@@ -97,7 +98,7 @@ def _evidence(columns: list[pd.Series]) -> tuple[dict[str, pd.Series], list[pd.S
     proof: dict[str, pd.Series] = {}
     either = []
     for column in columns:
-        # Bare numbers with the mark that is proven already can show nothing new.
+        # Plain numbers with an already proven mark cannot add evidence.
         if any(plain_numbers(column, mark) is not None for mark in proof) or not _has_marks(column):
             continue
         bare = next((mark for mark in ".," if plain_numbers(column, mark) is not None), None)

@@ -1,7 +1,7 @@
-"""Take Dask collections apart into one recipe per partition, which any process can follow.
+"""Split Dask collections into one recipe per partition, which any process can run.
 
-A recipe is the part of the graph that makes a partition. Following it again is how a partition is
-read again, so nothing has to be kept between passes.
+A recipe is the part of the graph that makes a partition. A partition is read again by running its
+recipe again, so nothing has to be kept between passes.
 
 Dask is imported only where it is used, so that a fitted model can predict without it.
 """
@@ -46,11 +46,11 @@ class Recipe:
     persisted: tuple[Key, ...] = ()
     """The keys of values that live on a cluster. The caller has to supply those."""
     check: Callable[[], None] | None = None
-    """Raises in a process that must not follow the recipe."""
+    """A check that raises in a process that must not run the recipe."""
 
     @classmethod
     def of(cls, graph: Graph, keys: dict[str, Key], check: Any = None) -> Recipe:
-        """Keep of `graph` what these keys need."""
+        """Keep only the part of `graph` that these keys need."""
         needed = _upstream(graph, keys.values())
         persisted = tuple(key for key in needed if _is_future(graph.get(key)) or key not in graph)
         own = {key: graph[key] for key in needed if key not in persisted}
@@ -81,7 +81,7 @@ def take_apart(collections: Mapping[str, Any]) -> tuple[Graph, Keys, bool]:
     They do after a shuffle, say. Such a graph must be computed once, as a whole.
     """
     whole = {name: by_rows(name, each) for name, each in collections.items()}
-    # Dask's full optimisation is of no use here: it merges more partitions the fewer columns are
+    # Dask's full optimisation would do harm here: it merges more partitions the fewer columns are
     # read, and gives X and y a shuffle each, so that they no longer line up.
     graph, keys = _joint(whole)
     if _share_work(graph, keys):

@@ -45,8 +45,8 @@ def indexable(X: Any) -> Any:
         return X
     if is_dask_dataframe(X):
         raise TypeError(
-            "This takes rows that are in memory, got a Dask DataFrame. Compute it first, or give "
-            "it to StackingClassifier or StackingRegressor."
+            "Expected rows in memory, got a Dask DataFrame. Compute it first, or give it to "
+            "StackingClassifier or StackingRegressor."
         )
     if is_frame(X) or is_into_series(X) or hasattr(X, "iloc") or _slices_by_rows(X):
         return X
@@ -74,7 +74,7 @@ def _slices_by_rows(X: Any) -> bool:
         return False
     try:
         return n_rows(X[np.array([n_rows(X) - 1, 0, 0])]) == 3
-    except Exception:  # What a container raises for an index that it cannot take is its own affair.
+    except Exception:  # A container may raise any exception for an index that it does not support.
         return False
 
 
@@ -174,7 +174,7 @@ def prepend_columns(X: Any, values: np.ndarray, names: list[str]) -> Any:
         return sparse.hstack([values, X], format=X.format)
     if column_names(X) is None:
         cells = np.asarray(X)
-        # NumPy would turn the predictions into text beside a column of text.
+        # NumPy would turn the predictions into text if X has a column of text.
         return np.hstack([values, cells.astype(object) if cells.dtype.kind in "US" else cells])
     frame = nw.from_native(X, eager_only=True)
     backend = nw.get_native_namespace(frame)

@@ -20,7 +20,7 @@ from pandas.api import types
 
 from dstack.data.cells import MISSING, key
 from dstack.data.columns import Column
-from dstack.data.convert import GAPS, Converter
+from dstack.data.convert import MISSING_MARKERS, Converter
 from dstack.data.drift import sample_rows, summarize
 from dstack.data.durations import HOURS_FIRST
 from dstack.data.frames import are_positions, as_pandas, from_records, records
@@ -87,7 +87,7 @@ class Schema:
         missing: Sequence[str] = (),
         not_missing: Sequence[str] = (),
     ) -> Notation:
-        """Return the training table's notation for new rows, with what the user says of those."""
+        """Return the training table's notation for new rows, with the user's overrides."""
         return Notation(
             sep,
             decimal,
@@ -166,7 +166,7 @@ class Schema:
             return X
         X, converter = X.copy(deep=False), Converter(changed, Notation(decimal="."))
         for column in changed:
-            # What cannot be converted is for the models to judge: they may not use the column.
+            # A column that cannot be converted is passed on as it is: the models may not use it.
             with suppress(DataError):
                 X[column.name] = converter.convert(
                     column, X[column.name].reset_index(drop=True)
@@ -250,22 +250,23 @@ def _recorded(values: pd.Series, rows: Any) -> Column:
 
 
 def _recorded_objects(values: pd.Series) -> Column:
-    if not len(values):  # A Dask header does not tell how the partitions hold text and gaps.
+    # A Dask header does not tell how the partitions hold text and missing values.
+    if not len(values):
         return Column(values.name, None if values.dtype == object else "text", dtype="object")
     kind = _TYPE_OF_OBJECTS.get(types.infer_dtype(values))
-    gaps = {str(gap) for gap in values[values.isna()].tolist()} or {"nan"}
+    markers = {str(cell) for cell in values[values.isna()].tolist()} or {"nan"}
     marks = values[values.isin(_SPELLED_MARKS)].unique() if kind == "text" else ()
     return Column(
         values.name,
         kind,
         dtype=str(values.dtype) if _can_name(values.dtype) else "object",
-        gap=gaps.pop() if len(gaps) == 1 and gaps <= GAPS.keys() else None,
+        gap=markers.pop() if len(markers) == 1 and markers <= MISSING_MARKERS.keys() else None,
         literal_marks=tuple(sorted(marks)),
     )
 
 
 def _can_name(dtype: Any) -> bool:
-    """Whether a dtype can be had again from its name, which is all that a schema keeps."""
+    """Whether a dtype can be rebuilt from its name, which is all that a schema keeps."""
     try:
         return bool(types.pandas_dtype(str(dtype)) is not None)
     except (TypeError, NotImplementedError):
@@ -273,7 +274,7 @@ def _can_name(dtype: Any) -> bool:
 
 
 def _differs(column: Column, dtype: Any, X: pd.DataFrame) -> bool:
-    """Whether a column of X, which has this dtype, is held otherwise than in training."""
+    """Whether a column of X, which has this dtype, is stored differently than in training."""
     if column.type is None:
         return column.has_unknown_categories and not isinstance(dtype, pd.CategoricalDtype)
     if column.type == "category":
@@ -288,7 +289,7 @@ def _differs(column: Column, dtype: Any, X: pd.DataFrame) -> bool:
     cells = X[column.name].to_numpy()
     if _TYPE_OF_OBJECTS.get(types.infer_dtype(cells), column.type) != column.type:
         return True
-    return column.gap is not None and any(str(gap) != column.gap for gap in cells[pd.isna(cells)])
+    return column.gap is not None and any(str(cell) != column.gap for cell in cells[pd.isna(cells)])
 
 
 def _arrow_schema(frame: Any) -> pa.Schema:

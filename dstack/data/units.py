@@ -25,7 +25,7 @@ _AMOUNT = r"[-+\x{2212}]?(?:\d[\d.,' ]*\d|\d)"
 _UNIT = r"[\pL°][\pL°²³/.]{0,11}"
 _WITH_UNIT = rf"(?P<before>{_CURRENCY}) ?{_AMOUNT}|{_AMOUNT} ?(?P<after>{_UNIT})"
 _LOOK_AT = 50
-_FEW = 10  # values, such as "36 months" and "60 months", do as well as labels
+_FEW = 10  # a column with so few values, such as "36 months" and "60 months", works as labels
 
 
 def unit_of(cells: pd.Series, missing: tuple[str, ...], declared: bool) -> str | None:
@@ -45,9 +45,9 @@ def unit_of(cells: pd.Series, missing: tuple[str, ...], declared: bool) -> str |
     units = {re.sub(r"(?<=\w\w)s$", "", unit) for unit in found}
     if len(units) != 1 or not (declared or len(found) > max(_FEW, len(text) / 2)):
         return None
-    amounts = tidy(_without(text, unit := units.pop()))
-    numbers = any(read_numbers(amounts, mark).notna().all() for mark in ".,")
-    return unit if numbers and not matches(amounts, r"0\d.*").any() else None
+    values = tidy(_without(text, unit := units.pop()))
+    numbers = any(read_numbers(values, mark).notna().all() for mark in ".,")
+    return unit if numbers and not matches(values, r"0\d.*").any() else None
 
 
 def without_units(cells: pd.DataFrame, units: Mapping[str, str]) -> pd.DataFrame:
@@ -65,7 +65,7 @@ def _without(cells: pd.Series, unit: str) -> pd.Series:
     pattern = f"^(?:{spelled} ?({_AMOUNT})|({_AMOUNT}) ?{spelled})$"
     text = _spaced(as_text(cells))
     bare = pd.array(pc.replace_substring_regex(pa.array(text), pattern, r"\1\2"), TEXT)
-    # A number that is held as one is never read again.
+    # A cell that already holds a number is never parsed again.
     return pd.Series(bare, cells.index, name=cells.name, dtype=object).where(
         matches(text, pattern).to_numpy(), cells.astype(object)
     )

@@ -35,7 +35,8 @@ def nested_trainings(problem: Problem) -> list[Training]:
     if lost := sorted(set(range(len(folds))) - {each.whole.fold for each in trainings}):
         message = (
             f"No other split of cv lies within the training rows of folds {lost}, so a stack "
-            "cannot be fitted on them. A splitter, such as TimeSeriesSplit, can be nested in full."
+            "cannot be fitted on them. To use every fold, pass a splitter such as TimeSeriesSplit "
+            "as cv."
         )
         if not trainings:
             raise ValueError(message)
@@ -96,5 +97,5 @@ def _redrawn(problem: Problem, cv: Any, fold: int) -> list[Fold]:
 
 
 def _restricted(folds: list[Fold], rows: np.ndarray, n: int) -> list[Fold]:
-    """Fixed splits cannot be drawn again, but what lies of them within `rows` can be used."""
+    """Fixed splits cannot be drawn again, so use the parts of them that lie within `rows`."""
     return [(a, b) for a, b in within(folds, rows, n) if len(a) and len(b)]

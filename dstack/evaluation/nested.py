@@ -201,7 +201,10 @@ def _check_problem(problem: Problem) -> None:
             "number or a splitter as cv."
         )
     if any(model.name == "stack" for model in problem.models):
-        raise ValueError("'stack' names the stack's own scores. Give that base model another name.")
+        raise ValueError(
+            "A base model is called 'stack', which is reserved for the stack's own scores. Give "
+            "it another name."
+        )
 
 
 def _scorer(problem: Problem, scoring: Any) -> Scorer:
@@ -278,7 +281,7 @@ def _pick(
     ensemble: Ensemble,
     rules: dict[Model, DecisionRule],
 ) -> str:
-    """Return, of the models in `rules`, the one that would head an outer fold's leaderboard."""
+    """Return, of the models in `rules`, the one that would lead an outer fold's leaderboard."""
     if not (models := [model for model in ensemble.models if model in rules]):
         raise next(outcome.errors[m.name] for m in ensemble.models if m.name in outcome.errors)
     score = partial(mean_score, problem, scorer, outcome.results)

@@ -63,7 +63,6 @@ class Evaluation:
     def __init__(
         self, scores: pd.DataFrame, picks: pd.Series, overlap: float, scoring: str
     ) -> None:
-        """`picks` names each fold's single model; `overlap` is test rows per training row."""
         single = pd.Series({fold: scores.at[fold, name] for fold, name in picks.items()})
         gains = (scores["stack"] - single).dropna()
         self.scores = scores

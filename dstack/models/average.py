@@ -50,7 +50,7 @@ class FoldAverage(BaseEstimator):
         return average
 
     def fit(self, X: Any, y: Any) -> FoldAverage:
-        """Refuse: the fold models come from a stack's fit."""
+        """Raise an error: only a stack's fit can make the fold models."""
         raise TypeError("A FoldAverage is fitted by a stack with refit=False, not on its own.")
 
     def mean(self, method: str, respond: Callable[[Any], Any]) -> Any:

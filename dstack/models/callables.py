@@ -81,10 +81,10 @@ class _Decoded:
 
 
 def relabel_scoring(scoring: Any, classes: np.ndarray, *, maybe_coded: bool) -> Any:
-    """Return a `scoring` that judges codes as the given one judges labels; itself, if it does.
+    """Return a scorer that scores codes as `scoring` scores labels, which may be `scoring` itself.
 
-    With `maybe_coded`, a scorer that works only on codes is taken to be written for them, as
-    scikit-learn's stack demands.
+    With `maybe_coded`, a scorer that works only on codes is assumed to be written for them, as
+    scikit-learn's stack requires.
     """
     if isinstance(scoring, Mapping | list | tuple | set):
         named = scoring if isinstance(scoring, Mapping) else {name: name for name in scoring}

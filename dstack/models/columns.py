@@ -52,13 +52,14 @@ def align(output: Any, method: str, seen: Seen, classes: Classes) -> Any:
     if method == "predict":
         return seen[output.astype(np.intp)]
     if len(seen) == 2 and output.size == len(output):
-        # One score for two classes is the second's.
+        # A single score for two classes is the score of the second class.
         second = output.ravel()
         output = np.column_stack([1 - second if method == "predict_proba" else -second, second])
     if output.shape[1:] != seen.shape:
         raise ValueError(
             f"{method} gave the shape {output.shape} for {len(seen)} classes, so the classes "
-            "missing from this fold cannot be filled in. Ask for one column per class."
+            "missing from this fold cannot be filled in. Set the model to return one column per "
+            "class."
         )
     if method == "decision_function":
         return _align_margins(output, seen, len(classes))
@@ -68,7 +69,7 @@ def align(output: Any, method: str, seen: Seen, classes: Classes) -> Any:
 
 
 def _align_margins(margins: np.ndarray, seen: np.ndarray, n_classes: int) -> np.ndarray:
-    # One unit, the customary margin, below the least likely class that the model knows.
+    # A missing class gets one unit, the usual margin, less than the least likely known class.
     full = np.repeat(np.minimum(margins.min(axis=1, keepdims=True), 0) - 1, n_classes, axis=1)
     full[:, seen] = margins
     return full[:, 1] if n_classes == 2 else full
@@ -77,7 +78,7 @@ def _align_margins(margins: np.ndarray, seen: np.ndarray, n_classes: int) -> np.
 def to_columns(output: Any, method: str, classes: Classes, n_rows: int | None = None) -> np.ndarray:
     """Return a matrix, without the first of two probabilities, which the second implies.
 
-    Refuses an output that is no vector or matrix, or that does not have `n_rows` rows.
+    Refuses an output that is not a vector or a matrix, or that does not have `n_rows` rows.
     """
     if isinstance(output, list) and isinstance(classes, list):
         output = np.hstack([np.asarray(label)[:, 1:] for label in output])

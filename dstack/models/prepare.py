@@ -47,8 +47,9 @@ def prepare_model(
         if doubtful := list(_untranslated(estimator, classes.tolist())):
             warn(
                 f"{who} is given the classes {_shown(classes.tolist())} as 0, 1, ..., and it is "
-                f"not known whether {' or '.join(doubtful)} names classes. If it does, it must "
-                "name them by those positions. Coding y as 0, 1, ... yourself removes the doubt."
+                f"not known whether {' or '.join(doubtful)} names classes. If it does, write each "
+                "class there as its position, not its label. To avoid this warning, encode y as "
+                "0, 1, ... yourself."
             )
         try:
             relabel(estimator, classes)
@@ -59,7 +60,7 @@ def prepare_model(
 
 
 def _refuse_unlabelled(estimator: Any, who: str, classes: np.ndarray) -> None:
-    """To a semi-supervised model -1 marks a row without a label, and to the stack it is a class."""
+    """Refuse the label -1: a semi-supervised model reads it as unlabelled, a stack as a class."""
     if -1 not in classes.tolist():
         return
     from sklearn.semi_supervised import LabelPropagation, LabelSpreading, SelfTrainingClassifier
@@ -67,15 +68,15 @@ def _refuse_unlabelled(estimator: Any, who: str, classes: np.ndarray) -> None:
     for _, owner, _ in parts(estimator):
         if isinstance(owner, SelfTrainingClassifier | LabelPropagation | LabelSpreading):
             raise ValueError(
-                f"{who} has a {type(owner).__name__}, to which the label -1 marks an unlabelled "
-                "row, but a stack needs a label for every row. Leave those rows out, or fit that "
+                f"{who} has a {type(owner).__name__}, for which the label -1 marks an unlabelled "
+                "row, but a stack needs a label for every row. Remove those rows, or fit that "
                 "model beforehand on other rows and pass it as a FrozenEstimator. If -1 is a "
                 "class, give it another label."
             )
 
 
 def _check_regressors(estimator: Any, who: str, classes: np.ndarray, order: list | None) -> None:
-    """Warn if a regressor learns positions that are not the labels' own scale, shifted or not."""
+    """Warn if a regressor learns class positions that are not on the labels' own scale."""
     labels = classes.tolist()
     if order is not None:
         scale = [order.index(label) for label in labels]
@@ -86,15 +87,15 @@ def _check_regressors(estimator: Any, who: str, classes: np.ndarray, order: list
     if (regressor := next(_regressors(estimator), None)) is not None:
         meant = "" if order is None else f" The order of y is {_shown(order)}."
         warn(
-            f"{who} takes the target for a number ({regressor}), and is given the classes "
-            f"{_shown(labels)} as 0, 1, 2, ...: in that order, and evenly spaced.{meant} To "
-            "choose the order, code y as 0, 1, 2, ... yourself. For another spacing, wrap the "
-            "model in a TransformedTargetRegressor that maps those codes to values."
+            f"{who} treats the target as a number ({regressor}), and is given the classes "
+            f"{_shown(labels)} as 0, 1, 2, ...: in that order, and evenly spaced.{meant} To choose "
+            "the order, encode y as 0, 1, 2, ... yourself. For another spacing, wrap the model in "
+            "a TransformedTargetRegressor that maps those codes to values."
         )
 
 
 def _regressors(estimator: Any) -> Iterator[str]:
-    """Yield the names of the parts that take y as a quantity."""
+    """Yield the names of the parts that treat y as a number."""
     exempt: tuple[str, ...] = ()
     for path, owner, parameters, encoded in parts_with_labels(estimator):
         # An imputer's regressor learns X, and a mapped target is the user's own choice of scale.
@@ -112,7 +113,7 @@ def _regressors(estimator: Any) -> Iterator[str]:
 
 
 def _is_regressor(owner: Any) -> bool:
-    """A pipeline or a search has the tags of a model inside, which is a part too."""
+    """Whether the tags are those of a model inside, as for a pipeline or a search."""
     return not (hasattr(owner, "steps") or hasattr(owner, "refit")) and is_regressor(owner)
 
 

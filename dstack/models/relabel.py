@@ -50,8 +50,8 @@ def recode(
 ) -> tuple[np.ndarray, dict[str, Any], Seen]:
     """Return the codes and keywords for a fit on rows that may lack a class, and those seen.
 
-    Some models demand the codes 0, 1, ... with no gap. So where a class is missing, the others
-    are numbered again, and `estimator` is narrowed to them in place.
+    Some models need consecutive codes 0, 1, ... So where a class is missing, the others are
+    numbered again, and `estimator` is narrowed to them in place.
     """
     seen = seen_in(y, classes)
     if isinstance(seen, np.ndarray):
@@ -103,7 +103,7 @@ def parts_with_labels(
 def translated(owner: Any) -> set[str]:
     """Return the names of the parameters of `owner` that `relabel` knows to hold classes."""
     names = {*_WEIGHTS, *SEARCH_SPACES, "sampling_strategy", "class_names"}
-    # A transformer's `pos_label` is what it writes, and no class.
+    # A transformer's `pos_label` is what it writes, not a class.
     names.update(_ONE_LABEL if isinstance(owner, ClassifierMixin) else ())
     names.update(["constant"] if isinstance(owner, DummyClassifier) else [])
     return names | {"scoring"} if _scores_labels(owner) else names
@@ -129,7 +129,7 @@ class _Translator:
     narrowing: bool = False
     """Whether a label that is not in `classes` is that of a class which this fit lacks."""
     prefer_codes: bool = False
-    """Whether what can be read as codes is meant so."""
+    """Whether values that can be read as codes are treated as codes."""
 
     @cached_property
     def _position(self) -> dict[Any, int]:
@@ -175,7 +175,7 @@ class _Translator:
         return options if all(a is b for a, b in zip(found, given, strict=True)) else found
 
     def _are_codes(self, name: str, keys: list[Any]) -> bool:
-        """Whether these are codes already, as scikit-learn's stack demands. Refuse the unknown."""
+        """Whether these are already codes, as scikit-learn's stack needs. Refuse unknown keys."""
         unknown = [key for key in keys if key not in self._position]
         if self.narrowing or not (unknown or self.prefer_codes):
             return False

@@ -53,7 +53,7 @@ def is_fixed(step: Any) -> bool:
 
 
 def allows_chunks(estimator: Any) -> bool:
-    """Whether a fitted model is known to answer each row alone, and on several threads at once.
+    """Whether a fitted model is known to predict each row independently, and is thread-safe.
 
     It is if everything that it holds, at any depth, comes from a library whose models do. Other
     code may read the neighbouring rows, as a lag column does, or keep state between calls.
@@ -65,7 +65,7 @@ def allows_chunks(estimator: Any) -> bool:
 
 
 def _held(estimator: Any) -> Iterator[Any]:
-    """Yield the estimator and the objects that it holds at any depth, but for plain data."""
+    """Yield the estimator and the objects that it holds at any depth, except plain data."""
     pending, visited = [estimator], set()
     while pending:
         part = pending.pop()
@@ -83,7 +83,7 @@ def _held(estimator: Any) -> Iterator[Any]:
 
 
 def _reads_other_rows(part: Any) -> bool:
-    """Whether the part is one of scikit-learn's whose answer for a row may depend on the others."""
+    """Whether the part is one of scikit-learn's whose output for a row may depend on the others."""
     if isinstance(part, FunctionTransformer):
         # A library's function too may work on whole columns, as `scale` does.
         return not (

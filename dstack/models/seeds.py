@@ -54,8 +54,8 @@ def drawing_from(seed: int | None, estimator: Any) -> Iterator[None]:
     """In this block, what the estimator would draw from NumPy's global generator follows `seed`.
 
     Threads share that generator, so estimators that are known to read an unset seed as the global
-    generator get a seed for the time being. Others are left alone: a booster, for one, reads an
-    unset seed as a fixed one, and would give another answer.
+    generator get a seed temporarily. Others are left alone: a booster, for example, reads an unset
+    seed as a fixed one, and would give another answer.
     """
     if seed is None:
         yield
@@ -74,7 +74,7 @@ def drawing_from(seed: int | None, estimator: Any) -> Iterator[None]:
 
 
 class _GlobalGenerator:
-    """Lends NumPy's global generator to fits, and gives the script its own state back."""
+    """Lets fits use NumPy's global generator, and restores the script's state afterwards."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0

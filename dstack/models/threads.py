@@ -1,11 +1,11 @@
-"""Hold a model to its job's share of the threads, and keep apart fits that share a generator.
+"""Limit a model to its job's threads, and serialise the fits that share a random generator.
 
 liblinear, and libsvm when it fits probabilities, seed a process-wide random generator and then
 release the GIL. Two such fits on threads of one process disturb each other's draws, whatever
 their seeds, so they run one at a time.
 
-The threads that a fit gets depend on timing, and its answer must not. So the few models whose
-answers change with their threads always get one.
+The threads that a fit gets depend on timing, but its result must not. So the few models whose
+results change with their threads always get one.
 """
 
 from __future__ import annotations
@@ -81,7 +81,8 @@ def most_threads(estimator: Any) -> float:
 
 
 def _any_part(found: list[tuple[Any, dict[str, Any]]], test: Callable[..., bool]) -> bool:
-    # A stack's own jobs see to this. They may be on other threads, and wait for ever for the lock.
+    # A stack's own jobs take the lock. They may run on other threads, so taking it here could
+    # deadlock.
     is_stack = any("scheduler" in own for _, own in found)
     return not is_stack and any(test(owner, own) for owner, own in found)
 
@@ -108,7 +109,7 @@ def _needs_one_thread(owner: Any, own: dict[str, Any]) -> bool:
 def _lowered(owner: Any, excess: dict[str, Any], threads: int) -> Iterator[None]:
     """Set thread parameters, and afterwards put back the entries that were there.
 
-    `set_params` will not do on a fitted model: XGBoost's rewrites all of the booster's settings,
+    `set_params` cannot be used on a fitted model: XGBoost's rewrites all of the booster's settings,
     some wrongly, and CatBoost's refuses.
     """
     before = {key: store.copy() for key, store in _stores(owner).items()}
@@ -137,7 +138,7 @@ def _stores(owner: Any) -> dict[str | None, dict[str, Any]]:
 def within_limit(fitted: Any) -> Any:
     """Return a fitted model, or a shallow copy whose thread parameters are within the job's share.
 
-    Several threads may be predicting with the model, so `capped`, which edits it, will not do.
+    Several threads may be predicting with the model, so `capped`, which edits it, cannot be used.
     """
     if (threads := current()) is None:
         return fitted

@@ -87,7 +87,8 @@ def placed(
         served = serves.setdefault(job.key, frozenset())
         for need in job.needs:
             serves[need] = serves[need] | served if need in serves else served
-    # A model is moved to the caller when a worker's answers cannot be trusted, so nor is its value.
+    # A model moves to the caller when a worker's results cannot be trusted, so its fixed steps'
+    # output cannot be trusted either.
     lasting = "-in-caller" if in_caller else ""
     new = {job.key: job.key + (lasting if job.lasting else suffix) for job in plan.jobs}
 
@@ -97,7 +98,7 @@ def placed(
     jobs = []
     for job in plan.jobs:
         owner = models.get(job.cost_class)
-        # A cost class that is named after no model is one of reads, which run no model's code.
+        # A cost class that is not named after a model holds reads, which run no model's code.
         users = () if job.cost_class.startswith("__") else serves[job.key]
         codes = {model.own_code for model, _ in users if model.own_code is not None}
         jobs.append(

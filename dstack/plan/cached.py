@@ -51,8 +51,8 @@ class CachedFits:
         if key is None or (entry := self._cache.get(key, model.estimator)) is None:
             return None
         result = entry["value"]
-        # The user's code may have been another on the worker that made the fit, unless the entry
-        # says that the two were compared. A probe was only ever taken after that.
+        # The worker that made the fit may have had different user code, unless the entry says that
+        # the code was compared. A probe is only taken after that comparison.
         checked = entry.pop("checked", False) or "probe" in result or model.own_code is None
         lacking = (split.keep and result["estimator"] is None) or (
             model.out_of_bag and "out_of_bag" not in result
@@ -75,7 +75,7 @@ class CachedFits:
 
     def _model_key(self, model: Model) -> str | None:
         route = model.route | {f"{model.method}:{k}": v for k, v in model.predict_route.items()}
-        # Twins with no seed are two draws, and must stay two.
+        # Two equal models without seeds are different random draws, so they need different keys.
         twin = None if is_seeded(model.estimator) else model.name
         try:
             metadata = {keyword: self._of_metadata(name) for keyword, name in sorted(route.items())}

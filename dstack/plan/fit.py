@@ -84,7 +84,7 @@ class Target:
     classes: Classes
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=get_config)
-    """scikit-learn's configuration is per thread, so the caller's has to travel."""
+    """scikit-learn's configuration is per thread, so the caller's must be sent along."""
     coded: bool = True
     """Whether y holds positions in `classes`. The textbook's functions pass the labels instead."""
 
@@ -143,9 +143,9 @@ class Result(TypedDict):
     seconds: NotRequired[float]
     """What the fit took in earlier jobs, where it was done in several."""
     out_of_bag: NotRequired[np.ndarray]
-    """A forest's columns for its training rows, which stand for the results of all the folds."""
+    """A forest's out-of-bag predictions, which replace the results of all the folds."""
     held_out: NotRequired[np.ndarray]
-    """The same of a cross-fitted model, from fits within the folds."""
+    """A cross-fitted model's predictions for its training rows, from fits within the folds."""
     probe: NotRequired[Probe]
 
 
@@ -204,7 +204,8 @@ def fit_steps(
     with config_context(**target.config):
         own = fresh(model.estimator.steps[start:stop])
         part = _with_steps(model.estimator, [*own, (model.estimator.steps[-1][0], "passthrough")])
-        part.memory = None  # One pipeline's cache must not answer for the others.
+        # One pipeline's `memory` must not supply results to the other pipelines.
+        part.memory = None
         y, keywords, seen = sides.fit_arguments(part, route_of(part, model.route))
         if _is_one_class(seen):
             part, keywords = part[-1:], {}  # `OnlyClass` will replace all the steps.
@@ -294,7 +295,7 @@ class _Sides:
         return checked(model, to_columns(output, model.method, classes, self.size(side)))
 
     def probe(self, rest: Any, whole: Any) -> Probe:
-        """Record what the model answers here, for another process to compare."""
+        """Record the model's output here, for another process to compare."""
         method, keywords = self.model.method, self._keywords("probe")
         here = answer(rest, method, self.rows("probe"), keywords)
         X = self.raw_probe()
@@ -309,7 +310,7 @@ def _steps_run(source: Any) -> list[tuple[str, Any]]:
 
 
 def _needs_probe(model: Model, source: Any, split: Split) -> bool:
-    """Whether the user's code meets a second process: a worker, or one that loads the model."""
+    """Whether another process will run the user's code: a worker, or one that loads the model."""
     code = model.own_code
     shared = bool(_steps_run(source))
     return code is not None and (code.process != PROCESS or shared or split.keep)
@@ -334,14 +335,14 @@ def fault_in(model: Model, columns: np.ndarray | None) -> str | None:
     if columns is None:
         return None
     if model.finite and not np.isfinite(columns).all():
-        return f"{model.method} returned NaN or infinity, which level 2 cannot use."
+        return f"{model.method} returned NaN or infinity, which the final estimator cannot use."
     if not columns.shape[1]:
-        return f"{model.method} returned no column for level 2."
+        return f"{model.method} returned no column for the final estimator."
     if model.width not in (None, columns.shape[1]):
         return (
-            f"{model.method} returned {columns.shape[1]} columns, and a named combiner weighs "
-            f"{model.width} from each model. Use an estimator as final_estimator, or make a model "
-            "of each column."
+            f"{model.method} returned {columns.shape[1]} columns, but a named combiner needs "
+            f"{model.width} from each model. Use an estimator as final_estimator, or use a "
+            "separate model for each column."
         )
     return None
 

@@ -130,8 +130,8 @@ def _checked(fold: int, train: Any, test: Any, n: int) -> Fold:
     if (both := test[learned[test]]).size:
         raise ValueError(
             f"Fold {fold} of cv has {both.size} rows on both sides (row {both[0]} is the first), "
-            "which would leak their targets into level 2. To learn from predictions on the "
-            "training rows, use cv='in-sample'."
+            "which would leak their targets to the final estimator. To learn from predictions on "
+            "the training rows, use cv='in-sample'."
         )
     return train, test
 

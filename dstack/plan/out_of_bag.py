@@ -1,9 +1,9 @@
-"""Let a forest's out-of-bag predictions stand for those of its folds.
+"""Let a forest's out-of-bag predictions replace those of its folds.
 
 Each tree of a forest that bootstraps leaves out about a third of the rows. The mean of the trees
-that left a row out is as honest as a fold's prediction, provided that nothing else has seen the
-row's target: not a related row, and not an earlier step of the pipeline. Level 2 compares it with
-the other models' folds, so it also has to be as easy, or as hard, as those are.
+that left a row out is as free of leaks as a fold's prediction, provided that nothing else has seen
+the row's target: not a related row, and not an earlier step of the pipeline. Level 2 compares it
+with the other models' folds, so it also has to be as easy, or as hard, as those are.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _UNSUPERVISED = (
     *("sklearn.feature_extraction", "sklearn.kernel_approximation", "sklearn.random_projection"),
     *("sklearn.pipeline", "sklearn.feature_selection._variance"),
 )
-"""Where steps are defined that ignore y, unless their tags say that they need it."""
+"""Packages whose steps ignore y, unless their tags say that they need it."""
 _LEAST_TREES = 11
 """A row must be out of this many bags on average, as in a forest of 30. Fewer are too noisy."""
 
@@ -96,7 +96,7 @@ def _has_opaque_step(value: Any) -> bool:
 
 @contextmanager
 def recording(estimator: Any, *, wanted: bool) -> Iterator[list[np.ndarray]]:
-    """Have a fit in this block also give its out-of-bag output, as the item of the list.
+    """Make a fit in this block also put its out-of-bag output in the list that is yielded.
 
     The forest ends up as an ordinary fit would leave it. About one row in a million is in all of 30
     bags, and gets the mean output of the other rows.

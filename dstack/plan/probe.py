@@ -1,7 +1,8 @@
 """Check that a model which was fitted in another process predicts the same in this one.
 
-Equal code can still act differently in two processes: a set of strings, for one, has another order
-in each. So a fit of the user's own code brings back its answers for a few rows.
+Equal code can still act differently in two processes: a set of strings, for example, has a
+different order in each. So a fit of the user's own code also returns a probe: its predictions for a
+few rows.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _ROWS = 16
 
 
 class AnswersDiffer(RuntimeError):
-    """A job's process does not give the answers of a probe that another job took."""
+    """A job's process does not reproduce the predictions in another job's probe."""
 
 
 class Probe(TypedDict):
@@ -34,15 +35,15 @@ class Probe(TypedDict):
 
 
 def probe_rows(train: np.ndarray | slice, n: int) -> np.ndarray:
-    """Return the positions of a few of a split's training rows, from all over them."""
+    """Return the positions of a few of a split's training rows, evenly spread."""
     rows = np.arange(n)[train]
     return rows[:: -(-len(rows) // _ROWS)]
 
 
 def answer(estimator: Any, method: str, X: Any, keywords: Mapping[str, Any]) -> np.ndarray:
     """Return a model's output for a probe's rows, as numbers. Its warnings would be repeats."""
-    # Predicting can change a model, as when it draws from its own generator. One that cannot be
-    # copied has to answer itself.
+    # Predicting can change a model, as when it draws from its own generator, so a copy predicts. If
+    # the model cannot be copied, it is used itself.
     with suppress(Exception):
         estimator = copy.deepcopy(estimator)
     with collecting():
@@ -55,7 +56,7 @@ def answer(estimator: Any, method: str, X: Any, keywords: Mapping[str, Any]) -> 
 
 
 def agrees_here(result: Mapping[str, Any]) -> bool:
-    """Whether a fit's model gives, in this process, the answer in its probe; True with no probe."""
+    """Whether a fit's model reproduces its probe in this process; True if it has no probe."""
     probe: Probe | None = result.get("probe")
     if probe is None:
         return True

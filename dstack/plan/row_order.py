@@ -1,7 +1,7 @@
 """Tell whether the order of the rows carries information, as it does in a sorted table.
 
-Folds, partitions and a forest's bags can stand for one another only if each is like a random sample
-of the rows. These tests look for the opposite. A false alarm costs time, and never accuracy.
+Folds, partitions and a forest's bags are interchangeable only if each is like a random sample of
+the rows. These tests look for the opposite. A false alarm costs time, and never accuracy.
 """
 
 from __future__ import annotations

@@ -31,13 +31,13 @@ class Nested(NamedTuple):
 class Rows(Protocol):
     """The rows that the base models learn from.
 
-    A problem's target and folds are those of the rows that level 2 sees: all the rows in memory,
-    or a sample of those in partitions. Only this object knows of any others.
+    A problem's target and folds are those of the rows that level 2 sees: all the rows in memory, or
+    a sample of those in partitions. Only this object knows about the other rows.
     """
 
     @property
     def X(self) -> Any:
-        """The table as the client has it. Of partitions, it has the columns and no rows."""
+        """The table as the client has it. For partitions, it has the columns and no rows."""
 
     @property
     def positions(self) -> np.ndarray | None:

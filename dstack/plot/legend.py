@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def add_legend(ax: Axes, handles: Sequence[Any], names: Iterable[str], **style: Any) -> None:
-    """The names are set afterwards, as matplotlib would read "$" and a leading "_" in them."""
+    """Add a legend. Names are set afterwards, as matplotlib interprets "$" and a leading "_"."""
     legend = ax.legend(handles, ["."] * len(handles), **style)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)

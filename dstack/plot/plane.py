@@ -158,7 +158,7 @@ class _Plane:
     def __init__(self, X: Any, y: Any, model: Any) -> None:
         if n_columns(X) != 2:
             raise ValueError(
-                f"A plane has two features, and X has {n_columns(X)}. Fit a model on two of "
+                f"This plot needs two features, and X has {n_columns(X)}. Fit a model on two of "
                 "them, or on two principal components, and draw that."
             )
         self.X, self.names = X, column_names(X)

@@ -1,4 +1,4 @@
-"""How good the base models are, and how alike."""
+"""Plot the base models' scores, and the correlations of their errors."""
 
 from __future__ import annotations
 

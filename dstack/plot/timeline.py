@@ -1,4 +1,4 @@
-"""Which worker ran which fit, and when."""
+"""Plot which worker ran which fit, and when."""
 
 from __future__ import annotations
 
@@ -59,8 +59,8 @@ def timeline(stack: Any, *, ax: Axes | None = None) -> Axes:
     fits = [fit for fit in stack.fits_ if not fit.cached]
     if not fits:
         raise ValueError(
-            "This stack ran no fit, so it has no timeline: its models were prefit or came from"
-            " the cache. Fit it with memory=None to see one."
+            "This stack ran no fit of its own, so it has no timeline: its models were prefit or "
+            "came from the cache. Fit it with memory=None to see one."
         )
     rows, labels = _rows(fits)
     colors = _colors(list(dict.fromkeys(fit.model for fit in fits)))

@@ -16,7 +16,8 @@ from dstack.scoring.predictions import Precomputed, for_model
 
 _TRIED = 101
 _SMOOTHING = 4  # in thresholds tried
-_POWERS = np.linspace(0, 1.2, 13)  # of one over a class's share; 1 suits balanced accuracy
+# exponents of one over a class's share; 1 suits balanced accuracy
+_POWERS = np.linspace(0, 1.2, 13)
 _STEPS = np.exp(np.linspace(-2.4, 2.4, 13))  # by which one class's factor may then be multiplied
 _MOST_CLASSES_ONE_BY_ONE = 12
 _BLOCKS, _STANDARD_ERRORS = 10, 2.5
@@ -28,7 +29,7 @@ class DecisionRule:
     """How a classifier's scores become class codes. With neither field, the model decides."""
 
     threshold: float | None = None
-    """With two classes: the second's least probability, or else margin."""
+    """With two classes: the lowest probability, or margin, at which the second is predicted."""
     factors: np.ndarray | None = None
     """With more: the class with the greatest probability times factor is predicted."""
 
@@ -76,14 +77,14 @@ def tuned_rule(
 
 
 def _comparable(kind: Kind, columns: np.ndarray) -> np.ndarray:
-    """A factor has no meaning for a margin, which may be negative."""
+    """Whether a rule applies. A factor has no meaning for a margin, which may be negative."""
     return softmax(columns, axis=1) if kind == "margin" and columns.shape[1] > 2 else columns
 
 
 def best_threshold(
     metric: Metric, scores: np.ndarray, y: np.ndarray, weight: np.ndarray | None, usual: float
 ) -> float:
-    """Return the least of the second class's held-out `scores` at which to predict that class.
+    """Return the threshold on the second class's held-out `scores` for predicting that class.
 
     The best single threshold is partly luck. So among those that are within noise of it, the one
     whose neighbours do best is taken, unless the `usual` one does as well.
@@ -116,7 +117,7 @@ def best_factors(
     """Return a factor for each class's probability.
 
     One number, how much to favour the rare classes, is found first. A factor of its own for each
-    class could fit the luck of a few rows, so it is taken only where the gain is clear.
+    class could fit the noise in a few rows, so it is taken only where the gain is clear.
     """
     n_classes = proba.shape[1]
     if len(np.unique(y)) < 2:

@@ -50,20 +50,20 @@ class Intervals:
     def around(self, predicted: np.ndarray, columns: np.ndarray, level: float) -> np.ndarray:
         """Return a low and a high end for each prediction."""
         reach = np.interp(level, self.levels, self.scores) * self._sizes(predicted, columns)
-        # A negative prediction is for a row unlike the training rows, whose target may be so too.
+        # A negative prediction means a row unlike the training rows, whose target may be negative.
         floor = np.where(predicted >= self.least, self.least, -np.inf)
         return np.column_stack([np.maximum(predicted - reach, floor), predicted + reach])
 
     def check_level(self, level: Any) -> None:
-        """Refuse a level that is no probability, or that so few held-out errors cannot give."""
+        """Refuse a level that is not between 0 and 1, or that needs more held-out errors."""
         if not (isinstance(level, numbers.Real) and 0 < float(level) < 1):
             raise ValueError(
                 f"confidence_level must be a number between 0 and 1, such as 0.9; got {level!r}."
             )
         if float(level) > (most := self.n_rows / (self.n_rows + 1)):
             raise ValueError(
-                f"confidence_level={level} needs more held-out rows: the {self.n_rows} of this "
-                f"stack give at most {np.floor(most * 1e6) / 1e6:g}."
+                f"confidence_level={level} needs more held-out rows. This stack has {self.n_rows}, "
+                f"which allow a level of at most {np.floor(most * 1e6) / 1e6:g}."
             )
 
     def _sizes(self, predicted: np.ndarray, columns: np.ndarray) -> np.ndarray:

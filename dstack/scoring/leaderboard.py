@@ -37,7 +37,7 @@ def by_fold_table(
         rows.append((mean, std, seconds[name], len(folds), name in retired))
     names = ["score", "std", "fit_seconds", "folds", "retired"]
     table = pd.DataFrame(rows, pd.Index(by_fold, name="model"), names)
-    # A retired model's score is of other folds, so it is not ranked among the rest.
+    # A retired model's score comes from fewer folds, so it is not ranked among the rest.
     table = table.sort_values(["retired", "score"], ascending=[True, False], kind="stable")
     return _named(table if retired else table[names[:3]], scorer)
 
@@ -52,7 +52,7 @@ def new_rows_table(
 
 
 def constant_score(scorer: Scorer) -> float:
-    """Return the score of the best answer that is the same for all the scorer's rows."""
+    """Return the score of the best constant prediction for the scorer's rows."""
     metric, y, weight, classes = scorer.metric, scorer.y, scorer.weight, scorer.metric.classes
 
     def loss(answer: Any) -> float:
@@ -71,7 +71,7 @@ def constant_score(scorer: Scorer) -> float:
     mean = np.average(y, axis=0, weights=weight)
     if y.ndim > 1 or metric.loss == "squared":
         return -min(loss(mean), loss(np.median(y, axis=0)))
-    # A quantile loss, a percentage error or a logarithmic one is least far from the mean.
+    # For a quantile, percentage or logarithmic error, the best constant is far from the mean.
     values = np.sort(y).astype(float)
 
     def at(share: float) -> float:
@@ -92,8 +92,8 @@ def checked_target(y: Any, classes: Classes, shape: tuple[int, ...]) -> np.ndarr
     y = check_values(y) if classes is None else np.asarray(y.toarray() if sparse.issparse(y) else y)
     y = y[:, 0] if not shape and y.shape[1:] == (1,) else y
     if y.ndim == 0 or y.shape[1:] != shape:
-        wanted = f"{shape[0]} columns" if shape else "one value a row"
-        raise ValueError(f"y has the shape {y.shape}, and the stack was fitted on {wanted}.")
+        wanted = f"{shape[0]} columns" if shape else "one value per row"
+        raise ValueError(f"y has the shape {y.shape}, but the stack was fitted on {wanted}.")
     if isinstance(classes, list):
         return np.column_stack([codes_of(*each) for each in zip(y.T, classes, strict=True)])
     return y if classes is None else codes_of(y, classes)
@@ -116,7 +116,7 @@ def contributions(
 ) -> dict[str, float]:
     """Return each model's share of the change in `respond(blocks)` as its rows are shuffled.
 
-    The shares sum to 1, unless no model moves the answer at all.
+    The shares sum to 1, unless no model changes the prediction at all.
     """
     usual = np.asarray(respond(dict(blocks)), dtype=float)
     shuffled = np.random.default_rng(0).permutation(len(usual))

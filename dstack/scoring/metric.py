@@ -64,7 +64,7 @@ class ScorerReadsX(ValueError):
 
 
 class _Unreadable:
-    """Stands for X. A scorer may hand it to the model and count its rows, and nothing else."""
+    """A stand-in for X. A scorer may only pass it to the model and count its rows."""
 
     def __init__(self, n_rows: int) -> None:
         self.shape, self.was_read = (n_rows,), False
@@ -95,7 +95,7 @@ class Metric:
     loss: Loss | None = None
     """The loss of a row whose mean ranks models as the scorer does, if one is known."""
     floor: float | None = None
-    """The least prediction that the metric is defined for. Lower ones are scored as this."""
+    """The lowest prediction that the metric is defined for. Lower ones are scored as this."""
 
     @classmethod
     def of(
@@ -160,7 +160,7 @@ class Metric:
         return asked
 
     def score(self, model: Precomputed, X: Any, y: np.ndarray, weight: Any = None) -> float:
-        """Score a model's answers to X against y, which holds values or class codes."""
+        """Score a model's predictions for X against y, which holds values or class codes."""
 
         def answer(method: str, given: Any) -> Any:
             output = model.methods[method](X)
@@ -194,7 +194,7 @@ class Metric:
 
     def _loss(self, model: Precomputed, X: np.ndarray, y: np.ndarray, weight: Any) -> float:
         try:
-            with collecting():  # A metric warns of the poor outputs that a search tries.
+            with collecting():  # A metric warns about the poor outputs that a search tries.
                 score = self.score(model, X, y, weight)
         except ValueError:
             return np.inf
@@ -216,7 +216,7 @@ def scoring_for_codes(scoring: Any, classes: Classes, rarer: int) -> Any:
 
 
 def scorer_name(name: str) -> str:
-    """Return scikit-learn's name for a plain name or one of its own, and refuse any other."""
+    """Return scikit-learn's name for a short or full metric name, and refuse any other."""
     known = [*PLAIN_NAMES, *metrics.get_scorer_names()]
     if name.lower() not in known:
         close = difflib.get_close_matches(name.lower(), known)
@@ -266,6 +266,6 @@ def _neg_log_loss(model: Any, X: Any, y: np.ndarray, sample_weight: Any = None) 
 
 
 def _neg_brier_score(model: Any, X: Any, y: np.ndarray, sample_weight: Any = None) -> float:
-    """scikit-learn's scorer wants a positive class for text labels, though either gives this."""
+    """scikit-learn's scorer needs a positive class for text labels, though both score alike."""
     errors = model.predict_proba(X)[:, 1] - (y == model.classes_[1])
     return -np.average(errors**2, weights=sample_weight)

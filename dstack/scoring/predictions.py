@@ -1,4 +1,4 @@
-"""Estimators that answer a scorer from predictions already made, with the user's labels."""
+"""Stand-in estimators that give a scorer existing predictions, with the user's labels."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _named(name: str, method: Method) -> Method:
 
 
 def for_model(kind: Kind, classes: Classes) -> Precomputed:
-    """Return an estimator that answers as a base model did. Its X is that model's columns."""
+    """Return an estimator that repeats a base model's output. Its X is that model's columns."""
     if classes is None:
         return Precomputed({"predict": _squeezed}, None)
     methods: dict[str, Method] = {"predict": partial(_codes, kind, classes)}
@@ -64,7 +64,7 @@ def for_model(kind: Kind, classes: Classes) -> Precomputed:
 
 
 def for_output(classes: Classes) -> Precomputed:
-    """Return an estimator whose X is its answer: values, or a probability for each class."""
+    """Return an estimator that returns its X: values, or a probability for each class."""
     if classes is None:
         return Precomputed({"predict": np.asarray}, None)
     return Precomputed(
@@ -136,7 +136,7 @@ def _probabilities(classes: Classes, columns: np.ndarray) -> np.ndarray:
 
 
 def _summing_to_one(columns: np.ndarray) -> np.ndarray:
-    """Single-precision probabilities do not quite sum to 1, and metrics complain of that."""
+    """Normalise probabilities: metrics warn if single-precision ones do not sum to exactly 1."""
     return columns / columns.sum(axis=1, keepdims=True)
 
 
@@ -144,8 +144,8 @@ def _codes(kind: Kind, classes: Any, columns: np.ndarray) -> np.ndarray:
     if _is_multiclass(classes) and kind in ("probability", "margin"):
         if columns.shape[1] != len(classes):
             raise ValueError(
-                f"{columns.shape[1]} margins do not name one of {len(classes)} classes. Ask the "
-                "model for one column per class."
+                f"The model returned {columns.shape[1]} margins per row, but y has {len(classes)} "
+                "classes. Set the model to return one column per class."
             )
         return columns.argmax(axis=1)
     multilabel = isinstance(classes, list)

@@ -43,7 +43,7 @@ class Scorer:
         return self.metric.name
 
     def score(self, who: str, model: Precomputed, X: Any, rows: np.ndarray | slice) -> float:
-        """Score the answers to X, which belongs to `rows`; NaN if those have no weight."""
+        """Score the predictions for X, which belongs to `rows`; NaN if those have no weight."""
         weight = None if self.weight is None else self.weight[rows]
         if weight is not None and not weight.any():
             return np.nan
@@ -52,8 +52,8 @@ class Scorer:
         except Exception as error:
             given = "" if weight is None else " The scorer is given sample_weight."
             error.add_note(
-                f"Raised by scoring={self.name!r} on {who}, whose held-out predictions answer "
-                f"only {sorted(model.methods)}.{given}"
+                f"Raised by scoring={self.name!r} on {who}, whose held-out predictions support "
+                f"only the methods {sorted(model.methods)}.{given}"
             )
             raise
 
@@ -69,7 +69,7 @@ def check_scoring_suits(scoring: Any, y: np.ndarray, classes: Classes, weight: A
     if scoring is None:
         return
     metric = Metric.of(scoring, classes, rarer_class(y, classes))
-    # Errors of values can be computed from labels that are numbers, but are seldom meant.
+    # A regression metric can be computed from numeric labels, but that is seldom intended.
     named = isinstance(scoring, str)
     if named and bool(_REGRESSION_NAME.fullmatch(metric.name)) != (classes is None):
         kind, example = (
@@ -82,7 +82,7 @@ def check_scoring_suits(scoring: Any, y: np.ndarray, classes: Classes, weight: A
     rows = _trial_rows(y, classes, weight)
     columns = perfect_columns("probability", y[rows], classes)
     model = for_model("probability", classes)
-    if classes is None:  # Whole numbers would pass for labels.
+    if classes is None:  # Whole numbers would be mistaken for labels.
         columns += (columns.std() or 1) * np.linspace(0.001, 0.01, len(rows))[:, None]
     elif not (named or metric.of_probabilities):  # The scorer may want margins.
         margins = for_model("margin", classes).methods["decision_function"]
@@ -113,7 +113,7 @@ def race_loss(scoring: Any, classes: Classes) -> Loss:
 
 def _described(classes: Classes) -> str:
     if isinstance(classes, list):
-        return f"has {len(classes)} labels a row"
+        return f"has {len(classes)} labels per row"
     return "holds values" if classes is None else f"has {len(classes)} classes"
 
 

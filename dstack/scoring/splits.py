@@ -10,7 +10,7 @@ import numpy as np
 Splits = list[tuple[np.ndarray, np.ndarray]]
 
 MAX_SPLITS = 20
-"""More splits than these, as of leave-one-out, cost fits and tell no more."""
+"""More splits than this, as in leave-one-out, cost more fits and add no information."""
 _MERGED, _DEALT = 10, 5
 
 
@@ -55,9 +55,9 @@ def cross_fit_splits(
 ) -> Splits:
     """Return splits that predict each of the held-out `rows` once, as positions among them.
 
-    A row belongs to the first fold that holds it out. With one fold or none, the rows are dealt
-    into five, by whole `groups` (a code for each of `rows`). Given the folds' `forward_order`, each
-    learns from the earlier ones only, and the first is not predicted.
+    A row belongs to the first fold that holds it out. With one fold or none, the rows are divided
+    into five parts, by whole `groups` (a code for each of `rows`). Given the folds'
+    `forward_order`, each learns from the earlier ones only, and the first is not predicted.
     """
     tests = [test for test in ([tests[i] for i in forward] if forward else tests) if len(test)]
     if len(tests) < 2:

@@ -1,4 +1,4 @@
-"""What the stacks' estimators have in common: parameters, `fit`, and methods that hand on."""
+"""What the stacks' estimators have in common: parameters, `fit`, and methods that delegate."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class FittedAttribute:
 
 
 class Consumer(BaseEstimator):
-    """In metadata routing, stands for a stack that uses groups and weights itself, unasked."""
+    """Stands in for a stack in metadata routing, and requests groups and weights by default."""
 
     __metadata_request__fit = {"groups": True, "sample_weight": True}  # noqa: RUF012
     __metadata_request__score = {"sample_weight": True}  # noqa: RUF012
@@ -85,7 +85,7 @@ class Consumer(BaseEstimator):
 
 
 class _Transformer(TransformerMixin):
-    """Has the `transform` that `set_output` wraps. Around a lazy answer, that would compute it."""
+    """Has the `transform` that `set_output` wraps. That wrapper would compute a Dask result."""
 
     def transform(self: Any, X: Any) -> Any:
         features = self._fitted.predictor.transform(X, self.n_jobs)
@@ -104,7 +104,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
     fitted_: FittedStack
     _default_final: Callable[[], Any]
 
-    # Pipelines share the steps that they have in common, until the user could fit one again.
+    # Reading this unshares the pipelines' common steps, since the user could refit a pipeline.
     estimators_ = FittedAttribute("predictor.estimators", on_read=separate)
     stack_method_ = FittedAttribute("predictor.methods")
     final_estimator_ = FittedAttribute("predictor.level2.final")
@@ -229,7 +229,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         return self._fitted.predictor.feature_names_out(input_features)
 
     def _respond(self, method: str, X: Any, **params: Any) -> Any:
-        """Share `params` out between the base models and level 2, and return level 2's answer."""
+        """Split `params` between the base models and level 2, and return level 2's output."""
         predictor = self._fitted.predictor
         routed = {name for route in predictor.routes.values() for name in route.values()}
         metadata = {name: params[name] for name in routed & params.keys()}
@@ -329,7 +329,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         if X is None or y is None:
             raise ValueError("A leaderboard of new rows needs both X and y.")
         fitted.predictor.check_names()
-        fitted.metric(scoring)  # A wrong name should cost no predictions.
+        fitted.metric(scoring)  # Check the name first, so that a wrong one costs no predictions.
         if is_lazy(X):
             return lazy.leaderboard(fitted, X, y, scoring, sample_weight)
         given = gather_labels(X, {"y": y, "sample_weight": sample_weight})
@@ -505,7 +505,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
 
     @property
     def _fitted(self) -> FittedStack:
-        """scikit-learn's check reads every model's tags, which is felt when predicting one row."""
+        """The fitted stack. It avoids scikit-learn's check, which is slow for a single row."""
         if "fitted_" not in vars(self):
             check_is_fitted(self, "fitted_")
         return self.fitted_
@@ -543,7 +543,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         return Bunch(**dict(self.estimators))
 
     def _named(self) -> dict[str, Any]:
-        """Parameters are checked in `fit`, so until then `estimators` may be anything."""
+        """Return the models by name, or nothing if `estimators`, which `fit` checks, is invalid."""
         try:
             return dict(self.estimators) if isinstance(self.estimators, list | tuple) else {}
         except (TypeError, ValueError):
@@ -610,7 +610,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        # An invalid model is for `fit` to report.
+        # `fit` reports an invalid model.
         with suppress(AttributeError, TypeError, ValueError):
             inputs = [get_tags(m).input_tags for _, m in self.estimators if not is_dropped(m)]
             tags.input_tags.allow_nan = all(each.allow_nan for each in inputs)
@@ -642,7 +642,7 @@ def final_has(method: str) -> Callable[[BaseStacking], bool]:
 
 @contextmanager
 def _absent_on_error(name: str) -> Iterator[None]:
-    """Notebooks and debuggers read every attribute, and expect only an `AttributeError`."""
+    """Raise any error as an `AttributeError`, since notebooks read every attribute."""
     try:
         yield
     except AttributeError:

@@ -126,7 +126,10 @@ class Blend(BaseStacking):
         given.check_aligned(X, y=y, **metadata)
         classes = encode_labels(y)[1] if parameters.classifier else None
         if isinstance(classes, list):
-            raise ValueError("BlendClassifier takes one label per row. Blend each label apart.")
+            raise ValueError(
+                "BlendClassifier takes one label per row. For a multilabel y, fit a separate "
+                "blend for each label."
+            )
         table = as_pandas(X)
         models = given.models_of(table, classes, int(np.prod(np.shape(y)[1:])))
         names = {name for _, model in models for name in model.columns}
@@ -170,10 +173,10 @@ class Blend(BaseStacking):
 def _folds(cv: Any, problem: Problem, filled: np.ndarray) -> list[Fold]:
     """Return the folds on which level 2 is chosen and scored. They hold out every filled row."""
     target, n = problem.target, len(problem.target.y)
-    # A splitter may be the one that made the predictions, and so counts the empty rows too.
+    # A splitter may be the one that made the predictions, so it must count the empty rows too.
     rows, groups = filled if is_count(cv) else np.arange(n), target.metadata.get("groups")
     if is_count(cv) and groups is None and target.classes is None and _is_sorted(target.y[rows]):
-        # Each run of rows would then hold out a range of y that level 2 has never seen.
+        # Each unshuffled fold would hold out a range of y that level 2 has never seen.
         cv = KFold(cv or DEFAULT_FOLDS, shuffle=True, random_state=problem.random_state or 0)
     drawn = draw_folds(
         cv,
@@ -185,7 +188,8 @@ def _folds(cv: Any, problem: Problem, filled: np.ndarray) -> list[Fold]:
     )
     folds = [(np.intersect1d(rows[a], filled), np.intersect1d(rows[b], filled)) for a, b in drawn]
     folds = [(train, test) for train, test in folds if len(test)]
-    # Level 2 learns from held-out rows only, and these, as the earliest in time, count as such.
+    # Level 2 learns only from held-out rows. Rows that no fold holds out, such as the earliest in
+    # time, have out-of-fold predictions too, so they get a fold of their own.
     rest = np.setdiff1d(filled, np.concatenate([filled[:0], *(test for _, test in folds)]))
     return [(rest[:0], rest), *folds] if len(rest) else folds
 

@@ -1,4 +1,4 @@
-"""Read a table of predictions that were made elsewhere: whose columns they are, and if they fit."""
+"""Read and check a table of predictions that were made elsewhere."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FEW_ROWS = 50
 
 
 class GivenModel(BaseEstimator):
-    """Stands for a model that ran elsewhere: it answers with its own columns of the table.
+    """Stands in for a model that ran elsewhere: it returns its own columns of the table.
 
     `columns` has a name for each class or target. With two classes, one of them may be None.
     """
@@ -43,7 +43,7 @@ class GivenModel(BaseEstimator):
         if len(outside := np.argwhere((values < -1e-6) | (values > 1 + 1e-6))):
             row, column = outside[0]
             raise ValueError(
-                f"Column {quoted(names[column])} must hold probabilities, from 0 to 1, and has "
+                f"Column {quoted(names[column])} must hold probabilities, from 0 to 1, but has "
                 f"{values[row, column]:g} in row {row}. Give the output of predict_proba."
             )
         values = values.clip(0, 1)
@@ -52,8 +52,8 @@ class GivenModel(BaseEstimator):
         sums = values.sum(axis=1, keepdims=True)
         if len(wrong := np.flatnonzero(np.abs(sums - 1) > _SUM_TOLERANCE)):
             raise ValueError(
-                f"The columns {some(names)} must hold probabilities that add up to 1, and add up "
-                f"to {sums[wrong[0], 0]:g} in row {wrong[0]}. Divide each row by its sum."
+                f"The columns {some(names)} must hold probabilities that add up to 1, but they add "
+                f"up to {sums[wrong[0], 0]:g} in row {wrong[0]}. Divide each row by its sum."
             )
         return values / sums
 
@@ -111,7 +111,9 @@ def models_of(
             )
         columns = found.setdefault(name, [None] * len(labels))
         if columns[code] is not None:
-            raise ValueError(f"{some([columns[code], column])} mean the same. Leave one out.")
+            raise ValueError(
+                f"{some([columns[code], column])} are for the same model and class. Remove one."
+            )
         columns[code] = column
     for name, columns in found.items():
         if None in columns and (classes is None or len(labels) > 2):
@@ -147,7 +149,7 @@ def check_aligned(table: Any, **others: Any) -> None:
         if not (hasattr(table, "iloc") and hasattr(other, "iloc")) or len(other) != len(table):
             continue
         ours, theirs, counting = table.index, other.index, pd.RangeIndex(len(table))
-        # An index that only counts the rows says nothing, unless the other is its shuffle.
+        # A default index says nothing about the rows, unless the other index is a shuffle of it.
         unlabelled = ours.equals(counting) or theirs.equals(counting)
         if not (ours.equals(theirs) or (unlabelled and not theirs.isin(ours).all())):
             row = int(np.argmax(ours.to_numpy(object) != theirs.to_numpy(object)))
@@ -166,7 +168,7 @@ def filled_rows(table: pd.DataFrame) -> np.ndarray:
         raise ValueError(
             f"Some predictions are missing in {count(len(partly), 'row')}, first those of "
             f"{some(table.columns[missing[partly[0]]])} in row {partly[0]}. Every model must "
-            "predict the same rows: leave the others out."
+            "predict the same rows, so remove the incomplete ones."
         )
     if missing.all():
         raise ValueError("Every prediction is missing, so there is nothing to blend.")
@@ -182,8 +184,9 @@ def warn_of_doubtful(outputs: Mapping[str, np.ndarray], truth: np.ndarray) -> No
     signal = {}
     for name, own in outputs.items():
         signal[name] = _cosine(own - own.mean(axis=0), centred) * np.sqrt(n)
-        # A model that has seen its rows is far better than an honest one. And since it is drawn
-        # only part of the way to each target, it would do better still by differing more.
+        # A model that has seen its rows scores far better than an out-of-fold one. It moves only
+        # part of the way to each target, so moving further from the other model would improve it
+        # still more.
         worse = [other for other in losses if 3 * losses[name] < losses[other] < 0.95]
         other = outputs[min(worse, key=losses.__getitem__)] if worse else truth - centred
         drawn = _cosine(truth - own, own - other) > (0.25 if worse else 0.5)
@@ -195,8 +198,8 @@ def warn_of_doubtful(outputs: Mapping[str, np.ndarray], truth: np.ndarray) -> No
             )
         elif signal[name] < -4 and losses[name] > 1.2:
             warn(
-                f"The predictions of {quoted(name)} run against y. If they are probabilities, "
-                "they may be those of another class."
+                f"The predictions of {quoted(name)} are negatively correlated with y. If they are "
+                "probabilities, they may be those of another class."
             )
     if np.abs(list(signal.values())).max() < 2:
         warn("No model's predictions are related to y. Check that the rows are in the same order.")

@@ -114,12 +114,13 @@ def check_parameters(given: Parameters, own_names: set[str]) -> None:
     if not (address or scheduler is None or scheduler in LOCAL_SCHEDULERS):
         raise ValueError(
             "scheduler must be None, 'threads', 'processes' or an address such as "
-            f"'tcp://127.0.0.1:8786', got {scheduler!r}. A Client is used without being passed."
+            f"'tcp://127.0.0.1:8786', got {scheduler!r}. Do not pass a Client: the active one is "
+            "used automatically."
         )
     if unknown := [name for name in given.shortcut_names if name not in SHORTCUTS]:
         raise ValueError(
-            f"shortcuts has {unknown[0]!r}, which is no shortcut. Give True, False, or some of "
-            f"{list(SHORTCUTS)}."
+            f"shortcuts has {unknown[0]!r}, which is not a known shortcut. Give True, False, or "
+            f"some of {list(SHORTCUTS)}."
         )
     _check_estimators(given, own_names)
     _check_resources(given)
@@ -183,7 +184,7 @@ def _check_combination(given: Parameters) -> None:
         for name, model in given.models
     }
     if given.combiner:
-        rule = f"final_estimator={given.combiner!r} weighs the models' predictions"
+        rule = f"final_estimator={given.combiner!r} combines the models' predictions"
         if given.passthrough:
             raise ValueError(
                 f"{rule}, so it cannot use passthrough=True. Use an estimator as final_estimator "
@@ -199,13 +200,14 @@ def _check_combination(given: Parameters) -> None:
         return
     if not has_folds(given.cv):
         raise ValueError(
-            f"refit=False predicts with fold models, and cv={given.cv!r} has no folds."
+            f"refit=False predicts with the fold models, but cv={given.cv!r} has no folds. Use "
+            "refit=True, or a number or a splitter as cv."
         )
     for name, kind in kinds.items():
         if kind == "label":
             raise ValueError(
-                f"refit=False averages the fold models, but {name!r} gives labels, which have no "
-                "mean. Use probabilities or margins, or refit=True."
+                f"refit=False averages the fold models, but {name!r} gives labels, which cannot be "
+                "averaged. Use probabilities or margins, or refit=True."
             )
 
 

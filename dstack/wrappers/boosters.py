@@ -65,8 +65,8 @@ def library_of(booster: Any) -> Library:
 def class_factors(booster: Any, y: np.ndarray) -> np.ndarray | None:
     """Return the weight that a classifier's own parameters give to each row, if they give any.
 
-    Judged without these, a booster that learns with them seems only to worsen. CatBoost applies
-    its own to the validation rows, and needs none.
+    If the validation loss ignored these weights, a booster that learns with them would seem to get
+    worse with every round. CatBoost applies its own to the validation rows, and needs none.
     """
     parameters, factors = booster.get_params(), None
     if (by_class := parameters.get("class_weight")) is not None:
@@ -166,7 +166,7 @@ def _histogram_fixed(stopped: Any, rounds: int) -> dict[str, Any]:
 
 
 def _grow_in_steps(booster: Any, train: Part, valid: Part, patience: int) -> int:
-    """Before scikit-learn 1.7 `fit` takes no validation set, so look at it between warm starts."""
+    """Before scikit-learn 1.7 `fit` takes no validation set, so score it between warm starts."""
     if is_classifier(booster):
         if len(labels := np.unique(train.y)) == 1:
             raise ValueError("The booster's training rows are all of one class.")

@@ -89,7 +89,7 @@ class EarlyStopping(Wrapper):
     True
     """
 
-    # Without these the validation rows would be wrong, so nobody should have to ask for them.
+    # Without these the validation rows would be wrong, so they are requested by default.
     __metadata_request__fit = {"sample_weight": True, "groups": True, "time_ordered": True}  # noqa: RUF012
 
     def __init__(
@@ -201,12 +201,13 @@ class EarlyStopping(Wrapper):
         check_scalar(self.n_splits, "n_splits", numbers.Integral, min_val=1)
         if self.n_splits * self.validation_fraction > 1 + 1e-9:
             raise ValueError(
-                f"n_splits={self.n_splits} validation sets of validation_fraction="
-                f"{self.validation_fraction} would need more rows than there are. Lower either."
+                f"n_splits={self.n_splits} validation sets of "
+                f"validation_fraction={self.validation_fraction} would need more rows than there "
+                "are. Lower one of the two."
             )
 
     def _splits(self, y: np.ndarray, weight: Any, groups: Any, ordered: bool) -> list[Any]:
-        # A row of no weight cannot say when to stop, so the choice is among the others.
+        # A row with zero weight cannot show when to stop, so only the other rows are chosen.
         counted = np.ones(len(y), dtype=bool) if weight is None else weight != 0
         groups = None if groups is None else np.asarray(groups)
         splits = validation_splits(
@@ -222,13 +223,14 @@ class EarlyStopping(Wrapper):
             return found
         among = "" if groups is None else f" in {len(np.unique(groups[counted]))} group(s)"
         raise ValueError(
-            f"EarlyStopping can spare none of its {counted.sum()} sample(s) of non-zero weight"
-            f"{among} to stop on, since every class must be left to learn from. Give it more "
-            "rows or groups, or use the booster without the wrapper."
+            f"EarlyStopping cannot set aside any of its {counted.sum()} sample(s) of non-zero "
+            f"weight{among} for validation, because every class must keep rows to learn from. Give "
+            "it more rows or groups, or use the booster without the wrapper."
         )
 
     def _respond(self, method: str, X: Any) -> Any:
-        if not hasattr(self, "estimator_"):  # The check reads the tags, slower than one row.
+        # The check reads the tags, which is slower than predicting.
+        if not hasattr(self, "estimator_"):
             check_is_fitted(self)
         output = getattr(self.estimator_, method)(X)
         labelled = method == "predict" and self._classes is not None

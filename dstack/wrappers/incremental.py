@@ -94,7 +94,7 @@ class Incremental(PiecewiseWrapper):
         if routing_enabled():
             names &= final_route(last, names, "partial_fit").keys()
         keywords = {name: metadata[name] for name in names}
-        # A partition of no weight cannot change the model, and some models refuse it.
+        # A partition with zero weight cannot change the model, and some models refuse it.
         if np.any(keywords.get("sample_weight", 1)):
             keywords |= {} if classes is None else {"classes": classes}
             last.partial_fit(X, y, **keywords)

@@ -81,7 +81,7 @@ class Subsample(PiecewiseWrapper):
 
     def _fit_sample(self, X: Any, y: np.ndarray, factors: Any, **metadata: Any) -> None:
         self._prior_factors = None
-        # A model that balances the classes has no use for their true shares.
+        # A model that balances the classes does not need their true shares.
         balances = any(
             isinstance(own.get("class_weight"), str) for *_, own in parts(self.estimator)
         )

@@ -81,18 +81,18 @@ def validation_mask(
 
 
 def _cut(n: int, ideal: int, groups: np.ndarray | None) -> int:
-    """Return the first of the latest rows, moved to a gap between groups if one is near.
+    """Return the first of the latest rows, moved to a boundary between groups if one is near.
 
-    Groups that run through the whole period have no such gap, and then time comes first, as it
+    Groups that span the whole period have no such boundary. Time order then takes priority, as it
     does in the folds themselves.
     """
     if groups is None:
         return ideal
     ends = np.zeros(groups.max() + 1, dtype=np.intp)
     np.maximum.at(ends, groups, np.arange(n))
-    gaps = np.flatnonzero(np.maximum.accumulate(ends[groups]) == np.arange(n))[:-1] + 1
-    gaps = gaps[gaps >= ideal / 2]
-    return int(gaps[np.abs(gaps - ideal).argmin()]) if gaps.size else ideal
+    boundaries = np.flatnonzero(np.maximum.accumulate(ends[groups]) == np.arange(n))[:-1] + 1
+    boundaries = boundaries[boundaries >= ideal / 2]
+    return int(boundaries[np.abs(boundaries - ideal).argmin()]) if boundaries.size else ideal
 
 
 def _whole_groups(groups: np.ndarray, wanted: int, rng: np.random.RandomState) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The cost model: what the jobs of each model take, and how much threads help them.
 
-The order of the fits, their threads, a deadline, a budget and the progress bar all ask here. It is
-told what has happened, and reads no clock. A job's name here is its `cost_class`: the name of its
-model, or of the steps that several models share.
+The order of the fits, their threads, a deadline, a budget and the progress bar all use it. It is
+given the measured times, and never reads a clock. A job's name here is its `cost_class`: the name
+of its model, or of the steps that several models share.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ _SHORTEST = 0.01  # seconds; a quicker fit says nothing of the machine's speed
 
 
 class Estimate(NamedTuple):
-    """What a model's fit is expected to take, before any has been seen."""
+    """What a model's fit is expected to take, before any has been measured."""
 
     seconds: float
     family: str
-    """Models of one family are misjudged alike."""
+    """The estimates for the models of one family tend to be wrong by the same factor."""
 
 
 class _Totals(NamedTuple):
@@ -69,7 +69,7 @@ class Scaling(NamedTuple):
 
 
 class Costs:
-    """What is known of one run's jobs. One thread may tell it while another asks."""
+    """What is known of one run's jobs. One thread may update it while another reads it."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class Costs:
         return self._scalings.get(name)
 
     def guess(self, name: str, rate: float, threads: int) -> Scaling:
-        """Return the scaling of jobs that are supposed to take `rate` on these threads."""
+        """Return the scaling of jobs that are assumed to take `rate` on these threads."""
         return Scaling.of(rate, threads, self._serial(name))
 
     def most_threads(self, name: str) -> float:

@@ -45,7 +45,7 @@ def check_weights(sample_weight: Any, n: int) -> np.ndarray | None:
 
 
 def check_groups(groups: Any) -> np.ndarray | None:
-    """Return the groups as a vector with no gaps."""
+    """Return the groups as a vector with no missing values."""
     if groups is None:
         return None
     import pandas as pd
@@ -58,9 +58,9 @@ def check_groups(groups: Any) -> np.ndarray | None:
     if (missing := pd.isna(groups)).any():
         raise ValueError(
             f"groups is missing in {missing.sum()} rows, the first being row {missing.argmax()}. "
-            "Give each of them a group of its own, or leave them out."
+            "Give each of them a group of its own, or remove them."
         )
-    # Splitters sort the groups, and numbers do not sort among texts.
+    # Splitters sort the groups, and a mix of numbers and text cannot be sorted.
     mixed = groups.dtype == object and pd.api.types.infer_dtype(groups) == "mixed-integer"
     return pd.factorize(groups)[0] if mixed else groups
 
@@ -101,23 +101,24 @@ def check_level2(
                 _check_known_classes(final, model, target.classes)
     elif isinstance(target.classes, list):
         raise ValueError(
-            f"y has {len(target.classes)} labels per row, and the default final estimator learns "
-            "one. Pass final_estimator=OneVsRestClassifier(LogisticRegression()), for example."
+            f"y has {len(target.classes)} labels per row, and the default final estimator can "
+            "learn only one. Pass final_estimator=OneVsRestClassifier(LogisticRegression()), for "
+            "example."
         )
     elif parameters.passthrough:
         _check_passed_through(X if len(rows) == n else take(indexable(X), rows))
     one_class = isinstance(target.classes, np.ndarray) and np.ptp(target.y[rows]) == 0
     if one_class and final in (None, "auto"):
         raise ValueError(
-            f"The {len(rows)} rows that level 2 would learn from are all of one class. Choose "
-            "folds that hold out rows of at least two classes."
+            f"The {len(rows)} rows that the final estimator would learn from are all of one class. "
+            "Choose folds that hold out rows of at least two classes."
         )
 
 
 def _check_for_combiner(name: str, target: Target, rows: np.ndarray) -> None:
     if target.y.ndim > 1:
         raise ValueError(
-            f"final_estimator={name!r} weighs the models' predictions of one target, but y has "
+            f"final_estimator={name!r} combines the models' predictions of one target, but y has "
             f"{target.y.shape[1]}. Use an estimator as final_estimator instead."
         )
     if (weights := target.metadata.get("sample_weight")) is not None:
@@ -125,7 +126,7 @@ def _check_for_combiner(name: str, target: Target, rows: np.ndarray) -> None:
 
 
 def _check_known_classes(combiner: str, model: Model, classes: Classes) -> None:
-    """A combiner matches columns to classes by position, and a fitted model brings its own."""
+    """Check a prefit model's classes, since a combiner matches columns to classes by position."""
     if not isinstance(classes, np.ndarray) or not hasattr(model.estimator, "classes_"):
         return
     known = np.asarray(model.estimator.classes_).tolist()
@@ -143,6 +144,7 @@ def _check_passed_through(X: Any) -> None:
     except (TypeError, ValueError) as error:
         error.add_note(
             "passthrough=True gives X to the default final estimator, which takes only finite "
-            "numbers. Pass a final_estimator that imputes and encodes, or leave passthrough off."
+            "numbers. Pass a final_estimator that imputes missing values and encodes text, or "
+            "leave passthrough off."
         )
         raise

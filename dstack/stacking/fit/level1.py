@@ -1,4 +1,4 @@
-"""Fit the base models: run what the policy wants, and put the outcomes among the results."""
+"""Fit the base models: run what the policy wants, and add the outcomes to the results."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from dstack.stacking.fit.progress import Progress
 from dstack.stacking.fit.results import Results, pairs_of
 
 _PREDICTS_DIFFERENTLY = (
-    "predicts differently in another process than in this one, as code does that depends on the "
-    "order of a set of strings (use sorted()). A saved copy will too"
+    "predicts differently in another process than in this one, so a saved copy will too. A common "
+    "cause is code that depends on the order of a set of strings: use sorted()"
 )
 
 
@@ -106,7 +106,7 @@ class _Fits:
             self.running.pop(key, None)
 
     def receive(self, event: Started | Done | Failed) -> None:
-        """Take in what has happened to a job."""
+        """Record an event of a job."""
         pairs = [pair for pair in self._serves.get(event.key, ()) if pair in self.keys]
         if not pairs:
             return
@@ -209,12 +209,12 @@ class _Fits:
             for model in {model for model, _ in pairs} - self._in_caller:
                 self._move_to_caller(
                     model,
-                    f"uses {', '.join(map(repr, error.args))}, of which a worker has another "
-                    "version or other values than this process. Give the workers the same file and "
+                    f"uses {', '.join(map(repr, error.args))}, whose code or global values differ "
+                    "between a worker and this process. Give the workers the same file and "
                     "restart them, and pass settings as parameters of the model",
                 )
             return
-        # A shared step's error fails several fits. Sorting makes its note name the same one always.
+        # A shared step's error fails several fits. Sort, so its note always names the same one.
         for pair in sorted(pairs, key=lambda pair: job_key(*pair)):
             if self.keys[pair] == failed.key:
                 self._results.failures[pair] = _noted(error, pair)

@@ -35,7 +35,7 @@ from dstack.stacking.parameters import is_stack
 
 @dataclass(frozen=True, eq=False)
 class Level2:
-    """A fitted final estimator, which answers in terms of all the stack's class codes."""
+    """A fitted final estimator, whose output covers all the stack's class codes."""
 
     final: Any
     classes: Classes
@@ -72,7 +72,7 @@ class Level2:
         return np.asarray(output, dtype=float).reshape(len(output), -1)
 
     def for_scorers(self) -> Precomputed:
-        """Return an estimator that answers as the whole stack does. Its X is the meta-features."""
+        """Return an estimator that predicts as the whole stack does. Its X is the meta-features."""
         names = ("predict", "predict_proba", "decision_function")
         methods = {name: partial(self.respond, name) for name in names if hasattr(self.final, name)}
         return Precomputed(dict(methods), self.classes)
@@ -86,7 +86,7 @@ class Level2Data:
     y: np.ndarray
     classes: Classes
     keywords: dict[str, Any]
-    """Those of the final estimator's `fit`."""
+    """The keywords of the final estimator's `fit`."""
     rows: np.ndarray
     """The rows' positions among all those of the stack."""
     tests: Sequence[np.ndarray]
@@ -291,21 +291,21 @@ def meta_names(owner: str, widths: Mapping[str, int]) -> list[str]:
 
 
 def on_one_thread(wanted: bool, n_jobs: int | None) -> AbstractContextManager[None]:
-    """If `wanted`, hold all that runs within to one thread where `n_jobs` asks for one core."""
+    """If `wanted` and `n_jobs` asks for one core, limit the whole block to one thread."""
     alone = wanted and n_jobs != -1 and worker_threads() is None and count_cores(n_jobs) == 1
     return thread_limits.limit(1 if alone else None, blas=True)
 
 
 @contextmanager
 def _limited(final: Any) -> Iterator[None]:
-    """Hold a fit of level 2 to the caller's share of the threads."""
+    """Limit a fit of level 2 to the caller's share of the threads."""
     with thread_limits.limit(worker_threads(), blas=False), capped(final), _blas(final):
         yield
 
 
 @contextmanager
 def _in_time(final: Any, problem: Problem) -> Iterator[None]:
-    """Hold any stack inside level 2 to what is left of `time_limit`, for one fit."""
+    """Limit any stack inside level 2 to what is left of `time_limit`, for one fit."""
     deadline, limit = problem.settings.deadline, problem.parameters.time_limit
     layers = [(part, part.time_limit) for _, part, _ in parts(final) if is_stack(part)]
     if deadline is not None and limit is not None:

@@ -1,4 +1,4 @@
-"""What a fit has given: the models that stayed in each stack, its level 2, and what went wrong."""
+"""The outcome of a fit: the models that stayed in each stack, its level 2, and any errors."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def report(policy: Policy, results: Results) -> dict[str, BaseException]:
 
 
 def _storable(error: BaseException) -> BaseException:
-    """Return the error in a form that neither holds a fold's data alive nor fails to pickle."""
+    """Return the error in a form that can be pickled, and that keeps no fold's data alive."""
     traceback.clear_frames(error.__traceback__)
     try:
         serialize.unpack(serialize.pack(error))

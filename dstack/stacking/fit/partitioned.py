@@ -124,9 +124,9 @@ def _check_models(parameters: Parameters, settings: Settings) -> tuple[list[str]
         )
     if parameters.passthrough:
         raise ValueError(
-            "passthrough=True would bring X to the client, where level 2 is fitted, so it cannot "
-            "be used with a Dask collection or a distributed booster. Leave it off, or use X in "
-            "memory with local models."
+            "passthrough=True would bring X to the client, where the final estimator is fitted, "
+            "so it cannot be used with a Dask collection or a distributed booster. Leave it off, "
+            "or use X in memory with local models."
         )
     return [name for name, estimator in models if reading_of(estimator) is None], distributed
 

@@ -55,7 +55,7 @@ class Retired(NamedTuple):
 
     @classmethod
     def without_weight(cls, training: Training) -> Retired:
-        """For a model that has run every fold, and of which level 2 makes no use."""
+        """For a model that has run every fold, but that level 2 gives no weight."""
         return cls(tuple(range(len(training.folds))), "retired with no weight")
 
 
@@ -66,14 +66,14 @@ class Standing:
     models: list[Model]
     """Those that are still in the stack."""
     needed: list[Pair]
-    """The fits that the answer depends on, whatever is decided later."""
+    """The fits that the result depends on, whatever is decided later."""
     ahead: dict[Pair, int] = field(default_factory=dict)
     """The fits that may be needed. Spare workers start on those with the lowest number."""
     retired: dict[Model, Retired] = field(default_factory=dict)
 
 
 class Moment(NamedTuple):
-    """How a run stands when the policy is asked."""
+    """The state of a run at the time when the policy is asked."""
 
     now: float
     running: Mapping[str, Underway]
@@ -90,7 +90,7 @@ class Selector:
     """Whether it plans the time itself. It is then asked at every event, and its order stands."""
 
     def observe(self, moment: Moment) -> float:
-        """Take in how the run stands, and return when to be asked again at the latest."""
+        """Record the state of the run, and return the latest time at which to be asked again."""
         return math.inf
 
     def __call__(self, training: Training, models: Sequence[Model], results: Results) -> Standing:
@@ -180,8 +180,9 @@ class Policy:
         for pair in wanted:
             self._unfinished.setdefault(pair[0].name, []).append(pair)
         self._n_failures = len(results.failures)
-        # Decide again once the round's last fits have begun. Workers are then about to fall idle,
-        # and most of the round's results are there to say which models are worth running ahead.
+        # Decide again once the round's last fits have begun. Workers are then about to become idle,
+        # and most of the round's results are known, which shows which models are worth running
+        # ahead.
         queued = sum(map(len, self._awaited)) - slots
         racing = slots > 1 and any(standing.ahead for standing in self.standings.values())
         self._look_again_at = len(results.done) + queued if racing and queued > 0 else math.inf
@@ -200,7 +201,7 @@ class Policy:
         return any(ended) or nearly or len(results.failures) > self._n_failures
 
     def _update(self, results: Results, without: Collection[Model] = ()) -> None:
-        """Work the standings out. A dropped model leaves them as if it had never been there."""
+        """Compute the standings. A dropped model is treated as if it had never been there."""
         while True:
             models = [m for m in self.models if m.name not in self.errors and m not in without]
             self.standings = {t: self._selector(t, models, results) for t in self.trainings}
@@ -264,8 +265,8 @@ class Policy:
         """Return the jobs that keep other models from their share of the time, and when to look.
 
         Each model has an equal share of the workers' time. It will exceed that share if its only
-        fit has used it all, or if one of several like fits has used half. It then waits until the
-        others have had theirs. Shares shrink with the time that is lost in restarting workers.
+        fit has used it all, or if one of several similar fits has used half. It then waits until
+        the others have had theirs. Shares shrink with the time that is lost in restarting workers.
         """
         if not self._shares_time or (began := self._began) is None:
             return [], self._deadline

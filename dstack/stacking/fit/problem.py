@@ -45,7 +45,7 @@ class Problem:
     parameters: Parameters
     rows: Rows
     target: Target
-    """Like the folds, it is of the rows that level 2 sees, which for Dask input are a sample."""
+    """Like the folds, it covers the rows that level 2 sees: for Dask input, a sample."""
     folds: list[Fold]
     models: list[Model]
     final: Any
@@ -64,7 +64,7 @@ class Problem:
 
     @property
     def X(self) -> Any:
-        """The table as the client has it. Of Dask input, it has the columns and no rows."""
+        """The table as the client has it. For Dask input, it has the columns and no rows."""
         return self.rows.X
 
     def on(self, rows: Rows, target: Target, folds: list[Fold]) -> Self:
@@ -73,7 +73,7 @@ class Problem:
         return replace(self, rows=rows, target=target, folds=folds, final_route=route)
 
     def nested(self, draw: Callable[[Problem], list[Training]]) -> tuple[Self, list[Training]]:
-        """Draw the trainings of several stacks. Return the problem that can fit them, and them."""
+        """Draw the trainings of several stacks. Return their problem and the trainings."""
         rows, target, folds, trainings = self.rows.nested(
             self.target, self.folds, lambda X, *rest: draw(self.on(InMemory(X), *rest))
         )
@@ -194,8 +194,9 @@ def _with_safe_shortcuts(
 def without_shortcuts(parameters: Parameters) -> Parameters:
     """Return the parameters for folds that differ from one another, and say why."""
     warn(
-        "No shortcut is taken, because the rows are sorted and each fold holds out another kind "
-        "of row. Unless that is meant, shuffle: cv=KFold(5, shuffle=True, random_state=0)."
+        "No shortcut is taken, because the rows are sorted and each fold holds out a different "
+        "kind of row. If the order does not matter, shuffle: cv=KFold(5, shuffle=True, "
+        "random_state=0)."
     )
     return replace(parameters, shortcuts=False)
 
@@ -277,8 +278,8 @@ def _warn_of_missing_classes(y: np.ndarray, classes: Classes, folds: list[Fold])
         rare = [np.setdiff1d(np.arange(len(classes)), y[folds[i][0]]) for i in lacking]
         which = f"the classes {classes[np.unique(np.concatenate(rare))].tolist()} are missing"
     warn(
-        f"Number of classes in training fold does not match total number of classes: in the "
-        f"training rows of folds {lacking}, {which}. Those folds' models rule them out. "
-        "Stratified folds, or merging the rarest classes, avoids this.",
+        "Number of classes in training fold does not match total number of classes: in the "
+        f"training rows of folds {lacking}, {which}. The models of those folds never predict a "
+        "missing class. To avoid this, use stratified folds or merge the rarest classes.",
         RuntimeWarning,
     )

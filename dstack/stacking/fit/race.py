@@ -21,7 +21,8 @@ from dstack.stacking.fit.results import Results, pairs_of
 from dstack.stacking.fit.usefulness import choose_rows, round_tolerance, useful_models
 
 _MOST_ROUNDS = 5
-_QUICK_SECONDS = 0.05  # Quicker fits are run ahead in less time than it takes to choose among them.
+# For fits quicker than this, choosing which to run ahead takes longer than running them.
+_QUICK_SECONDS = 0.05
 
 Weights = Callable[[Training, Sequence[Model]], dict[str, float]]
 """Fits a combiner on some models; returns their weights, or nothing if it has none per model."""
@@ -33,7 +34,7 @@ class Race(Selector):
     def __init__(
         self, target: Target, loss: Loss, *, pooled: bool, weights: Weights | None = None
     ) -> None:
-        """`pooled` says that level 2 is a named combiner. With `weights`, it has the last word."""
+        """`pooled` says that level 2 is a named combiner. `weights`, if given, decides last."""
         self._target, self._loss, self._pooled, self._weights = target, loss, pooled, weights
         self._verdicts: dict[Any, list[Model]] = {}
         self._likely: dict[Training, set[Model]] = {}
@@ -87,8 +88,8 @@ class Race(Selector):
     ) -> dict[Pair, int]:
         """Rank the fits of the rounds after `number`, the likeliest to be needed first.
 
-        Most models go after the first round. So once half have run it, a verdict among those says
-        which to run ahead. That depends on timing, and so it decides nothing else.
+        Most models are retired after the first round. So once half have run it, a comparison of
+        those decides which to run ahead. That depends on timing, and so it decides nothing else.
         """
         later = [_pairs(models, training, folds) for folds in rounds[number + 1 :]]
         later.append([pair for model in models for pair in pairs_of(model, training)])
@@ -113,7 +114,7 @@ class Race(Selector):
         tolerance: float,
         free: Sequence[bool] = (),
     ) -> list[Model]:
-        """Return the models that are worth going on with, judged on the test rows of `folds`."""
+        """Return the models that should continue, judged on the test rows of `folds`."""
         key = (training, folds, tolerance, *models)
         if key not in self._verdicts and len(models) > 1:
             tests = [training.among_all(training.folds[fold][1]) for fold in folds]

@@ -1,4 +1,4 @@
-"""What the fits of the base models have given, kept by model and split.
+"""The results of the base models' fits, kept by model and split.
 
 The OOF matrix, the leaderboard, the race and `evaluate` all read their predictions from here.
 """

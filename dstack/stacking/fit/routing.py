@@ -32,7 +32,7 @@ def fit_routes(
     if not routing_enabled():
         return {}, {}
     router = router_of(parameters.owner, parameters.estimators, parameters.cv, final)
-    # What no base model's `fit` has asked for is no error, if something else uses it.
+    # Metadata that no base model's `fit` requests is allowed, if something else uses it.
     others = {"groups", *final_route(final, names).values()}
     for name, model in parameters.models:
         method = choose_method(name, model, parameters.stack_method)

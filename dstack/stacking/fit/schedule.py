@@ -1,8 +1,8 @@
-"""The policy's answer whenever cores come free: which wanted job starts, on how many threads.
+"""Decide, whenever cores become free, which wanted job starts and on how many threads.
 
 Nothing is known of a job's cost until another of its class has run. So one job of each class goes
-first, and after that the longest, which leaves the short ones to fill the gaps at the end. Each job
-gets the fewest threads with which the whole run ends as soon as it can: more would be wasted on
+first, and after that the longest, which leaves the short ones to fill idle cores at the end. Each
+job gets the fewest threads with which the whole run ends as soon as it can: more would be wasted on
 its serial part, and with fewer it would run on alone while the other cores fell idle.
 
 Under a deadline only complete models count, and any job of unknown cost may hold its core to the
@@ -19,15 +19,16 @@ from dstack.engine.job import Done
 from dstack.engine.order import JobClass, Order, Ready, Room, Running, at_once, spare_threads
 from dstack.stacking.fit.costs import Costs, Scaling
 
-# Under a deadline a quick model runs ahead through the folds, and slow ones keep its values held.
+# Under a deadline, a quick model runs ahead through the folds. The shared steps' outputs then stay
+# in memory until the slow models have used them.
 _SPARE_VALUES_UNDER_DEADLINE = 32
-# A first job that has run for some time is supposed to run as long again.
+# A first job that has run for some time is assumed to run as long again.
 _FIRST_JOB_FACTOR = 2
-# Most models waste half of any more threads than this, so only a measured one gets more.
+# Above this many threads most models waste half, so only a measured model gets more.
 _MOST_UNTRIED_THREADS = 8
 # A job that is shorter than this gains less from threads than it takes to start them.
 _SHORT_SECONDS = 0.1
-_INSTANT = 1e-3  # seconds; a job that has only just started is not taken to need no time
+_INSTANT = 1e-3  # seconds; the least time that a job which has just started is assumed to need
 _BISECTIONS = 10
 
 
@@ -115,7 +116,8 @@ class _Forecast:
     def first_to_start(self, in_turn: list[JobClass], ready: Ready) -> tuple[JobClass, int] | None:
         """Return the first class whose job should start now, with its threads.
 
-        A job waits for its threads if it then ends sooner. Only jobs that end meanwhile may pass.
+        A job waits for its threads if it then ends sooner. Only jobs that would end during that
+        wait may start before it.
         """
         widest, gap = self._room.widest, math.inf
         for jobs in in_turn:
@@ -199,7 +201,7 @@ class _Forecast:
 
 
 class _Rank(IntEnum):
-    """A class's claim to a core under a deadline, weakest first."""
+    """A class's priority for a core under a deadline, lowest first."""
 
     HOPELESS = 0
     """It would not be complete in time even with every core."""
@@ -253,5 +255,5 @@ def _most_promising(
         # Keep one core for the models that are known to finish in time.
         sure = (_Rank.FEASIBLE, _Rank.CHEAP)
         choice = [each for each in choice if each in rates and claim(each)[0] in sure] or choice
-    # On a tie, a value that exists is used before another is made.
+    # On a tie, use a shared step's existing output before computing another.
     return max(choice, key=lambda jobs: (claim(jobs), not jobs.users))

@@ -5,9 +5,9 @@ quadratic around the best weights, and that quadratic is perturbed as other samp
 would perturb it (a multiplier bootstrap). Models are then taken away, the least weighted first, as
 long as the loss that this adds, averaged over the perturbations, stays within a tolerance.
 
-So a weak model that errs differently stays, since the others cannot replace it. One of two twins
-goes at no cost, after which the other is needed. And with few rows the perturbations are large,
-so that many models could be of use, and many stay.
+So a weak model that makes different errors stays, since the others cannot replace it. One of two
+duplicate models is removed at no cost, after which the other is needed. And with few rows the
+perturbations are large, so many models might help, and many stay.
 """
 
 from __future__ import annotations
@@ -30,10 +30,10 @@ LEAST_OF_A_CLASS = 10
 
 # Where classes are seldom confused, the few errors are all the evidence. So no model is retired
 # until the log loss of the held-out rows adds up to this. A logistic regression needs more: its
-# penalty then holds it back, and each further model, even a twin, lets it be more confident.
+# penalty then holds it back, and each further model, even a duplicate, lets it be more confident.
 _LEAST_LOSS_POOLED, _LEAST_LOSS = 30, 60
-# With few perturbations, chance decides which of several like models stay. Each one costs a solve
-# for every model, so a long list gets fewer.
+# With few perturbations, chance decides which of several similar models stay. Each one costs a
+# solve for every model, so a long list gets fewer.
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_SOLVES = 64, 16, 2_048
 _MOST_ROWS, _FEWEST_ROWS = 20_000, 1_500
 _MOST_PRODUCTS = 1e8  # rows x classes x models x models: what one Newton step multiplies
@@ -45,8 +45,8 @@ _FLOOR = 1e-4
 def round_tolerance(share_left: float, held_out: int, rows: int) -> float:
     """Return the share of the loss that a round may give up, to save `share_left` of some fits.
 
-    Chance gives a useless model an apparent worth of about 1 / `held_out`, which is allowed for.
-    But on a table of few `rows`, chance and real worth cannot be told apart, so less is allowed.
+    By chance, a model that does not help seems to gain about 1 / `held_out`, which is allowed for.
+    But on a table of few `rows`, chance and real gain cannot be told apart, so less is allowed.
     """
     most = 0.008 * min(1, rows / 2_000)
     return share_left**2 * max(0.0025, min(4 / held_out, most))
@@ -142,7 +142,7 @@ def _is_enough(y: np.ndarray, classes: Classes, weight: np.ndarray, units: np.nd
 
 
 def _effective(weights: np.ndarray) -> float:
-    """Return the number of equally weighted rows that would say as much as these."""
+    """Return the number of equally weighted rows that carry as much information as these."""
     return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
 
@@ -224,7 +224,7 @@ def _error(F: np.ndarray, y: np.ndarray, share: np.ndarray, loss: Loss) -> Quadr
 
 
 def _definite(hessian: np.ndarray) -> np.ndarray:
-    """Add the little that makes the matrix invertible among twins and constant models."""
+    """Add a small ridge, so that duplicate and constant models leave the matrix invertible."""
     return hessian + (1e-9 * hessian.diagonal().max() + 1e-300) * np.eye(len(hessian))
 
 
@@ -238,7 +238,7 @@ def _signs(hessian: np.ndarray, linear: np.ndarray, variance: float) -> np.ndarr
     """Return -1 for each model that clearly earns a negative weight, and 1 for the others.
 
     `variance` is that of the gradient, per unit of the Hessian. If every weight could be negative,
-    chance would give each model some use, and none would be retired.
+    each model would seem to help by chance, and none would be retired.
     """
     signs = np.ones(len(linear))
     for _ in range(_MOST_NEGATIVE):
@@ -262,15 +262,15 @@ def _solve(factor: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
 def _eliminate(
     factor: np.ndarray, targets: np.ndarray, tolerance: float, stays: np.ndarray
 ) -> np.ndarray:
-    """Mark the models that are left when as many have gone as the tolerance allows."""
+    """Mark the models that remain after removing as many as the tolerance allows."""
     weights = np.array([_solve(factor, target)[0] for target in targets])
     keep = weights.any(axis=0) | stays
-    # The other models are gone for good, so the problem shrinks to the span of these.
+    # The other models are already removed, so the problem shrinks to the span of these.
     basis = np.linalg.qr(factor[:, keep])[0]
     factor, targets = basis.T @ factor, targets @ basis
     losses = ((weights @ factor.T - targets) ** 2).sum(axis=1) / 2
     allowed = losses.mean() + tolerance
-    # Among equals the last goes first, so that the first of two twins stays.
+    # In a tie the last model is removed first, so that the first of two duplicates stays.
     importance = np.round(weights.mean(axis=0) / (weights.mean(axis=0).max() or 1), 3)
     for model in np.lexsort((-np.arange(len(keep)), importance)):
         if stays[model] or not keep[model] or keep.sum() == 1:

@@ -1,4 +1,4 @@
-"""Make a `FittedStack` of what a fit has given."""
+"""Build a `FittedStack` from the outcome of a fit."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def assemble(problem: Problem, outcome: FitOutcome) -> FittedStack:
     held, findings = _held_out(problem, outcome), {}
     if parameters.passthrough:  # These need X, which the stack cannot always keep.
         X = indexable(X)
-        # What level 2 predicts is its own affair, and must not make a finished fit fail.
+        # Level 2 may predict anything, and that must not make a finished fit fail.
         with suppress(Exception), collecting():
             findings["contributions"] = held.contributions(predictor, _CONTRIBUTION_ROWS_IN_FIT, X)
         cells = getattr(X, "nnz", len(target.y) * (n_columns(X) or 1))

@@ -44,16 +44,21 @@ def to_sklearn(predictor: Predictor) -> Any:
     final, classes, rule = predictor.level2.final, predictor.classes, predictor.level2.rule
     feature_names = predictor.feature_names
     if isinstance(classes, list):
-        raise _refusal("a multilabel stack", "scikit-learn's gives a label's absence, not presence")
+        raise _refusal(
+            "a multilabel stack",
+            "scikit-learn's stack gives the probability that a label is absent, not that it is "
+            "present",
+        )
     if predictor.level2.seen is not None:
         raise _refusal(
-            "the final estimator", "some class was never held out, so it is unknown there"
+            "the final estimator",
+            "it does not know every class, because some class was never held out",
         )
     if rule.factors is not None and np.ptp(rule.factors):
         raise _refusal(
             "class_factors_",
-            "its classifiers predict the most probable class. To export one that does, first set "
-            "class_factors_ to None",
+            "scikit-learn's classifiers predict the most probable class. To export a model that "
+            "does so, first set class_factors_ to None",
         )
     plain, contributions = {}, []
     for name in predictor.used:
@@ -90,8 +95,8 @@ def to_sklearn(predictor: Predictor) -> Any:
 
 def _refusal(what: str, why: str) -> ValueError:
     return ValueError(
-        f"to_sklearn cannot express {what}: {why}. The stack itself, or its slim() copy, can be "
-        "saved instead, and needs dstack where it is loaded."
+        f"to_sklearn cannot express {what}: {why}. Save the stack or its slim() copy instead. "
+        "Loading it then needs dstack."
     )
 
 
@@ -104,11 +109,12 @@ def _base_model(model: Any, method: str, width: int) -> Any:
         method == "decision_function" or (method == "predict" and width > 1)
     ):
         raise NotExpressible(
-            "its fold models' margins or several targets have no mean there, so fit with refit=True"
+            "scikit-learn cannot average its fold models' margins or several targets, so fit with "
+            "refit=True"
         )
     plain = _without_dstack(model)
     if not hasattr(plain, method):
-        raise NotExpressible(f"the mean of its copies would have no {method}")
+        raise NotExpressible(f"scikit-learn's average of its copies would have no {method}")
     return plain
 
 
@@ -160,7 +166,7 @@ def _is_dstacks(value: Any) -> bool:
 
 def _replacement(part: Any) -> Any:
     """Return the plain estimator, or function, that takes the place of one of dstack's."""
-    own = type(part).__module__.startswith("dstack.")  # A user's subclass may predict otherwise.
+    own = type(part).__module__.startswith("dstack.")  # A user's subclass may predict differently.
     if isinstance(part, WithLabels):
         return _without_dstack(part.function)  # Only fitting calls it.
     if own and isinstance(part, FoldAverage):
@@ -178,17 +184,21 @@ def _unwrapped(wrapper: Any) -> Any:
     if isinstance(wrapper, Blockwise) and hasattr(wrapper, "estimators_"):
         if wrapper._target_shape:
             raise NotExpressible(
-                "Blockwise's copies predict several targets, which have no mean there"
+                "Blockwise's copies predict several targets, which scikit-learn cannot average"
             )
         classes = getattr(wrapper, "classes_", None)
         return _mean(wrapper.estimators_, wrapper._seen, classes, wrapper.weights_)
     if not hasattr(wrapper, "estimator_"):
         return _without_dstack(wrapper.estimator)
     if getattr(wrapper, "_prior_factors", None) is not None:
-        raise NotExpressible("Subsample corrects its probabilities for the rare classes' share")
+        raise NotExpressible(
+            "Subsample corrects its probabilities for the oversampling of rare classes"
+        )
     inner = wrapper.estimator_
     if is_classifier(wrapper) and not np.array_equal(wrapper.classes_, inner.classes_):
-        raise NotExpressible(f"the model inside {type(wrapper).__name__} does not know its labels")
+        raise NotExpressible(
+            f"the model inside {type(wrapper).__name__} predicts class codes, not the labels"
+        )
     return _without_dstack(inner)
 
 
@@ -197,7 +207,7 @@ def _mean(members: Sequence[Any], seen: Sequence[Any], classes: Any, weights: An
     complete = partial(_complete, n_classes=0 if classes is None else len(classes))
     named = {f"copy{i}": complete(*each) for i, each in enumerate(zip(members, seen, strict=True))}
     if classes is not None and not all(hasattr(m, "predict_proba") for m in named.values()):
-        raise NotExpressible("only the probabilities of classifiers have a mean there")
+        raise NotExpressible("scikit-learn can average classifiers only if they have probabilities")
     return voting(named, classes, weights)
 
 
@@ -209,5 +219,5 @@ def _complete(member: Any, seen: np.ndarray | None, n_classes: int) -> Any:
         constant = DummyClassifier(strategy="constant", constant=int(seen[0]))
         return constant.fit(np.zeros((n_classes, 1)), np.arange(n_classes))
     if not hasattr(member, "predict_proba"):
-        raise NotExpressible("only the probabilities of classifiers have a mean there")
+        raise NotExpressible("scikit-learn can average classifiers only if they have probabilities")
     return with_all_classes(_without_dstack(member), seen, n_classes)

@@ -32,8 +32,8 @@ from dstack.combine.corrected import CorrectedRegressor
 from dstack.combine.for_metrics import LogRegressor
 from dstack.combine.pool import FLOOR, PoolClassifier
 
-_TINY = 1e-30  # A probability of 0 has no logarithm. This one has, even in single precision.
-# The logarithm is Box-Cox with a power of 0, which skl2onnx turns into NaN without a word, and it
+_TINY = 1e-30  # A probability of 0 has no logarithm. This value has one, even in single precision.
+# The logarithm is Box-Cox with a power of 0, which skl2onnx turns into NaN silently, and it
 # converts no FunctionTransformer. These shares of four small powers give log(FLOOR) to 4e-8.
 _POWERS = np.array([-0.004, -0.002, 0.002, 0.004])
 _SHARES = np.array([-1, 4, 4, -1]) / 6
@@ -108,7 +108,7 @@ def combiner_in_sklearn(combiner: Any, used: Sequence[int]) -> Any:
     expected = getattr(combiner, method)(by_model.reshape(64, -1))
     found = getattr(plain, method)(by_model[:, used].reshape(64, -1))
     if not np.allclose(found, expected, rtol=1e-5, atol=1e-7):
-        raise NotExpressible(f"the formula of {_name(combiner)} has no counterpart there")
+        raise NotExpressible(f"the formula of {_name(combiner)} has no counterpart in scikit-learn")
     return plain
 
 
@@ -133,7 +133,7 @@ def _convert(combiner: Any, used: Sequence[int]) -> Any:
     elif hasattr(combiner, "weights_") and not is_classifier(combiner):
         plain = _linear(combiner.weights_[used], getattr(combiner, "intercept_", 0.0))
     else:
-        raise NotExpressible(f"the formula of {_name(combiner)} has no counterpart there")
+        raise NotExpressible(f"the formula of {_name(combiner)} has no counterpart in scikit-learn")
     floor = getattr(combiner, "floor_", None)
     return plain if floor is None else _then(plain, partial(np.maximum, floor))
 
@@ -141,7 +141,7 @@ def _convert(combiner: Any, used: Sequence[int]) -> Any:
 def _mean_of_parts(auto: Any, used: Sequence[int]) -> Any:
     classes = getattr(auto, "classes_", None)
     if classes is not None and any(len(part.classes_) < len(classes) for part in auto.parts_):
-        raise NotExpressible("some class was never held out, so it is unknown there")
+        raise NotExpressible("it does not know every class, because some class was never held out")
     members = {f"part{i}": _convert(part, used) for i, part in enumerate(auto.parts_)}
     return members["part0"] if len(members) == 1 else voting(members, classes)
 

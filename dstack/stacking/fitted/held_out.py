@@ -1,7 +1,7 @@
 """What a stack held out: a target and predictions for each training row, and what they show.
 
-What takes further fits or predictions is worked out when it is asked for, so that `fit` does not
-pay for it.
+Anything that needs further fits or predictions is computed on demand, so that `fit` does not pay
+for it.
 """
 
 from __future__ import annotations
@@ -54,17 +54,17 @@ class HeldOut:
     by_fold: ByFold
     """The predictions that `oof` does not show: those of retired models or overlapping folds."""
     keywords: dict[str, Any]
-    """Those that the final estimator's `fit` was given."""
+    """The keywords that the final estimator's `fit` was given."""
     positions: np.ndarray | None = None
     """Where each row is in the user's X, if they are a sample or in another order."""
     sampled: bool = False
     labels: pd.Index | None = None
-    """The user's index, unless it only counts the rows. It may name people, so is not pickled."""
+    """The user's index, unless it is the default one. It may name people, so it is not pickled."""
     had_labels: bool = False
     passed: Any = None
     """With `passthrough`, the rows of X that level 2 learnt from. They are not pickled."""
     stack_scores: np.ndarray | None = None
-    """What `cross_fitted` has found."""
+    """The cached result of `cross_fitted`."""
     from_file: bool = False
     """Whether these rows were read from storage, so that `save` keeps them unless told not to."""
 
@@ -81,7 +81,7 @@ class HeldOut:
 
     @property
     def order(self) -> np.ndarray | slice:
-        """What puts the rows in the order of the user's X."""
+        """The index that puts the rows in the order of the user's X."""
         positions = self.positions
         in_order = positions is None or (np.diff(positions) > 0).all()
         return slice(None) if in_order else np.argsort(np.asarray(positions))

@@ -1,4 +1,4 @@
-"""A fitted stack's answers for a Dask collection, partition by partition."""
+"""Apply a fitted stack to a Dask collection, partition by partition."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dstack.stacking.fitted.stack import FittedStack
 
 
 def lazy_on_dask(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a method of a stack's estimator answer a Dask collection with one."""
+    """Make a stack's method return a lazy Dask collection when it is given one."""
 
     @functools.wraps(method)
     def respond(stack: Any, X: Any, **params: Any) -> Any:
@@ -60,7 +60,7 @@ def leaderboard(fitted: FittedStack, X: Any, y: Any, scoring: Any, weight: Any) 
 
 
 def interval(fitted: FittedStack, X: Any, level: float) -> Any:
-    """Return a low and a high end for each row."""
+    """Return a lower and an upper bound for each row."""
     return respond_checked(_OnPartition(fitted, level), "interval", X, float, ["low", "high"])
 
 

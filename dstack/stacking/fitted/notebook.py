@@ -47,7 +47,7 @@ def _scores(fitted: FittedStack) -> str:
 
 
 def _shell(model: Any) -> Any:
-    """Return a copy whose list of steps is its own, and whose steps are not."""
+    """Return a copy with its own list of steps. The steps themselves are shared."""
     if type(model) is Pipeline:
         return copy.copy(model).set_params(steps=list(model.steps))
     if type(model) is FoldAverage:

@@ -38,7 +38,7 @@ class LaterLayer:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Predictor:
-    """The part of a fitted stack that answers for rows in memory. It holds no training row."""
+    """The part of a fitted stack that predicts rows in memory. It holds no training row."""
 
     owner: str
     """The name of the stack's class, for messages and the names of meta-features."""
@@ -82,7 +82,7 @@ class Predictor:
 
     @property
     def used(self) -> list[str]:
-        """The models that level 2 has a use for: all but those with no weight."""
+        """The models that level 2 uses: all except those whose weight is zero."""
         weights = self.level2.weights or {}
         return self._with_inputs([n for n in self.names if weights.get(n) != 0] or self.names[:1])
 
@@ -103,7 +103,7 @@ class Predictor:
         metadata: Mapping[str, Any],
         params: Mapping[str, Any],
     ) -> Any:
-        """Return level 2's answer. `metadata` is for the base models, and `params` for level 2."""
+        """Return level 2's output. `metadata` is for the base models, and `params` for level 2."""
         features = self.features(*self.level1(X, self.used, n_jobs, metadata))
         with on_one_thread(self.one_thread, n_jobs):
             return self.level2.respond(method, features, **params)
@@ -170,7 +170,7 @@ class Predictor:
         return np.asarray([*names, *given] if self.passthrough else names, dtype=object)
 
     def outputs(self, X: Any, n_jobs: int | None) -> Blocks:
-        """Return every model's answers and the stack's, from one pass over the rows.
+        """Return every model's output and the stack's, from one pass over the rows.
 
         Level 2's scores are under `STACK` and, for a classifier, its codes under `STACK_CODES`.
         """
@@ -227,7 +227,8 @@ class Predictor:
         """Refuse a base model whose name is that of the stack's own column."""
         if STACK in self.names:
             raise ValueError(
-                "'stack' names the stack's own predictions. Give that base model another name."
+                "A base model is called 'stack', which is reserved for the stack's own "
+                "predictions. Give it another name."
             )
 
     @property

@@ -57,7 +57,7 @@ _FINDINGS: list[str] = []
 
 
 def _finding(method: Callable[[FittedStack], T]) -> Callable[[FittedStack], T]:
-    """Keep a method's answer, also once the rows are dropped. A text says why there is none."""
+    """Cache a method's result, which then outlives the rows. A cached text is an error message."""
     name = method.__name__
     _FINDINGS.append(name)
 
@@ -74,7 +74,7 @@ def _finding(method: Callable[[FittedStack], T]) -> Callable[[FittedStack], T]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FittedStack:
-    """All that a fit has given. The estimators hand their methods on to it."""
+    """Everything that a fit produces. The estimators delegate their methods to it."""
 
     predictor: Predictor
     held_out: HeldOut | None
@@ -137,7 +137,7 @@ class FittedStack:
         return new_rows_table(Scorer(metric, y, weight), answers | {STACK: (whole, own)})
 
     def interval(self, X: Any, level: float, n_jobs: int | None) -> np.ndarray:
-        """Return a low and a high end for each row."""
+        """Return a lower and an upper bound for each row."""
         predictor = self.predictor
         blocks, X = predictor.level1(X, predictor.used, n_jobs)
         predicted = np.ravel(predictor.level2.respond("predict", predictor.features(blocks, X)))
@@ -151,7 +151,8 @@ class FittedStack:
             raise Unavailable(
                 f"{what} needs the training rows' held-out predictions. A slim stack keeps none, "
                 "and a model file keeps them only after dstack.save(stack, path, keep_rows=True) "
-                "or dstack fit --keep-rows. Ask the stack that this one was made from."
+                "or dstack fit --keep-rows. Use the original stack, or save it again with its "
+                "rows."
             )
         return self.held_out
 
@@ -209,17 +210,18 @@ class FittedStack:
 
     @_finding
     def contributions(self) -> dict[str, float]:
-        """Return each model's share of the change in the answer as its columns are shuffled."""
+        """Return each model's share of the change in the output when its columns are shuffled."""
         if self.predictor.passthrough or self.held_out is None:
             raise Unavailable(
-                "contributions_ need the training rows, and were not measured while this stack had "
-                "them: its level 2 does not predict numbers."
+                "contributions_ need the training rows, which this stack does not have. They "
+                "could not be measured during the fit, because the final estimator does not "
+                "predict numbers."
             )
         return self.held_out.contributions(self.predictor, _CONTRIBUTION_ROWS)
 
     @_finding
     def intervals(self) -> Intervals:
-        """Return what gives the width of an interval."""
+        """Return the model of the intervals' widths."""
         if self.predictor.classes is not None:
             raise Unavailable("predict_interval is for regression.")
         held = self._folded("predict_interval")
@@ -253,7 +255,7 @@ class FittedStack:
         return replace(self, held_out=replace(held, labels=labels, had_labels=True))
 
     def with_findings(self) -> FittedStack:
-        """Return a copy that has worked out all that its rows show, or why they cannot show it."""
+        """Return a copy with every finding computed, or with the reason why it cannot be."""
         findings = {}
         for name in _FINDINGS:
             try:
