@@ -56,7 +56,7 @@ def test_a_model_with_no_figures_asks_for_a_background_and_uses_it(container):
     stack, rows = own_stack(container(X)), container(X[:3])
     with pytest.raises(DataError, match="Pass some training rows as background"):
         explain(stack, rows)
-    with pytest.raises(DataError, match=r"background needs some rows|no column"):
+    with pytest.raises(DataError, match=r"background must have at least one row|no column"):
         explain(stack, rows, background=container(X[["a", "b"]]))
     found = explain(stack, rows, background=container(0 * X[:1]))
     half = X.b[:3] * X.c[:3] / 2

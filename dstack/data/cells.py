@@ -177,7 +177,7 @@ def map_distinct(
     cells: pd.Series, function: Callable[[str], Any], if_missing: Any = np.nan, dtype: Any = object
 ) -> np.ndarray:
     """Apply a function once to each distinct text. Missing cells get `if_missing`."""
-    # a few rows, as in a request to a server
+    # A single row, as in a request to a server, takes a shortcut.
     if len(cells) == 1 and type(text := cells.array[0]) is str:
         return np.array([function(text)], dtype=dtype)
     if isinstance(cells.dtype, pd.CategoricalDtype):

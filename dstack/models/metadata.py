@@ -63,7 +63,7 @@ def plain_route(label: str, estimator: Any, names: Collection[str]) -> Route:
 
 
 def final_route(estimator: Any, names: Collection[str], method: str = "fit") -> Route:
-    """Route to level 2 what it requests and, as in scikit-learn, all that it can accept."""
+    """Route what level 2 requests and, as in scikit-learn, what it accepts and has not refused."""
     if not routing_enabled():
         return plain_route("the final estimator", estimator, names)
     request = get_routing_for_object(estimator)

@@ -113,7 +113,7 @@ def _regressors(estimator: Any) -> Iterator[str]:
 
 
 def _is_regressor(owner: Any) -> bool:
-    """Whether the tags are those of a model inside, as for a pipeline or a search."""
+    """Whether this is itself a regressor. A pipeline or a search only copies its model's tags."""
     return not (hasattr(owner, "steps") or hasattr(owner, "refit")) and is_regressor(owner)
 
 

@@ -50,7 +50,7 @@ def recode(
 ) -> tuple[np.ndarray, dict[str, Any], Seen]:
     """Return the codes and keywords for a fit on rows that may lack a class, and those seen.
 
-    Some models need consecutive codes 0, 1, ... So where a class is missing, the others are
+    Some models need consecutive codes from 0. So where a class is missing, the others are
     numbered again, and `estimator` is narrowed to them in place.
     """
     seen = seen_in(y, classes)

@@ -16,7 +16,7 @@ from dstack.scoring.predictions import Precomputed, for_model
 
 _TRIED = 101
 _SMOOTHING = 4  # in thresholds tried
-# exponents of one over a class's share; 1 suits balanced accuracy
+# The exponents of one over a class's share that are tried. 1 suits balanced accuracy.
 _POWERS = np.linspace(0, 1.2, 13)
 _STEPS = np.exp(np.linspace(-2.4, 2.4, 13))  # by which one class's factor may then be multiplied
 _MOST_CLASSES_ONE_BY_ONE = 12
@@ -77,7 +77,7 @@ def tuned_rule(
 
 
 def _comparable(kind: Kind, columns: np.ndarray) -> np.ndarray:
-    """Whether a rule applies. A factor has no meaning for a margin, which may be negative."""
+    """Turn many classes' margins into probabilities: a factor cannot scale a negative margin."""
     return softmax(columns, axis=1) if kind == "margin" and columns.shape[1] > 2 else columns
 
 

@@ -113,7 +113,7 @@ def test_a_column_in_another_unit_is_warned_of(model, tmp_path):
     frame = customers()
     assert dstack("predict", model, write(frame, tmp_path / "t.csv")).stderr == ""
     cents = write(frame.assign(income=frame["income"] * 100), tmp_path / "t.csv")
-    assert "Column 'income' ran from" in dstack("predict", model, cents).stderr
+    assert "Column 'income' ranged from" in dstack("predict", model, cents).stderr
 
 
 def test_a_table_with_no_rows_gives_a_header_and_a_warning(model, tmp_path):

@@ -263,4 +263,4 @@ def test_many_odd_columns_get_one_summary():
     assert summary.splitlines() == ["Notes on 34 columns:", *(f"- {note}" for note in notes)]
     assert len(notes) == 2
     assert "'same0'" in notes[0]
-    assert notes[1].endswith("Likewise 'c1', 'c2', 'c3'.")
+    assert notes[1].endswith("The same applies to 'c1', 'c2', 'c3'.")

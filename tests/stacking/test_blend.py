@@ -118,7 +118,7 @@ def test_predictions_that_look_in_sample_are_named(kind):
 
 def test_the_other_classs_probability_and_shuffled_rows_get_a_warning():
     oof, y = held_out("two")
-    with pytest.warns(UserWarning, match="'linear' run against y"):
+    with pytest.warns(UserWarning, match="'linear' are negatively correlated with y"):
         BlendClassifier().fit(oof.assign(linear=1 - oof["linear"]), y)
     with pytest.warns(UserWarning, match="same order"):
         BlendClassifier().fit(oof, y.to_numpy()[::-1])

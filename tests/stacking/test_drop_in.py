@@ -113,7 +113,7 @@ COMMON = {
     **COMMON,
 )
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*takes the target for a number")
+@pytest.mark.filterwarnings("ignore:.*treats the target as a number")
 def test_the_classifier_equals_scikit_learns(models, labels, method, container, seed, **options):
     X, y = make_classification(80, 6, n_informative=4, n_classes=len(labels), random_state=seed)
     X, y = CONTAINERS[container](X), np.array(labels)[y]

@@ -61,7 +61,7 @@ def test_bad_input_is_refused_before_any_fit(options, data, message):
     [
         ({"final_estimator": "pool"}, "'margin' gives margins"),
         ({"final_estimator": "greedy", "stack_method": "predict"}, "gives labels"),
-        ({"refit": False, "stack_method": "predict"}, "have no mean"),
+        ({"refit": False, "stack_method": "predict"}, "cannot be averaged"),
     ],
 )
 def test_meta_features_that_cannot_be_averaged_are_refused(options, message):

@@ -185,7 +185,7 @@ def test_the_export_shares_nothing_with_the_stack():
     ("arguments", "params", "message"),
     [
         (("two", None, [("m", RidgeClassifier())]), {"refit": False}, "'m'.*refit=True"),
-        (("two", None, [("m", Blockwise(RidgeClassifier()))]), {}, "'m'.*only the probabilities"),
+        (("two", None, [("m", Blockwise(RidgeClassifier()))]), {}, "'m'.*only if they have prob"),
         (
             ("values", make_pipeline(FunctionTransformer(take), Ridge())),
             {},

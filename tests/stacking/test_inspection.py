@@ -248,7 +248,7 @@ def test_new_rows_are_checked():
         ({"sample_weight": np.ones(300)}, "both X and y"),
         ({"X": X, "y": y[:9]}, "inconsistent numbers"),
         ({"X": X, "y": y.replace("a", "c")}, "'c' is not among the classes"),
-        ({"X": X, "y": np.c_[y, y]}, "one value a row"),
+        ({"X": X, "y": np.c_[y, y]}, "one value per row"),
         ({"X": X, "y": y, "scoring": "acuracy"}, "Did you mean 'accuracy'"),
     ]:
         with pytest.raises(ValueError, match=message):

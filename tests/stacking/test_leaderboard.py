@@ -75,7 +75,7 @@ def test_margins_serve_a_ranking_score_and_name_the_model_for_any_other():
     stack = StackingClassifier([*CLASSIFIERS, ("ridge", RidgeClassifier())])
     assert_equals_cross_validation(stack, *labelled(), "roc_auc")
     with pytest.raises(
-        AttributeError, match=r"on 'ridge'.*only \['decision_function', 'predict'\]"
+        AttributeError, match=r"on 'ridge'.*only the methods \['decision_function', 'predict'\]"
     ):
         stack.leaderboard("neg_log_loss")
 
@@ -145,7 +145,7 @@ def test_correlations_are_those_of_the_held_out_errors():
     assert stack.fitted_.error_correlation().to_numpy() == pytest.approx(expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*takes the target for a number")
+@pytest.mark.filterwarnings("ignore:.*treats the target as a number")
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_models_of_every_kind_have_comparable_errors(n_classes):
     others = [("ridge", RidgeClassifier()), ("tree", DecisionTreeRegressor(random_state=0))]

@@ -84,7 +84,7 @@ def test_intervals_that_cannot_be_had_are_refused_by_a_slim_stack_too():
     X, y = task("values", 60)
     for stack, level, message in [
         (stack_for("values").fit(X, y), 90, "between 0 and 1"),
-        (stack_for("values").fit(X, y), 0.999, "the 60 of this stack"),
+        (stack_for("values").fit(X, y), 0.999, "This stack has 60, which allow"),
         (stack_for("values", cv="in-sample").fit(X, y), 0.9, "no folds"),
         (stack_for("values").fit(X, np.c_[y, y]), 0.9, "one target"),
     ]:
