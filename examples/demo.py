@@ -29,7 +29,7 @@ stacks = {
     "scikit-learn, n_jobs=-1": ensemble.StackingClassifier(models, n_jobs=-1),
 }
 
-print(f"{len(models)} models, 5 folds and a refit, {len(y)} digits, {cpu_count()} cores\n")
+print(f"Stacking {len(models)} models on {len(y):,} digits, with {cpu_count()} cores.\n")
 print(f"{'':24}{'accuracy':>10}{'first fit':>12}{'second fit':>12}")
 for name, stack in stacks.items():
     times = ""
@@ -38,3 +38,7 @@ for name, stack in stacks.items():
         stack.fit(X, y)
         times += f"{time.perf_counter() - began:10.1f} s"
     print(f"{name:24}{stack.score(X_test, y_test):10.4f}{times}", flush=True)
+
+print("\nA first fit includes starting the worker processes. Each model's test accuracy:\n")
+print(stacks["dstack"].leaderboard("accuracy", X=X_test, y=y_test).round(4))
+print("\nNext: docs/replace-scikit-learn.md")
