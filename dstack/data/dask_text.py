@@ -15,7 +15,7 @@ KEEP = "keep"
 """Used in place of a marker: leave Dask's `string` columns as they are."""
 
 
-def gap_of(X: Any) -> Any:
+def missing_marker_of(X: Any) -> Any:
     """Return None or NaN, whichever pandas would use for missing text in the source of X."""
     if not hasattr(X, "expr") or hasattr(X, "chunks"):
         return KEEP
@@ -43,7 +43,7 @@ def as_pandas_reads(X: Any, marker: Any) -> Any:
     return X
 
 
-def has_gaps(X: Any) -> bool:
+def has_pandas_na(X: Any) -> bool:
     """Whether a partition has a `pd.NA` in its text."""
     return any(_columns(X)[i].hasnans for i in _text_columns(X))
 

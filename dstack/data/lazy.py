@@ -10,7 +10,7 @@ import numpy as np
 from sklearn import config_context, get_config
 from sklearn.base import is_classifier
 
-from dstack.data.dask_text import as_pandas_reads, gap_of
+from dstack.data.dask_text import as_pandas_reads, missing_marker_of
 from dstack.data.indexes import check_order, digest_index
 from dstack.data.labels import Classes
 from dstack.data.partitions import by_rows, header, is_lazy
@@ -80,7 +80,9 @@ def respond_lazily(
     shape = () if isinstance(columns, str) else (len(columns),)
     if not hasattr(X, "chunks"):
         empty = _empty_frame(header(X), dtype, columns)
-        return X.map_partitions(_on_frame, shared, _Call(method, empty, gap_of(X)), meta=empty)
+        return X.map_partitions(
+            _on_frame, shared, _Call(method, empty, missing_marker_of(X)), meta=empty
+        )
     import dask.array as da
 
     empty = np.empty((0, *shape), dtype or np.result_type(X.dtype, float))

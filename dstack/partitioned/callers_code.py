@@ -17,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from dstack.cache.own_code import PROCESS, CodeDiffers, OwnCode, own_code
-from dstack.data.dask_text import as_pandas_reads, gap_of
+from dstack.data.dask_text import as_pandas_reads, missing_marker_of
 from dstack.data.lazy import respond_lazily
 from dstack.data.partitions import header
 from dstack.data.rows import n_rows, take
@@ -107,4 +107,4 @@ def _made_up_rows(X: Any) -> Any:
     for i, dtype in enumerate(rows.dtypes if rows.ndim == 2 else ()):
         if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
             rows.isetitem(i, numbers().astype(dtype))
-    return as_pandas_reads(rows, gap_of(X))
+    return as_pandas_reads(rows, missing_marker_of(X))

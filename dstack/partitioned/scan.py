@@ -18,7 +18,7 @@ from sklearn.compose import ColumnTransformer, make_column_selector
 
 from dstack.cache.fingerprint import Unfingerprintable, fingerprint
 from dstack.cache.own_code import CodeDiffers
-from dstack.data.dask_text import KEEP, as_pandas_reads, gap_of, has_gaps
+from dstack.data.dask_text import KEEP, as_pandas_reads, has_pandas_na, missing_marker_of
 from dstack.data.indexes import IndexDigest, check_order, digest_index, join_digests
 from dstack.data.labels import check_values, encode_labels
 from dstack.data.partitions import LINE_UP, Recipe, header, is_lazy, n_bytes
@@ -283,7 +283,7 @@ def _text_for(X: Any, estimators: Sequence[Any]) -> tuple[Any, bool]:
 
     Models that ask for Dask's `string` columns by that type keep them as they are.
     """
-    gap, raw = gap_of(X), header(X)
+    gap, raw = missing_marker_of(X), header(X)
     selectors = [
         columns
         for _, part, _ in parts(list(estimators))
@@ -344,7 +344,7 @@ def _spot_check(X: Any) -> str | None:
 
 def _digest(X: Any, labels: Labels, gap: Any) -> str | Unfingerprintable:
     try:
-        return fingerprint(X, labels, repr(gap)) if has_gaps(X) else fingerprint(X, labels)
+        return fingerprint(X, labels, repr(gap)) if has_pandas_na(X) else fingerprint(X, labels)
     except Unfingerprintable as error:
         return error
 
