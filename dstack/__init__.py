@@ -1,7 +1,17 @@
 """Parallel, distributed stacking on Dask.
 
-Names are imported on first use, because every worker process and every run of the command line
-imports this package and needs little of it.
+StackingClassifier, StackingRegressor      stack your own models, as in scikit-learn
+AutoStackClassifier, AutoStackRegressor    build a stack for a raw table
+BlendClassifier, BlendRegressor            combine predictions that were made elsewhere
+evaluate                                   test whether a stack beats its best model
+explain                                    show which columns led to a prediction
+save, load                                 write and read model files
+EarlyStopping                              stop a booster early, without a leak
+Incremental, Blockwise, Subsample          fit models on data larger than memory
+AsWritten                                  give a model in AutoStack the original text
+plot, functional                           pictures, and a textbook's functions
+
+`help(dstack.StackingClassifier)`, for example, gives the parameters and an example.
 """
 
 from __future__ import annotations
@@ -47,6 +57,8 @@ __all__ = [
     "save",
 ]
 
+# Names are imported on first use, because every worker process and every run of the command line
+# imports this package and needs little of it.
 _HOMES = {
     "AsWritten": "auto.as_written",
     "AutoStackClassifier": "auto.estimators",

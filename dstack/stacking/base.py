@@ -343,7 +343,7 @@ class BaseStacking(_Transformer, MetaEstimatorMixin, BaseEstimator, auto_wrap_ou
         All three are scored by the stack's metric, on the rows for which `predictions()` has a
         value of "stack". The rows are scored together and not fold by fold, so the figures
         differ a little from the leaderboard's. The stack's score is slightly optimistic;
-        `evaluate` gives an unbiased comparison.
+        `evaluate` gives a stricter comparison.
 
         Returns
         -------

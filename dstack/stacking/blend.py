@@ -72,8 +72,10 @@ class Blend(BaseStacking):
             `<name>_<class>` for each model and class. With two classes, one column per model is
             enough: the probability of the second class. The columns of "stack" are ignored, and
             so are rows in which every prediction is missing.
-        y : array-like of shape (n_samples,)
-            The target of the same rows, in the same order.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The target of the same rows, in the same order. A regression may have several
+            targets, with a column `<name>_<i>` for each in X, if `final_estimator` is an
+            estimator.
         $groups
         sample_weight : array-like of shape (n_samples,), default=None
             The weight of each row, for the final estimator and the scores.

@@ -155,6 +155,8 @@ time_limit : float, default=None
     model has finished. You usually want `budget` instead.
 $scheduler
 $n_jobs
+    With a budget of 10 seconds or more, or a budget and models of your own, the fits
+    run in worker processes even with `n_jobs=1`, so that late ones can be stopped.
 $memory
     A fit with a larger budget continues from the fits of a smaller one.
 random_state : int, RandomState or None, default=None
