@@ -123,7 +123,9 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
         if self.models is not None and not (self.models or self.estimators):
             raise ValueError("models is empty. Name some, or leave it at None for the portfolio.")
         if self.time is True:
-            raise ValueError("time=True names no column. Give a name, or None to find one.")
+            raise ValueError(
+                "time=True names no column. Give a column's name, or None to detect it."
+            )
         parameters = Parameters(
             owner=type(self).__name__,
             classifier=is_classifier(self),
@@ -143,7 +145,7 @@ class AutoStack(BaseStacking, auto_wrap_output_keys=None):  # type: ignore[call-
     @contextmanager
     def _prepared(self, X: Any, y: Any, metadata: Mapping[str, Any]) -> Iterator[Problem]:
         choices = Choices(self.budget, self.models, self.time, self.types, self.refit)
-        # The portfolio's pipelines are written for weights that go to the last step unasked.
+        # The portfolio's pipelines expect weights to reach the last step without any routing.
         with (
             config_context(enable_metadata_routing=False, transform_output="default"),
             prepared_table(self._parameters(), choices, X, y, metadata) as problem,

@@ -271,8 +271,9 @@ X : array-like, sparse matrix, data frame or Dask collection
 """,
     "groups": """
 groups : array-like of shape (n_samples,), default=None
-    A label for each row, such as a patient's number. Rows with the same label are never
-    split between the training rows and the held-out rows of a fold.
+    A label for each row, such as a patient's number. Rows with the same label stay on
+    one side of every fold, unless `cv` is a splitter that ignores groups, which gives a
+    warning.
 """,
     "score_parameters": """
 $X
