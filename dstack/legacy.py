@@ -154,7 +154,7 @@ def _stack_from_0_2(owner: str, state: State) -> State:
     if passthrough and kept["contributions"] is None:
         kept["contributions"] = (
             "contributions_ need the training rows, and were not measured while this stack had "
-            "them: it was fitted by dstack 0.1.0, or its level 2 does not predict numbers."
+            "them: it was fitted by dstack 0.1.0, or its final estimator does not predict numbers."
         )
     log = make(
         "stacking.fitted.stack:FitLog",

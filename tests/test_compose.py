@@ -18,8 +18,8 @@ TLS = ["docker-compose.yml", "docker-compose.tls.yml"]
 
 
 def make_certificates(folder):
-    if shutil.which("openssl") is None:
-        pytest.skip("needs openssl")
+    if shutil.which("openssl") is None or os.name != "posix":
+        pytest.skip("needs openssl and POSIX permissions")
     command = ["sh", ROOT / "docker/make-certificates.sh", folder]
     return subprocess.run(command, capture_output=True, text=True)
 

@@ -20,11 +20,11 @@ _SLAB_BYTES = 1 << 20
 
 
 class Unfingerprintable(TypeError):
-    """Something that could change a fit is out of sight, so equality cannot be vouched for."""
+    """Something that could change a fit cannot be inspected, so no fingerprint is safe."""
 
 
 class Raw(NamedTuple):
-    """Contiguous bytes whose count the parts before them have fixed."""
+    """Contiguous bytes. The parts before them determine their length."""
 
     buffer: Any
 

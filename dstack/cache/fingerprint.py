@@ -51,7 +51,7 @@ def fingerprint(*values: Any) -> str:
     Raises
     ------
     Unfingerprintable
-        If a value cannot be looked into.
+        If a value cannot be inspected.
     """
     return _Walk().run(values).hex()
 
@@ -122,7 +122,7 @@ class _Walk:
 
 
 class _PartialWalk(_Walk):
-    """Passes over what cannot be looked into, where `_Walk` gives up."""
+    """Skips what cannot be inspected, whereas `_Walk` raises."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -2,7 +2,7 @@
 
 An entry is one file: a pickle, then a checksum of the entry's name and that pickle. It is written
 under a name of its own and renamed, so processes can share a folder with no lock. Nothing is
-synced: what a power cut tears fails its checksum, and is fitted again.
+synced: an entry damaged by a power cut fails its checksum, and is fitted again.
 
 The user's classes and functions are stored as references into the unfitted model, so a restored
 fit is an instance of the live class. Unpickling them by value would overwrite the live class's

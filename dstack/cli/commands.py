@@ -22,9 +22,9 @@ _FOR_REPORTS = ("jinja2", "matplotlib")
 _HARMLESS = "n_components > n_samples|n_quantiles .* is greater|X does not have valid .* but LGBM"
 _TYPES = ("number", "category", "text", "date")
 _PATH = click.Path(path_type=Path, readable=False)
-_METRICS = "What to judge by: auc, f1, mae, rmsle, or the name of any scikit-learn scorer."
+_METRICS = "The metric: auc, f1, mae, rmsle, or the name of any scikit-learn scorer."
 _REPORT = click.option(
-    "--report", metavar="FILE.html", type=_PATH, help="Write a report, as one page."
+    "--report", metavar="FILE.html", type=_PATH, help="Write a report as a single HTML file."
 )
 _MODEL_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -62,21 +62,21 @@ def _types(context: Any, option: Any, values: tuple[str, ...]) -> tuple[tuple[st
 def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--sep", metavar="CHAR", callback=_separator,
-                     help="Field separator.  [default: whichever of , ; tab | the header has]"),
+                     help="Field separator.  [default: , ; tab or |, as found in the header]"),
         click.option("--decimal", type=click.Choice([".", ","]),
-                     help="Decimal mark.  [default: the one that the numbers show]"),
+                     help="Decimal mark.  [default: found from the numbers]"),
         click.option("--encoding", metavar="NAME", default="utf-8", show_default=True,
-                     help="Such as cp1252 or utf-16, from Windows."),
+                     help="The file's text encoding, such as cp1252 or utf-16."),
         click.option("--skip", metavar="N", type=click.IntRange(0), default=0,
-                     help="Lines to pass over before looking for the header."),
+                     help="Lines to skip before looking for the header."),
         click.option("--sheet", metavar="NAME",
                      help="The sheet of an .xlsx file, by name or number.  [default: the first]"),
         click.option("--dates", type=click.Choice(["dmy", "mdy", "ymd"]),
                      help="The order of day, month and year in 01/02/24."),
         click.option("--missing", metavar="MARK", multiple=True,
-                     help="Also means a missing value, such as -200. Repeat for more."),
+                     help="Also read MARK, such as -200, as a missing value. Repeatable."),
         click.option("--not-missing", metavar="MARK", multiple=True,
-                     help="Is a label and no missing value, such as NA. Repeat for more."),
+                     help="Read MARK, such as NA, as a label, not as missing. Repeatable."),
     ]  # fmt: skip
     for option in reversed(options):
         command = option(command)
@@ -84,7 +84,7 @@ def _dialect_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _take_dialect(given: dict[str, Any]) -> Any:
-    """Remove the options on how a table is written from those given, and return them."""
+    """Remove the options that describe the table's format from `given`, and return them."""
     from dstack.cli.tables.table import Dialect
 
     return Dialect(*(given.pop(name) for name in Dialect._fields))
@@ -92,7 +92,7 @@ def _take_dialect(given: dict[str, Any]) -> Any:
 
 @contextmanager
 def _plain_messages(*needs: str) -> Iterator[None]:
-    """Show warnings, and the system's complaints about files, without any Python around them."""
+    """Show warnings and file errors as plain messages, with no traceback."""
     require(*needs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _HARMLESS)
@@ -147,55 +147,55 @@ def main() -> None:
 @click.option(
     "--group",
     metavar="COL",
-    help="Rows with the same value, such as a customer's, stay in one fold.",
+    help="Keep rows with the same value, such as a customer ID, in the same fold.",
 )
 @click.option(
     "--time",
     metavar="COL",
-    help="Judge models only on rows later than they learn from.  [default: a date column that the "
-    "rows are in order of]",
+    help="Order the folds by this column, so that models are scored only on later rows.  "
+    "[default: a date column by which the rows are sorted]",
 )
 @click.option("--no-time", is_flag=True, help="Shuffle the rows, even if they are in date order.")
-@click.option("--weight", metavar="COL", help="How much each row counts.")
-@click.option("--drop", metavar="COL", multiple=True, help="Leave a column out. Repeat for more.")
+@click.option("--weight", metavar="COL", help="The column of row weights.")
+@click.option("--drop", metavar="COL", multiple=True, help="Leave a column out. Repeatable.")
 @click.option(
     "--type",
     "types",
     metavar="COL=TYPE",
     multiple=True,
     callback=_types,
-    help="Read a column as a number, category, text or date, and keep it. Repeat for more.",
+    help="Set a column's type (number, category, text or date) and always use it. Repeatable.",
 )
 @click.option(
     "--category",
     metavar="COL",
     multiple=True,
-    help="Short for --type COL=category, as postcodes need. Repeat for more.",
+    help="Short for --type COL=category, for codes such as postcodes. Repeatable.",
 )
 @click.option(
     "--task",
     type=click.Choice(["auto", "classification", "regression"]),
     default="auto",
-    help="By default, text or up to 10 whole numbers are classes.",
+    help="By default, a target of text or of at most 10 distinct integers is a classification.",
 )
 @click.option("--metric", metavar="NAME", help=f"{_METRICS}  [default: log loss or RMSE]")
 @click.option(
     "--budget",
     metavar="SECONDS",
     type=click.FloatRange(0, min_open=True),
-    help="Find the best stack in this time.  [default: a quick, fixed set of models]",
+    help="Search for the best stack for this long.  [default: a quick, fixed set of models]",
 )
 @click.option(
     "--models",
     metavar="A,B,C",
     callback=_models,
-    help=f"Names from the portfolio.  [default without --budget: {', '.join(DEFAULT)}]",
+    help=f"The built-in models to fit.  [default without --budget: {', '.join(DEFAULT)}]",
 )
 @click.option(
     "--folds",
     metavar="K",
     type=click.IntRange(2, 100),
-    help="Folds of cross-validation.  [default: 5; a budget may choose]",
+    help="The number of cross-validation folds.  [default: 5; with --budget, chosen to fit it]",
 )
 @click.option(
     "--evaluate",
@@ -206,13 +206,13 @@ def main() -> None:
     "--time-limit",
     metavar="SECONDS",
     type=click.FloatRange(0, min_open=True),
-    help="Then go on with the models that are complete.",
+    help="Stop fitting after this long, and use the models that have finished.",
 )
 @click.option(
     "--cache",
     metavar="DIR",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Keep finished fits here, and never repeat them.",
+    help="Store finished fits in this folder, and reuse them in later runs.",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Fit on a Dask cluster: tcp://HOST:8786.")
 @click.option("--jobs", metavar="N", type=int, default=-1, help="Cores to use.  [default: all]")
@@ -226,10 +226,10 @@ def main() -> None:
 @click.option(
     "--refit/--no-refit",
     default=None,
-    help="Fit each model once more on all rows: a smaller, quicker model.  [default: only with "
-    "folds in time order]",
+    help="Fit each model again on all rows, which gives a smaller model that predicts faster.  "
+    "[default: only with folds in time order]",
 )
-@click.option("--slim", is_flag=True, help="Save only what predicting needs.")
+@click.option("--slim", is_flag=True, help="Save only what is needed to predict.")
 @click.option(
     "--keep-rows",
     is_flag=True,
@@ -265,7 +265,7 @@ def fit(**given: Any) -> None:
     "--interval",
     metavar="LEVEL",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    help="Add columns low and high that hold this share of the true values, such as 0.9.",
+    help="Add columns low and high: a prediction interval with this coverage, such as 0.9.",
 )
 @click.option(
     "--reasons",
@@ -277,11 +277,11 @@ def fit(**given: Any) -> None:
     "--keep",
     metavar="COL",
     multiple=True,
-    help="Copy a column, such as an id, to the output. Repeat for more.",
+    help="Copy a column, such as an id, to the output. Repeatable.",
 )
 @_dialect_options
 def predict(model: Path, table: str, **given: Any) -> None:
-    """Write a column `prediction` with one row for each row of TABLE, in their order.
+    """Write a column `prediction` with one row for each row of TABLE, in the same order.
 
     TABLE needs the columns that MODEL was fitted on, in any order. Loading MODEL runs code from
     it: use only files that you trust.
@@ -297,8 +297,10 @@ def predict(model: Path, table: str, **given: Any) -> None:
 @click.argument("model", type=_MODEL_FILE)
 @click.argument("table")
 @click.option("--metric", metavar="NAME", help=f"{_METRICS}  [default: the model's own]")
-@click.option("--target", metavar="COL", help="The true values.  [default: as in training]")
-@click.option("--weight", metavar="COL", help="How much each row counts.")
+@click.option(
+    "--target", metavar="COL", help="The column of true values.  [default: as in training]"
+)
+@click.option("--weight", metavar="COL", help="The column of row weights.")
 @_REPORT
 @_dialect_options
 def score(model: Path, table: str, **given: Any) -> None:

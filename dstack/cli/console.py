@@ -12,7 +12,7 @@ _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 class Mistake(click.ClickException):
-    """Something that the user can put right. The message names the cause and the remedy."""
+    """An error that the user can fix. The message names the cause and the remedy."""
 
     exit_code = 2
 
@@ -42,7 +42,7 @@ def warn(text: str) -> None:
 
 
 def is_new(text: str) -> bool:
-    """Whether this command has not yet told the user something. From now on it has."""
+    """Return whether this command has not yet shown `text`, and mark it as shown."""
     context = click.get_current_context(silent=True)
     told = set() if context is None else context.meta.setdefault("dstack.told", set())
     new = text not in told

@@ -49,12 +49,12 @@ def run(request: Request, dialect: Dialect) -> None:
         say(f"{describe_columns(schema.to_manifest())}\n\n{describe_task(schema.source)}\n")
 
         if data.roles.group is not None:
-            record(f"The rows with one value of {quoted(data.roles.group)} are a group.")
+            record(f"Rows with the same value of {quoted(data.roles.group)} form a group.")
         unfitted = _estimator(request, data, memory)
         note(f"Fitting for up to {request.budget:g} seconds." if request.budget else "Fitting.")
         with _failures(request):
             stack = clone(unfitted).fit(table, data.y, **data.metadata)
-        # These mean nothing where the model is used.
+        # These settings belong to this machine, so they are not saved.
         stack.set_params(memory=None, scheduler=None, verbose=0)
         manifest, saved = storage.describe(stack), stack.slim() if request.slim else stack
         if not table.in_memory or min(stack.n_samples_.values()) < table.rows // 2:
@@ -82,7 +82,7 @@ def _check(request: Request) -> None:
     if request.group is not None and request.time is not None:
         raise Mistake("Folds can follow --group or --time, not both. Leave one out.")
     if request.no_time and request.time is not None:
-        raise Mistake("--time and --no-time say the opposite. Leave one out.")
+        raise Mistake("--time and --no-time contradict each other. Leave one out.")
     if request.slim and request.keep_rows:
         raise Mistake("--slim leaves out the rows that --keep-rows saves. Leave one out.")
     if request.jobs == 0:
@@ -165,7 +165,7 @@ def _report(
 
     found, importances = quality.of_held_out_rows(stack, _times(data, stack)), None
     if len(data.table.columns) <= importance.MOST_COLUMNS:
-        note("Fitting the leading models without some rows, to see which columns matter in those.")
+        note("Measuring which columns matter: the best models are fitted again for this.")
         try:
             with _failures(request):
                 importances = importance.held_out_importances(

@@ -60,7 +60,7 @@ class Inputs:
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Yield the model's input and the `others` cells of the same rows, and then warn.
 
-        A last row that looks like totals is warned of. That is a guess, so `predict` keeps it.
+        A last row that looks like totals gets a warning. That is a guess, so `predict` keeps it.
         """
         # A row of totals often has its label in the first column, which the model may not use.
         first = [] if isinstance(self.table, ParquetTable) else self.table.names[:1]
@@ -113,7 +113,7 @@ class Inputs:
         ]
 
     def _inputs(self, cells: pd.DataFrame, labelled: Sequence[str]) -> pd.DataFrame:
-        """Return the model's columns. The label of a row of totals is no number and no date."""
+        """Return the model's columns. The label of a totals row is not a number or a date."""
         inputs = cells[self.needed].set_axis(self._names, axis=1)
         for name, column in zip(self.needed, self.schema.columns, strict=True):
             if name in labelled and column.type in ("number", "date", "boolean"):

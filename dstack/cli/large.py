@@ -31,7 +31,7 @@ from dstack.data.convert import Converter
 from dstack.data.messages import count
 from dstack.data.notation import Notation
 
-_METADATA = "__dstack_"  # starts the names of the columns that are no part of X or y
+_METADATA = "__dstack_"  # starts the names of the columns that are not part of X or y
 
 
 def read_lazily(

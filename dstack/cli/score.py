@@ -108,9 +108,9 @@ def _target_column(inputs: Inputs, given: str | None) -> str:
     if len(others) != 1:
         raise Mistake(
             "The model file does not name its target. Give the column of true values with "
-            f"--target; those that the model does not use are: {some(others) or 'none'}."
+            f"--target; the columns that the model does not use are: {some(others) or 'none'}."
         )
-    note(f"Taking {quoted(others[0])} for the target: it is the one column that is no input.")
+    note(f"Taking {quoted(others[0])} as the target: it is the only column that is not an input.")
     return others[0]
 
 
@@ -144,7 +144,7 @@ def _codes(cells: pd.Series, classes: Column, notation: Notation) -> np.ndarray:
     codes = classes.codes_of(cells, notation)
     if (unknown := codes == UNKNOWN_CODE).any():
         raise Mistake(
-            f"{place(cells[unknown])}, which is none of the model's classes: "
+            f"{place(cells[unknown])}, which is not one of the model's classes: "
             f"{some(classes.categories, 20)}. Correct the value, or leave it empty."
         )
     return codes
@@ -194,7 +194,7 @@ def _tell_drift(inputs: Inputs) -> dict[str, str] | None:
     for line in lines:
         warn(line)
     if not drifted:
-        note("Every column is like the training table's, as far as these rows can show.")
+        note("No drift: these rows show no column that differs from the training table.")
     return drifted
 
 

@@ -21,13 +21,13 @@ _PLAIN_METRICS = {
     "neg_log_loss": ("log loss", "It judges the probabilities. A confident mistake costs most."),
     "neg_brier_score": ("Brier score", "It is the mean squared error of the probabilities."),
     "roc_auc": ("AUC", "It says how well the rows are ranked: 0.5 is guessing, and 1 is perfect."),
-    "average_precision": ("average precision", "It says how well the cases are ranked first."),
-    "accuracy": ("accuracy", "It is the share of the answers that are right."),
-    "balanced_accuracy": ("balanced accuracy", "It is the share found, averaged over the classes."),
-    "f1": ("F1 score", "It balances the cases found against the alarms that are right."),
-    "f1_macro": ("macro F1 score", "Each class counts the same in it, however rare."),
-    "precision": ("precision", "It is the share of the alarms that are right."),
-    "recall": ("recall", "It is the share of the cases that are found."),
+    "average_precision": ("average precision", "It says how well positive rows are ranked first."),
+    "accuracy": ("accuracy", "It is the share of the predictions that are right."),
+    "balanced_accuracy": ("balanced accuracy", "It is the recall, averaged over the classes."),
+    "f1": ("F1 score", "It is the harmonic mean of precision and recall."),
+    "f1_macro": ("macro F1 score", "It is the mean F1 score of the classes, rare or common."),
+    "precision": ("precision", "It is the share of the positive predictions that are right."),
+    "recall": ("recall", "It is the share of the positive rows that are found."),
     "r2": ("R²", "It is the share of the variation that is explained: 1 is perfect."),
     "neg_mean_absolute_error": ("mean absolute error (MAE)", "It is in the target's own units."),
     "neg_root_mean_squared_error": (
@@ -138,19 +138,22 @@ def describe_positive(manifest: Manifest) -> str:
     """Say which class the metric takes as positive, and the threshold, where there are any."""
     lines = []
     if (positive := manifest.get("positive")) is not None:
-        why = "" if positive in ("1", "1.0", "True") else ": it is the rarer one, and no label is 1"
+        why = "" if positive in ("1", "1.0", "True") else ", the rarer of the two"
         lines.append(f"The positive class is {positive!r}{why}.")
     if (threshold := manifest.get("threshold")) is not None:
         first, second = manifest["classes"]
-        other = f", so {first!r} where its own is above {1 - threshold:.3g}" * (positive == first)
+        other = f" So {first!r} needs a probability above {1 - threshold:.3g}." * (
+            positive == first
+        )
         lines.append(
             f"The threshold is {threshold:.3g}: {second!r} is predicted where its probability is "
-            f"at least that{other}."
+            f"at least that.{other}"
         )
     if factors := manifest.get("class_factors"):
         pairs = zip(manifest["classes"], factors, strict=True)
         lines.append(
-            "The predicted class is the one whose probability times its factor is greatest: "
+            "Each class's probability is multiplied by a factor, and the largest result is "
+            "predicted. The factors are "
             + ", ".join(f"{label!r} {factor:.3g}" for label, factor in pairs)
             + "."
         )
@@ -189,7 +192,7 @@ def describe_scores(manifest: Manifest) -> str:
     return (
         f"Held-out score ({describe_metric(manifest)} on the same {count(scores['rows'], 'row')}; "
         f"greater is better):\n{text_table(rows, ['', 'score'], 'lr')}"
-        + "\nThe stack is no better than giving the same answer for every row."
+        + "\nThe stack is no better than predicting the same value for every row."
         * useless
     )
 

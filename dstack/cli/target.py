@@ -46,7 +46,7 @@ class Target:
             return finite_numbers(cells, notation, self.column.clock)
         codes = self.column.codes_of(cells, notation)
         if (codes < 0).any():
-            raise Mistake(f"{place(cells[codes < 0])}, which is none of the classes. Mend it.")
+            raise Mistake(f"{place(cells[codes < 0])}, which is not one of the classes. Fix it.")
         found = np.array(self.column.categories, object)[codes]
         return pd.Series(found, cells.index, name=cells.name).astype(labels.dtype)
 
@@ -55,7 +55,7 @@ def has_target(cells: pd.Series, notation: Notation) -> np.ndarray:
     """Return whether each row has a value."""
     if cells.dtype.kind in "iufm":
         return notation.numbers(cells)[0].notna().to_numpy()
-    if cells.dtype == "category":  # Its labels are believed, even "NA".
+    if cells.dtype == "category":  # All its values are labels, even "NA".
         declared = Column("", "category", [str(label) for label in cells.cat.categories])
         return declared.codes_of(cells, notation) != MISSING_CODE
     # Among numbers, "-" or "none" is a missing value; among labels it is a class.
@@ -82,7 +82,7 @@ def choose_target(
         task == "auto" and column.type == "number" and _is_quantity(cells, notation)
     ):
         if finite_numbers(cells, notation, column.clock).nunique() == 1:
-            raise Mistake(f"{place(cells)} and in every other: there is nothing to predict.")
+            raise Mistake(f"{place(cells)} and in every other row: there is nothing to predict.")
         return Target(Column(name, "number", clock=column.clock))
 
     counts = cells.value_counts() if counts is None else counts
@@ -99,7 +99,7 @@ def choose_target(
 def finite_numbers(
     cells: pd.Series, notation: Notation, clock: str | None, remedy: str = _AS_CLASSES
 ) -> pd.Series:
-    """Return the target of a regression, and refuse any cell that is no finite number."""
+    """Return the target of a regression, and refuse any cell that is not a finite number."""
     column = Column(str(cells.name), "number", clock=clock)
     values = Converter([column], notation, ("", remedy))(cells.to_frame())[column.name]
     if values.isna().any():

@@ -113,7 +113,7 @@ def assign_roles(table: Table, request: Request) -> Roles:
             if other := next((r for r in found if found[r] == name), None):
                 raise Mistake(f"--{other} and --{role} both name {quoted(name)}. Change one.")
             found[role] = name
-    # The time is known when predicting, unlike a weight, and recurs, unlike a group.
+    # The time stays an input. A weight is unknown at prediction, and groups are new then.
     apart = {*table.find(request.drop, "--drop names"), *(found[r] for r in found if r != "time")}
     features = [name for name in table.names if name not in apart]
     if not features:
@@ -122,7 +122,7 @@ def assign_roles(table: Table, request: Request) -> Roles:
     for given, kind in [*((name, "category") for name in request.category), *request.types]:
         [name] = table.find([given], "--category or --type names")
         if name == found["target"] and given not in request.category:
-            raise Mistake(f"{quoted(name)} is the target, whose type --task gives, not --type.")
+            raise Mistake(f"{quoted(name)} is the target. Set its type with --task, not --type.")
         if types.setdefault(name, kind) != kind:
             raise Mistake(f"{quoted(name)} is given two types, {types[name]} and {kind}. Keep one.")
     return Roles(
@@ -165,8 +165,8 @@ def typed_rows(
     )  # fmt: skip
     if roles.time is not None and table.times(roles.time).nunique() < 2:
         raise Mistake(
-            f"The folds cannot follow {quoted(roles.time)}: too few rows are earlier than "
-            "others. Use a finer column, or leave --time out."
+            f"The folds cannot follow {quoted(roles.time)}: it has too few distinct times. "
+            "Use a finer column, or leave --time out."
         )
     return table, {name: v.to_numpy() for name, v in metadata_of(cells, roles, notation).items()}
 
@@ -217,12 +217,12 @@ def check_metadata(metadata: dict[str, np.ndarray], request: Request) -> None:
 
 def _require(valid: pd.Series, cells: pd.Series, rule: str) -> None:
     if not valid.all():
-        raise Mistake(f"{place(cells[~valid])}, and {rule} in every row. Mend or delete the row.")
+        raise Mistake(f"{place(cells[~valid])}, and {rule} in every row. Fix or delete the row.")
 
 
 def _read(table: Table, names: list[str]) -> pd.DataFrame:
     too_large = Mistake(
-        f"{table.source} is past the limit for a text table: {tables.MAX_TEXT_BYTES >> 30} GB "
+        f"{table.source} is over the limit for a text table: {tables.MAX_TEXT_BYTES >> 30} GB "
         f"unpacked, or {tables.MAX_CELLS:,} cells. Convert it to Parquet, which has no limit."
     )
     if table.is_larger_than(tables.MAX_TEXT_BYTES):

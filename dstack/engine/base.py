@@ -68,7 +68,9 @@ class Run(ABC):
             for job in plan.jobs:
                 for key in job.needs:
                     if not any(key in known for known in (inputs, self._inputs, jobs, self._queue)):
-                        raise ValueError(f"The job {job.key!r} needs {key!r}, which nothing gives.")
+                        raise ValueError(
+                            f"The job {job.key!r} needs {key!r}, which is not an input or a job."
+                        )
                 if job.key not in self._queue:
                     jobs[job.key] = job
             self._inputs |= inputs
@@ -80,8 +82,8 @@ class Run(ABC):
         """End jobs with no further event. Unknown keys are ignored.
 
         The jobs that need them go too, as do the producers that nothing else needs. With `stop`, a
-        running job's process is ended, if it has its own. Otherwise the job runs on unheeded,
-        which spares the start of a new process.
+        running job's process is ended, if it has its own. Otherwise the job finishes and its
+        result is ignored, which saves starting a new process.
         """
         with self._lock:
             keys = set(keys)

@@ -23,7 +23,7 @@ class Job:
     needs: tuple[str, ...]
     """Keys of the plan's inputs, or of jobs that are not gathered."""
     cost_class: str
-    """Names the jobs that are alike, which a run's `Order` tells apart only by their sizes."""
+    """Groups similar jobs. A run's `Order` distinguishes them only by their sizes."""
     size: float = 1.0
     gather: bool = True
     """False leaves the value with the workers, until the last job that needs it has ended."""
@@ -107,9 +107,9 @@ class Settings:
     deadline: float | None = None
     """A reading of `time.monotonic`.
 
-    A live run only takes it to mean that every job must be in a process that can be ended.
+    A live run does not enforce it. It only puts every job in a process that can be ended.
     """
     isolate: bool = False
-    """Whether a job that crashes must not take the caller with it."""
+    """Whether a job that crashes must be kept from crashing the caller."""
     one_thread: bool = False
     """Whether `n_jobs=1` also means one thread. Otherwise a job has as many as it asks for."""

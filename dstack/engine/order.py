@@ -1,7 +1,7 @@
 """What a run asks whenever cores come free: which of the ready jobs starts, on how many threads.
 
 The run describes its jobs and its room. An `Order` answers, and may learn from the jobs that end.
-The one here knows nothing of what jobs take; a stack's policy brings its own.
+The one here does not know how long jobs take; a stack's policy supplies its own.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ Ready = Mapping[JobClass, Job]
 
 
 class Order:
-    """Uses values up before it makes more, and otherwise takes the classes as they came.
+    """Starts jobs that consume values before jobs that produce more; otherwise keeps their order.
 
     A run calls it from any thread, but from one at a time.
     """

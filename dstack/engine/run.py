@@ -52,7 +52,7 @@ def run(plan: Plan, settings: Settings) -> Generator[Done | Failed, None, None]:
             seconds = None if settings.deadline is None else settings.deadline - time.monotonic()
             if seconds is not None and seconds <= 0:
                 kinds = ", ".join(dict.fromkeys(repr(job.cost_class) for job in jobs))
-                raise TimeoutError(f"time_limit came before the jobs of {kinds} had ended.")
+                raise TimeoutError(f"time_limit was reached before the jobs of {kinds} had ended.")
             yield from (event for event in live.wait(seconds) if not isinstance(event, Started))
 
 
@@ -89,7 +89,7 @@ def _configured(n_jobs: int | None) -> int:
 
 
 def _keeps_to_caller(settings: Settings) -> bool:
-    """Whether one job was asked for, or the caller is itself a worker. One CPU is not enough."""
+    """Whether one job was asked for, or the caller is itself a worker. The CPU count is ignored."""
     return _configured(settings.n_jobs) == 1 or worker_threads() is not None
 
 

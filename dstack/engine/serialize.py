@@ -112,7 +112,7 @@ class Samples:
         self.add(values)
 
     def add(self, values: Iterable[Any]) -> None:
-        """Add values. What cannot be pickled is left to the job that it concerns."""
+        """Add values. A value that cannot be pickled is skipped; its job reports the error."""
         finder, pickles = _ModuleFinder(), []
         for value in values:
             with suppress(Exception):

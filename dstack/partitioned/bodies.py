@@ -221,31 +221,31 @@ def join_samples(per_row: Sequence[str], *runs: Blocks) -> Block:
     return Block(join_rows(*runs), target, trains)
 
 
-def deal(
+def assign_shards(
     read: Callable[[Any], Block],
     seed: Sequence[int],
     start: int,
-    n_hands: int,
+    n_shards: int,
     wanted: Sequence[int],
     pieces: Any,
 ) -> tuple[Block, np.ndarray]:
-    """Deal a partition's rows at random. Return those of the wanted hands, and each one's hand.
+    """Put rows in random shards. Return the rows of the wanted shards, and each row's shard.
 
-    The deal goes on from the `start` rows before this partition, so the hands are of one size.
+    Counting continues from the `start` rows before this partition, so the shards are equal in size.
     """
     block = read(pieces)
-    hands = (start + np.random.default_rng(seed).permutation(len(block.target.y))) % n_hands
-    rows = np.flatnonzero(np.isin(hands, wanted))
-    return block.take(rows), hands[rows]
+    shards = (start + np.random.default_rng(seed).permutation(len(block.target.y))) % n_shards
+    rows = np.flatnonzero(np.isin(shards, wanted))
+    return block.take(rows), shards[rows]
 
 
-def join_hands(
+def join_shards(
     per_row: Sequence[str], wanted: Sequence[int], *runs: Mapping[int, tuple[Block, np.ndarray]]
 ) -> Blocks:
-    """Put each hand together from what the partitions have dealt to it."""
-    blocks, hands = zip(*(each for each in in_order(*runs) if len(each[1])), strict=True)
-    whole, hand_of = join_samples(per_row, dict(enumerate(blocks))), np.concatenate(hands)
-    return {hand: whole.take(np.flatnonzero(hand_of == hand)) for hand in wanted}
+    """Put each shard together from what the partitions have assigned to it."""
+    blocks, shards = zip(*(each for each in in_order(*runs) if len(each[1])), strict=True)
+    whole, shard_of = join_samples(per_row, dict(enumerate(blocks))), np.concatenate(shards)
+    return {shard: whole.take(np.flatnonzero(shard_of == shard)) for shard in wanted}
 
 
 def fit_sample(trainer: Trainer, fold: FoldId, counts: np.ndarray, sample: Block) -> ByFold:
@@ -289,7 +289,7 @@ def fit_copies(trainer: Trainer, folds: Folds, blocks: Blocks) -> dict[int, ByFo
 
 
 def _with_rows(folds: Folds, blocks: Blocks) -> Folds:
-    """Leave out the splits that have no row in a block, as can happen in a random hand."""
+    """Leave out the splits that have no row in a block, as can happen in a random shard."""
     found = {i: [fold for fold in own if blocks[i].teaches(fold)] for i, own in folds.items()}
     return {number: own for number, own in found.items() if own}
 

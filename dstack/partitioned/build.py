@@ -186,8 +186,10 @@ class _Builder:
         work = self._by_partition(has_rows)
         for epoch in range(reading.passes):
             if self._X.is_sorted:
-                source, hands = self._passes.dealt(model.name, math.inf, (reading.seed or 0, epoch))
-                work = dict.fromkeys(hands, folds)
+                source, shards = self._passes.sharded(
+                    model.name, math.inf, (reading.seed or 0, epoch)
+                )
+                work = dict.fromkeys(shards, folds)
             else:
                 source = self._passes.shuffled(model.name, reading, epoch)
             source.after += before
@@ -205,8 +207,8 @@ class _Builder:
     def _copies(self, trainer: Trainer, folds: list[FoldId], most: float) -> str:
         model, body = trainer.model, partial(bodies.fit_copies, trainer)
         if self._X.is_sorted:
-            source, hands = self._passes.dealt(model.name, most, (0, 0))
-            work = dict.fromkeys(hands, folds)
+            source, shards = self._passes.sharded(model.name, most, (0, 0))
+            work = dict.fromkeys(shards, folds)
         else:
             source, work = self._passes.any_order(model.name), self._with_enough_rows(folds, most)
         copies = self._map(source, work, model, "copies", body)

@@ -63,14 +63,14 @@ def describe(error: CodeDiffers | AnswersDiffer, code: OwnCode | None) -> str:
     """Say which of the user's modules a worker disagrees about, and what to do."""
     if isinstance(error, CodeDiffers):
         return (
-            f"The model or its input uses {', '.join(map(repr, error.args))}, of which a worker "
-            "has another version or other values than the caller. Give the workers the same file "
-            "and restart them, and pass settings as parameters."
+            f"The model or its input uses {', '.join(map(repr, error.args))}, whose code or "
+            "global values differ between a worker and this process. Give the workers the same "
+            "file and restart them, and pass settings as parameters."
         )
     modules = ", ".join(sorted(code.modules if code else ()))
     return (
-        f"The model (from {modules}) predicts differently on a worker than in the caller, "
-        "as code does that depends on the order of a set of strings. Use sorted()."
+        f"The model (from {modules}) predicts differently on a worker than in this process. "
+        "A common cause is code that depends on the order of a set of strings: use sorted()."
     )
 
 

@@ -258,7 +258,7 @@ def check_sampled(folds: list[Fold], size: int) -> list[Fold]:
     for i, (_, test) in enumerate(folds):
         if not len(test):
             raise ValueError(
-                f"No row of fold {i} is in the sample of max_meta_rows={size} rows that level 2 "
-                "learns from. Raise max_meta_rows, or use fewer folds."
+                f"No row of fold {i} is in the sample of max_meta_rows={size} rows that the "
+                "final estimator learns from. Raise max_meta_rows, or use fewer folds."
             )
     return folds

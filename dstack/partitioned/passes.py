@@ -3,8 +3,8 @@
 Models share a pass wherever they can. Under a deadline each has its own, since a slow model holds
 a shared pass back.
 
-Where the partitions hold different kinds of row, as in a sorted table, a pass can deal the rows at
-random into as many hands as there are partitions, and go through those instead.
+Where the partitions hold different kinds of row, as in a sorted table, a pass can shuffle the rows
+into as many random shards as there are partitions, and go through those instead.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ from dstack.plan.fit import Target
 _SEQUENCE_WINDOW = 3
 # Small partitions are predicted together up to this many rows, as each call has a cost.
 _BATCH_ROWS = 50_000
-# One deal reads every partition, and keeps the hands that fit in this share of a thread's memory.
-_SHARE_FOR_A_DEAL = 1 / 8
-_MOST_DEALS = 16
-# Even hands that fit in one deal are divided among a few, so that several threads have work.
-_DEALS_AT_ONCE = 4
+# A shuffle reads every partition, and keeps the shards that fit in this share of a thread's memory.
+_SHARE_FOR_A_SHUFFLE = 1 / 8
+_MOST_SHUFFLES = 16
+# Even shards that fit in one shuffle are divided among a few, so that several threads have work.
+_SHUFFLES_AT_ONCE = 4
 
 Read = Callable[..., list[Job]]
 """Given a key, some partitions' numbers, `cost_class=` and `after=`, returns jobs to read them."""
@@ -123,24 +123,26 @@ class Passes:
         source.window = min(source.window, _SEQUENCE_WINDOW)
         return source
 
-    def dealt(self, owner: str, most: float, seed: tuple[int, int]) -> tuple[Pass, range]:
-        """Return a pass over random hands, and the numbers of up to `most` of them."""
-        scan, hands = self._scan, len(self.numbers)
-        fitting = max(1, int(_SHARE_FOR_A_DEAL * scan.thread_memory * hands / max(1, scan.n_bytes)))
-        used = min(hands, _MOST_DEALS * fitting)
-        if used < min(most, hands):
+    def sharded(self, owner: str, most: float, seed: tuple[int, int]) -> tuple[Pass, range]:
+        """Return a pass over random shards, and the numbers of up to `most` of them."""
+        scan, shards = self._scan, len(self.numbers)
+        fitting = max(
+            1, int(_SHARE_FOR_A_SHUFFLE * scan.thread_memory * shards / max(1, scan.n_bytes))
+        )
+        used = min(shards, _MOST_SHUFFLES * fitting)
+        if used < min(most, shards):
             warn(
                 f"The rows are sorted, so {owner!r} learns from random samples of them, and "
-                f"there is memory for {used / hands:.0%} of the rows. To use them all, shuffle "
+                f"there is memory for {used / shards:.0%} of the rows. To use them all, shuffle "
                 "the rows across the files once."
             )
-        deals = max(-(-used // fitting), min(used, self._slots, _DEALS_AT_ONCE))
+        shuffles = max(-(-used // fitting), min(used, self._slots, _SHUFFLES_AT_ONCE))
 
         def runs() -> list[list[int]]:
-            return [run.tolist() for run in np.array_split(np.arange(used), deals)]
+            return [run.tolist() for run in np.array_split(np.arange(used), shuffles)]
 
-        read = partial(self._read_hands, seed)
-        source = self._pass(owner, f"deal-{seed[0]}-{seed[1]}", read, runs)
+        read = partial(self._read_shards, seed)
+        source = self._pass(owner, f"shuffle-{seed[0]}-{seed[1]}", read, runs)
         source.window = min(source.window, self._slots)
         return source, range(int(min(most, used)))
 
@@ -170,15 +172,15 @@ class Passes:
     def _read_blocks(self, key: str, numbers: list[int], **place: Any) -> list[Job]:
         return [read_job(key, self.block_reads(numbers), gather=False, **place)]
 
-    def _read_hands(
-        self, seed: tuple[int, int], key: str, hands: list[int], **place: Any
+    def _read_shards(
+        self, seed: tuple[int, int], key: str, shards: list[int], **place: Any
     ) -> list[Job]:
         reads, total = {}, len(self.numbers)
         for i, (recipe, read) in self.block_reads(self.numbers).items():
             start = self._layouts[i].partition.start
-            reads[i] = recipe, partial(bodies.deal, read, (*seed, i), start, total, hands)
+            reads[i] = recipe, partial(bodies.assign_shards, read, (*seed, i), start, total, shards)
         return self._read_and_join(
-            key, reads, partial(bodies.join_hands, self.per_row, hands), place
+            key, reads, partial(bodies.join_shards, self.per_row, shards), place
         )
 
     def _read_batch(self, key: str, numbers: list[int], **place: Any) -> list[Job]:

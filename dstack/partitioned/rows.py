@@ -78,9 +78,9 @@ class InPartitions:
             X = by_time(X, target, tests) if timed else by_pairs(X, target.classes, list(tests))
         else:
             raise ValueError(
-                "On more than max_meta_rows rows, evaluate needs cv=3 or more, since the other "
-                "folds are each outer fold's inner folds. A splitter, such as KFold(2), is nested "
-                "in full."
+                "On more than max_meta_rows rows, evaluate needs cv=3 or more, because each outer "
+                "fold uses the other folds as its inner folds. For two folds, pass a splitter "
+                "such as KFold(2)."
             )
         for each in trainings:
             check_sampled(each.folds, X.sampling.size)

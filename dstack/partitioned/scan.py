@@ -54,8 +54,8 @@ class Partition:
     recipe: Recipe
     """Makes X, and the labels that are not in `given`."""
     given: Labels
-    gap: Any
-    """What models get for a gap in text; see `dstack.data.dask_text`."""
+    missing_marker: Any
+    """What models get for a missing value in text; see `dstack.data.dask_text`."""
 
     @property
     def unknown(self) -> list[str]:
@@ -75,7 +75,7 @@ class Partition:
                 "are no longer in their folds. Seed any random step that makes it, or write the "
                 "data to Parquet and read that."
             )
-        return as_pandas_reads(X if positions is None else take(X, positions), self.gap)
+        return as_pandas_reads(X if positions is None else take(X, positions), self.missing_marker)
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Scan:
         keep: int,
         digest: bool,
         compare: bool,
-        gap: Any,
+        missing_marker: Any,
     ) -> None:
         """Read every partition. Labels come back if there are about `keep` rows, or fewer.
 
@@ -129,7 +129,12 @@ class Scan:
         self._classes: dict[int, ClassCounts] = {}
         few = 2 * keep // len(sources.recipes)
         look = partial(
-            _summarize, classifier=classifier, few=few, digest=digest, compare=compare, gap=gap
+            _summarize,
+            classifier=classifier,
+            few=few,
+            digest=digest,
+            compare=compare,
+            missing_marker=missing_marker,
         )
         found: dict[int, _Summary] = {}
         sources.locate()
@@ -144,7 +149,7 @@ class Scan:
             if (each := found[i]).length:
                 recipe = recipe.only(name for name in recipe.keys if name not in each.labels)
                 place = (i, self.n_rows, each.length, each.spot_check)
-                self.partitions.append(Partition(*place, recipe, dict(each.labels), gap))
+                self.partitions.append(Partition(*place, recipe, dict(each.labels), missing_marker))
                 self.n_rows += each.length
         if not self.n_rows:
             raise ValueError("Found array with 0 sample(s): X has no rows to learn from.")
@@ -269,9 +274,9 @@ def scan_input(
     """
     lazy = {name: value for name, value in given.items() if is_lazy(value)}
     others = {name: value for name, value in given.items() if name not in lazy}
-    gap, selection_changes = _text_for(given["X"], estimators)
+    missing_marker, selection_changes = _text_for(given["X"], estimators)
     sources = open_sources(lazy, settings, cleanup)
-    scan = Scan(sources, settings, header(given["X"]), gap=gap, **options)
+    scan = Scan(sources, settings, header(given["X"]), missing_marker=missing_marker, **options)
     scan.check_order(others)
     if selection_changes:
         scan.digests.append("text is selected by the type that pandas gives it")
@@ -279,11 +284,11 @@ def scan_input(
 
 
 def _text_for(X: Any, estimators: Sequence[Any]) -> tuple[Any, bool]:
-    """Return the mark for gaps in text, and whether converting it changes which columns are used.
+    """Return the marker of missing text, and whether converting it changes the columns used.
 
     Models that ask for Dask's `string` columns by that type keep them as they are.
     """
-    gap, raw = missing_marker_of(X), header(X)
+    missing_marker, raw = missing_marker_of(X), header(X)
     selectors = [
         columns
         for _, part, _ in parts(list(estimators))
@@ -291,10 +296,13 @@ def _text_for(X: Any, estimators: Sequence[Any]) -> tuple[Any, bool]:
         for *_, columns in part.transformers
         if isinstance(columns, make_column_selector)
     ]
-    picks = [(each, set(each(raw)), set(each(as_pandas_reads(raw, gap)))) for each in selectors]
+    picks = [
+        (each, set(each(raw)), set(each(as_pandas_reads(raw, missing_marker))))
+        for each in selectors
+    ]
     if any(each.dtype_include is not None and before - after for each, before, after in picks):
         return KEEP, False
-    return gap, any(before != after for _, before, after in picks)
+    return missing_marker, any(before != after for _, before, after in picks)
 
 
 def join_labels(pieces: list[Labels]) -> Labels:
@@ -307,7 +315,13 @@ def _on_labels(partition: Partition, function: Callable[[Labels], Any], pieces: 
 
 
 def _summarize(
-    pieces: dict[str, Any], *, classifier: bool, few: int, digest: bool, compare: bool, gap: Any
+    pieces: dict[str, Any],
+    *,
+    classifier: bool,
+    few: int,
+    digest: bool,
+    compare: bool,
+    missing_marker: Any,
 ) -> _Summary:
     X = indexable(pieces.pop("X"))
     for name, piece in pieces.items():
@@ -320,7 +334,7 @@ def _summarize(
         return _Summary(0)
     labels = {name: _as_array(piece) for name, piece in pieces.items()}
     indexes = {name: digest_index(piece) for name, piece in {"X": X, **pieces}.items()}
-    content = _digest(X, labels, gap) if digest else None
+    content = _digest(X, labels, missing_marker) if digest else None
     # Classes are counted exactly, which also shows where the rare ones are.
     columns = {"X": X} if classifier or "y" not in labels else {"X": X, "y": labels["y"]}
     described = {name: moments(each) for name, each in columns.items() if compare}
@@ -342,9 +356,13 @@ def _spot_check(X: Any) -> str | None:
     return None
 
 
-def _digest(X: Any, labels: Labels, gap: Any) -> str | Unfingerprintable:
+def _digest(X: Any, labels: Labels, missing_marker: Any) -> str | Unfingerprintable:
     try:
-        return fingerprint(X, labels, repr(gap)) if has_pandas_na(X) else fingerprint(X, labels)
+        return (
+            fingerprint(X, labels, repr(missing_marker))
+            if has_pandas_na(X)
+            else fingerprint(X, labels)
+        )
     except Unfingerprintable as error:
         return error
 

@@ -222,7 +222,7 @@ def test_the_notes_have_all_that_was_said_of_the_file_and_each_is_printed_once(f
     frame = pd.concat([customers().assign(same=1)] * 2)
     (path := tmp_path / "t.csv").write_text(f"Customers\n{frame.to_csv(index=False)}Total,9,,,\n")
     printed, notes = fit(path, "--evaluate").output, load(fit.out).notes_
-    for said in ("for the header", "row of totals", "Left out 'same'", "repeat another row"):
+    for said in ("as the header", "row of totals", "Left out 'same'", "repeat another row"):
         [note] = [note for note in notes if said in note]
         assert printed.count(note) == 1
         assert note in dstack("show", fit.out).stdout
@@ -288,8 +288,8 @@ def test_the_task_follows_the_target(fit, values, options, task):
         (lambda f: f, ["--weight", "income"], "0 or more"),
         (lambda f: f, ["--group", "city"], "3 groups"),
         (lambda f: f, ["--time", "city"], "a date or a number"),
-        (lambda f: f.assign(t=1), ["--time", "t", "--drop", "t"], "too few rows are earlier"),
-        (lambda f: f, ["--time", "visits", "--no-time"], "the opposite"),
+        (lambda f: f.assign(t=1), ["--time", "t", "--drop", "t"], "too few distinct times"),
+        (lambda f: f, ["--time", "visits", "--no-time"], "contradict each other"),
         (lambda f: f, ["--slim", "--keep-rows"], "Leave one out"),
         (lambda f: f, ["--type", "visits"], "not COL=TYPE"),
         (lambda f: f, ["--type", "visit=text"], "Did you mean 'visits'"),
@@ -325,7 +325,7 @@ def test_a_small_file_that_unpacks_past_the_limit_is_refused_unread(fit, tmp_pat
     monkeypatch.setattr("dstack.cli.tables.text.TextTable.batches", None)
     pd.concat([customers()] * 100).to_csv(path := tmp_path / "t.csv.gz", index=False)
     assert path.stat().st_size < 5_000
-    assert "past the limit" in fit(path, status=2).stderr
+    assert "over the limit" in fit(path, status=2).stderr
 
 
 def test_a_parquet_column_of_lists_is_refused_unless_it_is_dropped(fit, tmp_path):
@@ -436,7 +436,7 @@ def test_a_metric_of_labels_names_the_positive_class_and_its_threshold_is_applie
     assert threshold > 0.55
     for text in (printed, dstack("show", fit.out).stdout):
         assert "Leaderboard (f1 " in text
-        assert "The positive class is 'gone': it is the rarer" in text
+        assert "The positive class is 'gone', the rarer" in text
         assert f"The threshold is {threshold:.3g}" in text
     found = predictions(fit.out, tmp_path / "table.csv", "--proba")
     assert found["prediction"].eq("stays").equals(found["proba_stays"].astype(float) >= threshold)

@@ -136,7 +136,7 @@ def test_folds_in_time_order_show_when_the_errors_grew(fit, tmp_path, drawn):
 
 @pytest.mark.usefixtures("no_pictures")
 def test_a_model_that_is_no_better_than_a_constant_is_called_so(regressor, tmp_path):
-    frame, alert = customers(100, seed=1), "no better than giving the same answer"
+    frame, alert = customers(100, seed=1), "no better than predicting the same value"
     assert alert not in regressor.with_name("report.html").read_text("utf-8")
     table = write(frame.assign(income=frame["income"].to_numpy()[::-1]), tmp_path / "t.csv")
     dstack("score", regressor, table, "--metric", "r2", "--report", tmp_path / "r.html")

@@ -25,8 +25,8 @@ def test_an_everyday_score_has_no_exponent(value, text):
 
 def test_the_threshold_is_also_given_for_a_positive_class_that_comes_first():
     facts = {"classes": ["bad", "good"], "positive": "bad", "threshold": 0.7}
-    assert "'bad' where its own is above 0.3" in show.describe_positive(facts)
-    assert "its own" not in show.describe_positive(facts | {"positive": "good"})
+    assert "'bad' needs a probability above 0.3" in show.describe_positive(facts)
+    assert "needs a probability" not in show.describe_positive(facts | {"positive": "good"})
 
 
 def test_a_slim_stack_from_python_shows_its_models_and_threshold():

@@ -203,7 +203,7 @@ def test_a_workbook_that_is_damaged_or_too_large_is_refused(tmp_path, monkeypatc
     with pytest.raises(Mistake, match="damaged"):
         read(tmp_path / "cut.xlsx")
     monkeypatch.setattr("dstack.cli.tables.table.MAX_TEXT_BYTES", 100)
-    with pytest.raises(Mistake, match="past the limit"):
+    with pytest.raises(Mistake, match="over the limit"):
         read(path)
 
 

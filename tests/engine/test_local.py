@@ -260,5 +260,5 @@ def test_on_one_cpu_the_default_still_uses_a_client_and_can_end_a_fit(cluster, m
 
 
 def test_a_plan_that_is_not_over_at_the_deadline_raises():
-    with pytest.raises(TimeoutError, match="time_limit came before the jobs of 'read'"):
+    with pytest.raises(TimeoutError, match="time_limit was reached before the jobs of 'read'"):
         list(run(Plan((Job("a", int, (), "read"),), {}), Settings(n_jobs=1, deadline=0)))

@@ -78,7 +78,7 @@ def test_dealt_rows_stay_in_their_folds_and_are_each_learnt_once(cv):
         assert all(spy.aligned_ for spy in spies)
 
 
-def test_the_hands_do_not_depend_on_the_memory_until_it_runs_out(monkeypatch):
+def test_the_shards_do_not_depend_on_the_memory_until_it_runs_out(monkeypatch):
     lazy = in_six(TABLE.sort_values("value"))
 
     def hands(memory):
@@ -88,7 +88,7 @@ def test_the_hands_do_not_depend_on_the_memory_until_it_runs_out(monkeypatch):
         return [each.batches_[0].tolist() for each in model.estimators_]
 
     assert (every := hands(10**9)) == hands(10**4)
-    monkeypatch.setattr("dstack.partitioned.passes._MOST_DEALS", 3)
+    monkeypatch.setattr("dstack.partitioned.passes._MOST_SHUFFLES", 3)
     with pytest.warns(UserWarning, match="memory for 50% of the rows"):
         assert hands(10**4) == every[:3]
 

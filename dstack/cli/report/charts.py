@@ -54,7 +54,7 @@ def error_sizes(found: Predictions, ax: Any) -> None:
     ax.set(xlim=(0, largest or 1), ylim=(0, 1.02))
     _in_units(ax.xaxis)
     _in_percent(ax.yaxis)
-    _label(ax, "off by at most", "share of the rows")
+    _label(ax, "absolute error, at most", "share of the rows")
 
 
 def error_over_time(found: Predictions, ax: Any) -> None:
@@ -75,7 +75,7 @@ def error_over_time(found: Predictions, ax: Any) -> None:
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
     regression = found.metric.classes is None
     (_in_units if regression else _in_percent)(ax.yaxis)
-    _label(ax, str(found.times.name), "off by, on average" if regression else "wrong answers")
+    _label(ax, str(found.times.name), "mean absolute error" if regression else "error rate")
 
 
 def roc(found: Predictions, mark: str, ax: Any) -> None:
@@ -86,7 +86,7 @@ def roc(found: Predictions, mark: str, ax: Any) -> None:
     ax.plot([0, 1], [0, 1], label="guessing", **_GUIDE)
     ax.plot(found.mean(said, ~actual), found.mean(said, actual), "o", color=_MARK, label=mark)
     _in_percent(ax.xaxis, ax.yaxis)
-    _label(ax, "false alarms, among the other rows", "cases found (recall)")
+    _label(ax, "false positive rate", "positive rows found (recall)")
 
 
 def precision_recall(found: Predictions, mark: str, ax: Any) -> None:
@@ -99,7 +99,7 @@ def precision_recall(found: Predictions, mark: str, ax: Any) -> None:
         ax.plot(found.mean(said, actual), found.mean(actual, said), "o", color=_MARK, label=mark)
     ax.set(xlim=(-0.03, 1.03), ylim=(0, 1.03))
     _in_percent(ax.xaxis, ax.yaxis)
-    _label(ax, "cases found (recall)", "alarms that are right (precision)")
+    _label(ax, "positive rows found (recall)", "positive predictions right (precision)")
 
 
 def calibration(found: Predictions, ax: Any) -> None:
@@ -115,7 +115,7 @@ def calibration(found: Predictions, ax: Any) -> None:
     ax.plot(predicted, true, "o-", color=_MODEL, label="the model")
     ax.plot([0, end], [0, end], label="exactly right", **_GUIDE)
     _in_percent(ax.xaxis, ax.yaxis)
-    _label(ax, "probability that the model gave", "how often it came true")
+    _label(ax, "predicted probability", "observed frequency")
 
 
 def _two_classes(found: Predictions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """The grammar of delimited text, and blocks of it split into columns with their line numbers.
 
 Arrow splits the rows. It accepts any stray quotation mark, and would join two rows or cut a cell
-without a word, so it is given only text that `Grammar` has matched.
+silently, so it is given only text that `Grammar` has matched.
 """
 
 from __future__ import annotations

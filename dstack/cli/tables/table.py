@@ -19,14 +19,14 @@ from dstack.data.messages import note, quoted, some
 BATCH_CELLS = 500_000
 BATCH_BYTES = 32 << 20
 HEAD_ROWS = 50
-"""The header is looked for among so many."""
+"""The number of lines that are searched for the header."""
 MAX_CELLS = 50_000_000
-"""The most that are held in memory. `fit` leaves larger Parquet on disk, and refuses the rest."""
+"""The most cells to hold in memory. `fit` leaves larger Parquet on disk, and refuses the rest."""
 MAX_TEXT_BYTES = 1 << 30
 
 
 class Dialect(NamedTuple):
-    """How a table is written. None leaves it to the file's own evidence."""
+    """How a table is written. None means that it is found from the file."""
 
     sep: str | None = None
     decimal: str | None = None
@@ -119,7 +119,7 @@ class Table(ABC):
                 )
             self._by_key[key(name)] = name
         if titled:
-            note(f"Taking line {header_line} of {source} for the header, and no line above it.")
+            note(f"Taking line {header_line} of {source} as the header, and skipping those above.")
 
     def find(self, wanted: Sequence[str], purpose: str) -> list[str]:
         """Return the table's own spelling of each name."""
@@ -143,7 +143,7 @@ class Table(ABC):
         )
 
     def header_hint(self) -> str:
-        """Return a sentence on the option that could mend a header that seems wrong, or ""."""
+        """Return a sentence on the option that could fix a header that seems wrong, or ""."""
         if not self._header_line:
             return ""
         return (

@@ -156,8 +156,8 @@ class TextTable(Table):
                 self._joined = True
                 warn(
                     f"Line {self._line + start} of {self.source} opens a quotation mark that makes "
-                    f"one row of {len(record):,} lines, though each looks like a row. If they are, "
-                    "mend the quotation marks."
+                    f"one row of {len(record):,} lines, though each looks like a row. If they are "
+                    "rows, fix the quotation marks."
                 )
                 return
 
@@ -170,7 +170,7 @@ class TextTable(Table):
     def _stray_quote(self) -> Mistake:
         return Mistake(
             f"Line {self._line} of {self.source} has a quotation mark that is not closed, or is "
-            f"closed before its field ends at {self.sep!r}. Mend it, or give the separator with "
+            f"closed before its field ends at {self.sep!r}. Fix it, or give the separator with "
             "--sep."
         )
 
@@ -179,7 +179,7 @@ class TextTable(Table):
         return Mistake(
             f"Line {line} of {self.source} has {count(record.fields, 'field')} and the header has "
             f"{len(self.header)}, split at {self.sep!r}. The line starts {quoted(record.text)}."
-            " Mend or delete it; a value that holds the separator needs quotation marks."
+            " Fix or delete it; a value that contains the separator needs quotation marks."
             + (self.header_hint() if line <= HEAD_ROWS else "")
         )
 

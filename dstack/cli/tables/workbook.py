@@ -22,7 +22,7 @@ from dstack.data.cells import key
 from dstack.data.messages import quoted, some
 
 MAX_ROWS = 1_048_575
-"""Those of a sheet, without its header."""
+"""The most rows of a sheet, without its header."""
 _MAX_COLUMNS, _MAX_CHARACTERS, _MAX_DIGITS = 16_384, 32_767, 15
 # A sheet spells these as _x000D_, since XML cannot hold them.
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
@@ -73,7 +73,7 @@ def _read_sheet(path: Path, name: str | None) -> tuple[list[list[Any]], list[str
     import openpyxl
 
     too_large = Mistake(
-        f"{path} is past the limit for a workbook: {table.MAX_TEXT_BYTES >> 30} GB unpacked, or "
+        f"{path} is over the limit for a workbook: {table.MAX_TEXT_BYTES >> 30} GB unpacked, or "
         f"{table.MAX_CELLS:,} cells. Convert it to Parquet, which has no limit."
     )
     try:

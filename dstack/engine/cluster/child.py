@@ -21,7 +21,7 @@ from dstack.engine.local.shared_memory import Folder, Shared
 from dstack.engine.local.slot import Assignment, ProcessSlot
 from dstack.engine.serialize import Samples
 
-# Long enough to catch the next job, which then need not wait for a child's imports.
+# An idle child lives this long, so that the next job need not wait for new imports.
 _IDLE_SECONDS = 10.0
 _WATCH_SECONDS = 0.05
 _folders: weakref.WeakValueDictionary[None, Folder] = weakref.WeakValueDictionary()

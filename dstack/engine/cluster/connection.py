@@ -145,7 +145,7 @@ class Connection:
         self._watch(future, lambda _: future.exception(), then)
 
     def wait(self, seconds: float) -> None:
-        """Hand out the answers that have come, waiting this long for the first."""
+        """Deliver the answers that have arrived, waiting this long for the first."""
         with suppress(queue.Empty):
             deliver = self._answers.get(timeout=seconds)
             while True:

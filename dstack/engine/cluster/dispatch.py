@@ -52,7 +52,7 @@ class ClusterRun(Run):
         self._on_workers: list[OnWorker] = []
         self._in_caller: list[InCaller] = []
         self._running: dict[str, OnWorker | InCaller] = {}
-        """Those of the two lists whose outcomes are still wanted."""
+        """The jobs in the two lists above whose outcomes are still wanted."""
         self._remote_values: dict[str, Future] = {}
         self._local_values: dict[str, Any] = {}
         self._needed_remotely: set[str] = set()
@@ -93,14 +93,14 @@ class ClusterRun(Run):
             urgent = self._changed or self._events or not self._queue
             self._connection.wait(0 if urgent else min(seconds, _TICK_SECONDS))
             if self._connection.client is not None:
-                # Jobs are started before events are returned, as the caller may be slow over them.
+                # Jobs start before events are returned, as the caller may handle them slowly.
                 self._dispatch()
             self._changed = False
 
     def _can_stop(self, key: str) -> bool:
         running = self._running.get(key)
         if isinstance(running, InCaller):
-            return running.job.exclusive  # Such a job heeds its cancellation.
+            return running.job.exclusive  # Such a job stops when it is cancelled.
         return running is not None and running.in_child
 
     def _abandon(self, key: str, *, stop: bool) -> None:
@@ -310,8 +310,8 @@ class ClusterRun(Run):
                 self._queue.put_back(job.key)
                 continue
             message = (
-                f"The job lost its worker {MAX_ATTEMPTS} times, last {worker.address}."
-                " The workers' logs tell why; often they have too little memory."
+                f"The job lost its worker {MAX_ATTEMPTS} times, most recently {worker.address}."
+                " The workers' logs give the cause; often they have too little memory."
             )
             self._settle(Failed(job.key, RuntimeError(message)))
 

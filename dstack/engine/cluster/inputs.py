@@ -65,8 +65,9 @@ class Inputs:
             return
         if self._attempts == MAX_ATTEMPTS:
             raise RuntimeError(
-                f"{MAX_ATTEMPTS} workers were lost while they received the data, last {address}."
-                " One needs memory for twice its size. Use larger workers, or a Dask collection."
+                f"{MAX_ATTEMPTS} workers died while receiving the data, most recently {address}."
+                " A worker needs memory for twice the data's size. Use larger workers, or a Dask"
+                " collection."
             )
         self.cancel()
 

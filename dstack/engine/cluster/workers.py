@@ -58,7 +58,7 @@ class Worker:
 
     @property
     def unusable(self) -> str | None:
-        """Why the worker is of no use just now; None if it is of use."""
+        """Why the worker cannot be used now; None if it can."""
         worker = f"The worker at {self.address}"
         if self.stalled_since is not None:
             return f"{worker} is paused, as happens when its memory is nearly full."
@@ -152,9 +152,9 @@ class Workers:
         return [worker for worker in self.all if worker.free and self._may_start]
 
     def poll(self, unstarted: int) -> None:
-        """Start the checks that are due, and ask who is there if that is due.
+        """Start the checks that are due, and refresh the list of workers if that is due.
 
-        The answer is also the scheduler's sign of life.
+        The answer also shows that the scheduler is alive.
         """
         for worker in self.all:
             if worker.needs_check and not worker.check:
@@ -202,8 +202,8 @@ class Workers:
         # Nannies would restart for ever the workers that the check itself kills.
         if self._start_by is None and self._losses >= MAX_ATTEMPTS * self._most_workers:
             raise RuntimeError(
-                f"{self._losses} workers were lost, last {worker.address}, and none has got as far"
-                " as importing the models. The workers' logs tell why; often they have too little"
+                f"{self._losses} workers were lost, last {worker.address}, before any had finished"
+                " importing the models. Their logs give the cause; often they have too little"
                 " memory."
             )
 
@@ -265,7 +265,7 @@ class Workers:
                 self._warned.add(message)
                 warn(message, RuntimeWarning)
         elif self._may_start and not worker.passed:
-            # Hours of work are not thrown away for a latecomer.
+            # A worker that joins late must not make a long fit fail.
             warn(f"{worker.problem} It gets no fits.", RuntimeWarning)
         else:
             raise ImportError(worker.problem)

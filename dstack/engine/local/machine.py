@@ -51,7 +51,7 @@ def available_memory() -> int:
         if controllers not in ("", "memory"):
             continue
         limit = "memory.limit_in_bytes" if controllers else "memory.max"
-        # The cache of files counts towards the limit too, but gives way.
+        # The cache of files counts towards the limit too, but is freed on demand.
         kept = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
         own = Path(group.lstrip("/"))
         for folder in (_CONTROL_GROUPS / controllers / each for each in (own, *own.parents)):
@@ -67,7 +67,7 @@ def available_memory() -> int:
 class Resources:
     """The units that one run's jobs hold: a card of CUDA_VISIBLE_DEVICES for each GPU job.
 
-    Of any other resource nothing is known, so the jobs that name it take turns.
+    The size of any other resource is unknown, so the jobs that need it run one at a time.
     """
 
     def __init__(self, *, processes: bool) -> None:

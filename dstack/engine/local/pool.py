@@ -280,7 +280,7 @@ class PoolRun(Run):
             receive(event)
 
     def _keep_within_memory(self) -> None:
-        """Measure the running jobs. If they are filling the memory, take the newest one back."""
+        """Measure the running jobs. If they are filling the memory, stop and requeue the newest."""
         with self._lock:
             jobs = list(self._busy)
         used = {running: running.memory() for running in jobs}
@@ -291,7 +291,7 @@ class PoolRun(Run):
             self._memory = limit
             for running, size in used.items():
                 self._queue.note_memory(running.job, size)
-            # The oldest job always runs on, so the run cannot go round in circles.
+            # The oldest job is never stopped, so the run always makes progress.
             newer = [r for r in jobs[1:] if r.in_process and used[r] and r in self._busy]
             if total > limit and newer and not any(running.abandoned for running in jobs):
                 self._abandon(newer[-1].job.key, stop=True)

@@ -149,8 +149,9 @@ def _command(before: str = "") -> list[str]:
 
 def _spawn(environ: dict[str, str]) -> Child:
     # In a group of its own, so that Ctrl-C reaches the caller alone, which then ends the fits.
+    group: dict[str, Any]
     if sys.platform == "win32":
-        group: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
         group = {"start_new_session": True}
     pipe = subprocess.PIPE

@@ -105,7 +105,7 @@ class ProcessSlot:
         self._running: Assignment | None = None
 
     def start(self) -> None:
-        """Wait until the slot can run jobs. A failure is met again, and reported, by the next."""
+        """Wait until the slot can run jobs. If that fails, the next job reports the error."""
         with suppress(ProcessLost):
             self._prepare()
 

@@ -69,7 +69,7 @@ def _check_placement(label: str, estimator: Any, *, allowed: bool) -> None:
         name = type(part).__name__
         if not allowed or part is not booster_of(estimator):
             raise ValueError(
-                f"{name} can only be a base model, or the last step of one's pipeline. In {label}, "
+                f"{name} can only be a base model, or the last step of its pipeline. In {label}, "
                 f"use {local.__name__}."
             )
         if parameters.get("client") is not None:

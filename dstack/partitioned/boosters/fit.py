@@ -92,8 +92,8 @@ def fit_on_cluster(
         timed.value = model if isinstance(model, Pipeline) else local
         return {fold: timed}
     raise RuntimeError(
-        f"The distributed fit lost a worker {ATTEMPTS} times, last {lost}. The workers' logs tell "
-        "why; often they have too little memory."
+        f"The distributed fit lost a worker {ATTEMPTS} times, most recently {lost}. The workers' "
+        "logs give the cause; often they have too little memory."
     )
 
 
@@ -114,7 +114,7 @@ class _Fit:
 
     @contextmanager
     def holding_workers(self, expected: int) -> Iterator[None]:
-        """Take the cluster's turn, as two fits at once can wait for each other, and its workers."""
+        """Lock the cluster, since two fits at once can deadlock, and choose the workers."""
         with self._client.as_current():
             lock = Lock("dstack-booster")
             while not lock.acquire(timeout=_POLL_SECONDS):
@@ -246,7 +246,7 @@ class _Fit:
         return list(self.threads.keys() & self._client.nthreads())
 
     def _stop(self, fit: ThreadFuture[Any], *, lightgbm: bool) -> None:
-        """End a sound fit at its next round, which leaves every worker as it was."""
+        """End a healthy fit at its next round, which leaves every worker as it was."""
         rounds = self._ask(workers.pause, among=self._present())
         self._ask(workers.stop_at, max(rounds.values(), default=0) + 1, among=self._present())
         try:
@@ -278,7 +278,7 @@ class _Fit:
 
     def _stalled(self, what: str) -> TimeoutError:
         return TimeoutError(
-            f"{what} for {self._timeout:g} s, so the distributed fit is given up. The workers may "
+            f"{what} for {self._timeout:g} s, so the distributed fit was stopped. The workers may "
             "be short of memory, or unable to reach each other's ports. To wait longer, use "
             "dask.config.set({'dstack.booster-timeout': '1h'})."
         )

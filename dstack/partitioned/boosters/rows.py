@@ -1,6 +1,6 @@
 """Put a split's training rows on the workers, as collections with one partition on each.
 
-The rows of every partition are dealt to the workers at random. LightGBM finds each column's bins
+Every partition's rows are divided among the workers at random. LightGBM finds each column's bins
 from the rows of a single worker, so with whole partitions, files that are sorted by time or by
 class would give it bins for only a part of the range.
 """
@@ -31,7 +31,7 @@ from dstack.partitioned.sources import Reads, Sources, persisted_keys, read_each
 Share = dict[str, Any]
 """Some rows: X, y and the other per-row arguments of the booster's `fit`, by keyword."""
 
-# A read holds about three copies of its run while it deals it.
+# A read holds about three copies of its run while it divides it.
 _RUNS_PER_THREAD = 4
 
 
@@ -70,7 +70,7 @@ def load(
     dealer: Dealer,
     pad_classes: int,
 ) -> list[Future]:
-    """Start to read and deal the rows. Return the future of each worker's share."""
+    """Start to read and divide the rows. Return the future of each worker's share."""
     workers, turns = list(threads), itertools.cycle(threads)
     length = math.ceil(len(reads) / (_RUNS_PER_THREAD * sum(threads.values())))
     dealt = []

@@ -269,7 +269,7 @@ def test_a_package_missing_on_the_workers_is_named_before_any_fit(cluster, tmp_p
 def test_dstack_missing_on_a_worker_is_named_and_the_scheduler_does_not_need_it(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['dstack'] = None")
     with Cluster(workers=0) as cluster:
-        cluster.add_worker(env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+        cluster.add_worker(env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"})
         with pytest.raises(ImportError, match="lacks dask-stacking"):
             stack_of(cluster.address).fit(X, y)
         assert not cluster.client.run_on_scheduler(lambda: "dstack" in sys.modules)
