@@ -195,7 +195,7 @@ def main() -> None:
     "--folds",
     metavar="K",
     type=click.IntRange(2, 100),
-    help="The number of cross-validation folds.  [default: 5; with --budget, chosen to fit it]",
+    help="The number of cross-validation folds.  [default: 5; --budget may choose another]",
 )
 @click.option(
     "--evaluate",
