@@ -99,7 +99,7 @@ def precision_recall(found: Predictions, mark: str, ax: Any) -> None:
         ax.plot(found.mean(said, actual), found.mean(actual, said), "o", color=_MARK, label=mark)
     ax.set(xlim=(-0.03, 1.03), ylim=(0, 1.03))
     _in_percent(ax.xaxis, ax.yaxis)
-    _label(ax, "positive rows found (recall)", "positive predictions right (precision)")
+    _label(ax, "positive rows found (recall)", "right when predicted (precision)")
 
 
 def calibration(found: Predictions, ax: Any) -> None:
