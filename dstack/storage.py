@@ -14,6 +14,7 @@ import json
 import os
 import pickle
 import platform
+import re
 import shutil
 import sys
 import uuid
@@ -368,8 +369,14 @@ def _changed_libraries(manifest: Manifest) -> Iterator[str]:
             now = "not installed"
         except Exception as error:
             raise ValueError(f"The model needs {library}. {remedy({library: error})}") from error
-        if now != then:
+        # dstack itself promises that the files of its earlier releases predict as they did.
+        promised = library == "dstack" and _numbers(then) <= _numbers(now)
+        if now != then and not promised:
             yield f"{library} was {then} and is {now}"
+
+
+def _numbers(version: str | None) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", str(version))]
 
 
 def _version(module: Any) -> str | None:

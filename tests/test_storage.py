@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+import warnings
 import zipfile
 
 import numpy as np
@@ -127,6 +128,15 @@ def test_other_library_versions_are_one_warning_that_names_them(path):
         dstack.load(path)
     assert len(caught) == 1
     assert "numpy" not in str(caught[0].message)
+
+
+def test_a_file_of_a_later_dstack_gives_that_warning_and_one_of_an_earlier_does_not(path):
+    rewrite(path, libraries={"dstack": "0.1.0"})
+    with warnings.catch_warnings(action="error"):
+        dstack.load(path)
+    rewrite(path, libraries={"dstack": "100.0.0"})
+    with pytest.warns(UserWarning, match=r"dstack was 100\.0\.0"):
+        dstack.load(path)
 
 
 def test_a_missing_module_is_named(path):
