@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from dstack.wrappers.incremental import Incremental
     from dstack.wrappers.subsample import Subsample
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsWritten",

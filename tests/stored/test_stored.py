@@ -141,7 +141,8 @@ def test_this_release_has_stored_its_files():
 
 @pytest.mark.parametrize("path", FILES, ids=short_name)
 def test_a_stored_file_opens_and_predicts_as_it_did(path):
-    assert ("Leaderboard" in command("show", path)) == ("slim" not in path.stem)
+    has_leaderboard = "slim" not in path.stem or path.parent.name not in ("0.1.0", "0.2.0")
+    assert ("Leaderboard" in command("show", path)) == has_leaderboard
     skip_unless_its_libraries_read(path)
     if path.stem == "command":
         found = command("predict", path, path.with_suffix(".csv"), "--proba")
