@@ -1,4 +1,4 @@
-"""Explain a model's predictions by each column's contribution (its share) to each of them.
+"""Explain a model's predictions by each column's share (its share) to each of them.
 
 The `shap` library does the arithmetic, but takes only a matrix of numbers. So it is given, for each
 column, the position of the row to explain, and hides a column by writing `_HIDDEN` there. The
@@ -40,11 +40,11 @@ _PROGRESS: dict[str, Any] = {"delay": 3, "mininterval": 1}
 
 
 def explain(model: Any, X: Any, *, background: Any = None) -> shap.Explanation:
-    """Return how much each column contributes to each row's prediction.
+    """Return each column's share of each row's prediction.
 
-    The contributions are Shapley values. Each says how far a column's value moves the
+    The shares are Shapley values. Each says how far a column's value moves the
     prediction away from the mean prediction for some typical rows, called the background.
-    That mean and a row's contributions add up to the row's prediction. This function needs
+    That mean and a row's shares add up to the row's prediction. This function needs
     the `shap` extra.
 
     Parameters
@@ -69,7 +69,7 @@ def explain(model: Any, X: Any, *, background: Any = None) -> shap.Explanation:
     shap.Explanation
         The object that shap's plots take.
 
-        - `values` has the contributions, in the target's units, with the shape (n_samples,
+        - `values` has the shares, in the target's units, with the shape (n_samples,
           n_features). A classifier has a third axis for the probability of each class, in
           the order of `classes_`.
         - `base_values` has the mean prediction for the background.
@@ -81,11 +81,11 @@ def explain(model: Any, X: Any, *, background: Any = None) -> shap.Explanation:
 
     Notes
     -----
-    A text or a date is one column with one contribution. A column that AutoStack left out
-    contributes 0. A row's explanation does not depend on the other rows in X.
+    A text or a date is one column with one share. A column that AutoStack left out
+    has a share of 0. A row's explanation does not depend on the other rows in X.
 
-    A contribution says what the model did, not what would happen if you changed the value
-    in the real world. Two columns with the same information split their contribution
+    A share says what the model did, not what would happen if you changed the value
+    in the real world. Two columns with the same information split their share
     according to how the model happens to use them.
 
     The values are exact for the background if no more than two columns interact. Otherwise

@@ -45,8 +45,8 @@ estimators : list of (str, estimator)
     "n_jobs": """
 n_jobs : int or None, default=-1
     How many cores of this machine to use, counted as in joblib: -1 means all. Each fit
-    gets some of them as threads. 1 fits in the calling thread, where a debugger works.
-    None means 1, unless `joblib.parallel_config` sets another number.
+    gets some of them as threads. With 1, the fits run in the calling thread, where a
+    debugger works. None means 1, unless `joblib.parallel_config` sets another number.
 """,
     "verbose": """
 verbose : int, default=0
@@ -58,11 +58,13 @@ scheduler : str, default=None
     Where the fits run: a Dask cluster at `tcp://...` or `tls://...`, or "threads" or
     "processes" on this machine. None uses the active `distributed.Client` if there is
     one, and otherwise worker processes on this machine.
+    With `n_jobs=1`, None uses the calling thread instead.
 """,
     "memory": """
 memory : str, Path or joblib.Memory, default=None
     A folder in which finished fits are cached. A later `fit` or `evaluate` with the
-    same data skips every fit that it finds there.
+    same data skips every fit that it finds there. The cache holds pickles, which can
+    run code, so use a folder that only people you trust can write to.
 """,
     "scoring": """
 scoring : str or callable, default=None
@@ -127,10 +129,10 @@ estimators : list of (str, estimator), default=()
     Models of your own, which are stacked with the built-in ones. One that has a
     built-in model's name replaces that model.
 
-    - A model that is or contains a `Pipeline` gets the typed table: floats, pandas
-      categories, datetimes, lower-case text, and 16 columns `<name>__topic<i>` for each
-      text column.
-    - A model in `AsWritten` gets the typed table with its original text.
+    - A model that is or contains a `Pipeline` gets a DataFrame of floats, pandas
+      categories, datetimes and lower-case text. Each text column is also summarized in 16
+      columns of numbers, `<name>__topic<i>`.
+    - A model in `AsWritten` gets a DataFrame with the original text and no added columns.
     - Any other model gets a matrix of scaled numbers with no missing values.
 cv : int, splitter or iterable of (train, test), default=None
     None means five folds, unless a budget chooses another number. A number only sets
@@ -182,8 +184,8 @@ classes_ : ndarray of shape (n_classes,)
     The class labels, in the order of the columns of `predict_proba`.
 threshold_ : float
     Only with two classes and a `scoring` of predicted labels. `predict` gives
-    `classes_[1]` where its probability is at least this value (its margin, if the final
-    estimator has no probabilities). You can assign your own.
+    `classes_[1]` where its probability is at least this value (its `decision_function`, if
+    the final estimator has no probabilities). You can assign your own.
 class_factors_ : ndarray of shape (n_classes,)
     Only with three or more classes and a `scoring` of predicted labels. `predict` gives
     the class with the largest probability times factor. You can assign your own, or
