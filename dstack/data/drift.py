@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ _LEAST_SHIFT = 0.1
 _LEAST_FACTOR = 1.3
 _ERRORS = 4.2
 """Standard errors beyond chance. A table has many columns, and each is tested many times."""
+_OTHER_UNIT = 100
+"""A time that is this many times the training times is in another unit, such as milliseconds."""
 
 
 def summarize(column: Column, values: pd.Series) -> dict[str, Any]:
@@ -94,10 +96,14 @@ def _day(seconds: float) -> str:
 
 
 class ColumnTally:
-    """Counts of one column's new values, gathered batch by batch."""
+    """Counts of one column's new values, gathered batch by batch.
 
-    def __init__(self, column: Column) -> None:
-        self.column, self._then = column, column.summary
+    New rows are nearly always later than the training rows. So in a column that `is_time`, later
+    values are expected, and only earlier values, missing values and another unit are reported.
+    """
+
+    def __init__(self, column: Column, is_time: bool) -> None:
+        self.column, self._then, self._is_time = column, column.summary, is_time
         self.rows = self.filled = self.far = 0
         self._counts = np.zeros(len(self._then.get("shares", ())))
         self._moments = np.zeros(3)
@@ -113,7 +119,8 @@ class ColumnTally:
             self._moments += len(sizes), sizes.sum(), sizes @ sizes
             low, high = self._then.get("range", (-np.inf, np.inf))
             width = high - low
-            self.far += int(((filled < low - width) | (filled > high + width)).sum())
+            highest = _OTHER_UNIT * max(abs(high), width) if self._is_time else high + width
+            self.far += int(((filled < low - width) | (filled > highest)).sum())
 
     def far_outside(self) -> Finding:
         """Say how many values lie far outside the training range."""
@@ -141,7 +148,8 @@ class ColumnTally:
         n_then, mean_then, variance_then = self._then["log_size"]
         variance = max(variance_then, squares / n - (total / n) ** 2)
         change, error = total / n - mean_then, math.sqrt(variance * (1 / n + 1 / n_then))
-        if abs(change) < max(math.log(_LEAST_FACTOR), _ERRORS * error):
+        least = _OTHER_UNIT if self._is_time else _LEAST_FACTOR
+        if abs(change) < max(math.log(least), _ERRORS * error):
             return None
         factor = float(f"{math.exp(change):.2g}")
         return f"its values are about {factor:g} times their size in training"
@@ -150,8 +158,10 @@ class ColumnTally:
         if not len(self._counts):
             return None
         now, then = self._counts / self.filled, np.array(self._then["shares"])
-        i = int(np.abs(now - then).argmax())
-        if not _shifted(now[i] - then[i], self.filled, self._then["filled"]):
+        # Later times only lower the share of the rows that are below a cut.
+        moved = np.maximum(now - then, 0) if self._is_time else np.abs(now - then)
+        i = int(moved.argmax())
+        if not _shifted(moved[i], self.filled, self._then["filled"]):
             return None
         if cuts := self._then.get("cuts"):
             cut = cuts[i % len(cuts)]
@@ -168,10 +178,13 @@ def _shifted(difference: float, n: float, n_then: float) -> bool:
 
 
 class RowChecks:
-    """Checks the rows given for prediction, batch by batch, and warns once at the end."""
+    """Checks the rows given for prediction, batch by batch, and warns once at the end.
 
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._tallies = [ColumnTally(column) for column in columns]
+    `times` names the columns of numbers that are times. Every column of dates is one too.
+    """
+
+    def __init__(self, columns: Sequence[Column], times: Collection[str] = ()) -> None:
+        self._tallies = [ColumnTally(c, c.type == "date" or c.name in times) for c in columns]
         self._blank: Counter[str] = Counter()
 
     def add(self, X: pd.DataFrame) -> None:

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,12 +51,33 @@ def test_a_column_at_half_its_scale_is_named(name):
     [
         ("centred", lambda x: x + 0.5, "of its values are"),
         ("city", lambda x: x.replace("b", "a"), "against 3"),
-        ("day", lambda x: x + pd.Timedelta(days=200), "2024-"),
+        ("day", lambda x: x - pd.Timedelta(days=200), "2024-"),
         ("count", lambda x: x.mask(x.index % 3 == 0), "missing in 33%"),
     ],
 )
-def test_a_shift_other_labels_and_more_gaps_are_named(name, change, words):
+def test_a_shift_other_labels_and_more_missing_values_are_named(name, change, words):
     X = table(600, 1)
     found = drifted(X.assign(**{name: change(X[name])}))
     assert list(found) == [name]
     assert words in found[name]
+
+
+def test_later_dates_have_not_drifted():
+    X = table(600, 1)
+    assert drifted(X.assign(day=X["day"] + pd.Timedelta(days=2000))) == {}
+
+
+@pytest.mark.parametrize("first", [1, 2015, 1.7e9])
+def test_later_numbers_in_a_time_column_are_expected_but_another_unit_is_not(first):
+    past = pd.DataFrame({"t": first + np.arange(500.0) % 10})
+
+    def checked(X, times):
+        checks = RowChecks(schema_of(past).columns, times)
+        checks.add(X)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            checks.warn()
+        return list(checks.drifted()), len(caught)
+
+    assert checked(past + 50, ["t"]) == ([], 0)
+    assert checked(past + 50, []) == (["t"], 1)
+    assert checked(past * 1000, ["t"]) == (["t"], 1)
