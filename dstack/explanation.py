@@ -1,4 +1,4 @@
-"""Explain a model's predictions by each column's share (its share) to each of them.
+"""Explain a model's predictions by each column's share of each of them.
 
 The `shap` library does the arithmetic, but takes only a matrix of numbers. So it is given, for each
 column, the position of the row to explain, and hides a column by writing `_HIDDEN` there. The

@@ -57,7 +57,7 @@ class Column:
     type: str | None
     """"number", "date", "category" or "text"; with a `dtype` also "boolean", or None for others."""
     categories: list[Any] = field(default_factory=list)
-    """The labels, commonest first unless `ordered`; with a `dtype`, the pandas categories."""
+    """The labels, most common first unless `ordered`; with a `dtype`, the pandas categories."""
     summary: dict[str, Any] = field(default_factory=dict, repr=False)
     """Summary statistics of the training values, from `drift.summarize`."""
     dtype: str | None = None

@@ -26,7 +26,7 @@ from dstack.scoring.losses import Loss, as_least_squares
 LEAST_ROWS = 40
 LEAST_GROUPS = 10
 LEAST_OF_A_CLASS = 10
-"""With fewer rows, groups or rows of the second commonest class, no model is retired."""
+"""With fewer rows, groups or rows of the second most common class, no model is retired."""
 
 # Where classes are seldom confused, the few errors are all the evidence. So no model is retired
 # until the log loss of the held-out rows adds up to this. A logistic regression needs more: its
@@ -177,7 +177,7 @@ def _log_loss(F: np.ndarray, y: np.ndarray, share: np.ndarray) -> Quadratic:
     value, p = evaluate(point)
     for step in range(_STEPS + 1):
         mass, errors = p * share, (p - truth) * share
-        if k == 2:  # One product in place of three, for the commonest case.
+        if k == 2:  # One product in place of three, for the most common case.
             spread = mass[0] * p[1]
             scaled = F[1] * (2 * np.sqrt(spread))[:, None]
             across = np.outer([-2, 2], spread @ F[1])
