@@ -54,10 +54,10 @@ def test_a_number_is_read_however_it_is_spelled(text, value):
 
 
 @pytest.mark.parametrize(
-    "gap", ["", " ", "NA", "n/a", "#N/A", "NULL", "None", "-", "?", "#DIV/0!", "inf"]
+    "mark", ["", " ", "NA", "n/a", "#N/A", "NULL", "None", "-", "?", "#DIV/0!", "inf"]
 )
-def test_a_gap_among_numbers_is_missing(gap):
-    kind, values = read("1", gap, "2")
+def test_a_mark_among_numbers_is_missing(mark):
+    kind, values = read("1", mark, "2")
     assert kind == "number"
     np.testing.assert_array_equal(values, [1, np.nan, 2])
 
@@ -67,7 +67,7 @@ def test_a_gap_among_numbers_is_missing(gap):
     st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=5),
     st.sampled_from([",.", ".,", " ,", "'."]),
 )
-def test_amounts_survive_any_locale(cents, marks):
+def test_numbers_survive_any_locale(cents, marks):
     texts = [f"{n / 100:,.2f}".translate(str.maketrans(",.", marks)) for n in cents]
     assert read(*texts, sep=";") == ("number", [n / 100 for n in cents])
 

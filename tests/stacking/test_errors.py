@@ -78,7 +78,7 @@ def test_a_target_that_the_default_level_2_cannot_learn_is_refused_before_any_fi
         StackingClassifier(NEVER, cv=TimeSeriesSplit(2)).fit(XC, labels)
 
 
-def test_gaps_in_rows_that_level_2_never_sees_may_be_passed_through():
+def test_nan_in_rows_that_the_final_estimator_never_sees_may_be_passed_through():
     lagged = np.vstack([np.full(4, np.nan), X[:-1]])
     stack = StackingRegressor(MODELS[1:], cv=TimeSeriesSplit(2), passthrough=True, n_jobs=1)
     assert stack.fit(lagged, y).final_estimator_.n_features_in_ == 5

@@ -42,7 +42,7 @@ def boosters(light, extreme, cat):
 
 
 @pytest.mark.slow
-def test_the_boosters_classify_a_frame_with_categories_and_gaps(where):
+def test_the_boosters_classify_a_frame_with_categories_and_missing_values(where):
     models = boosters(LGBMClassifier, XGBClassifier, CatBoostClassifier)
     matrix, features, _ = by_hand.stack(
         models, LogisticRegression(), FRAME, CODES, FOLDS, FRAME, classes=[0, 1, 2], weights=WEIGHTS
