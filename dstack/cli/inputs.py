@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from dstack import storage
+from dstack.auto.identifiers import are_unix_times
 from dstack.auto.table_checks import ends_in_sum, total_labels
 from dstack.cli.console import Mistake, note
 from dstack.cli.show import reading_manifest
@@ -73,7 +74,7 @@ class Inputs:
             if converter is None:
                 columns = _with_types(self.schema.columns, inputs, self.notation)
                 converter = Converter(columns, self.notation, from_file=True)
-                self.checks = RowChecks(columns)
+                self.checks = RowChecks(columns, _time_columns(self.model, columns))
             X = converter(inputs)
             if following is None and (labelled or sums.in_last_row(X)):
                 place = f"{cells.index.name} {cells.index[-1]}"
@@ -119,6 +120,17 @@ class Inputs:
             if name in labelled and column.type in ("number", "date", "boolean"):
                 inputs[column.name] = cells[name].mask(cells.index == cells.index[-1])
         return inputs
+
+
+def _time_columns(model: Any, columns: Sequence[Column]) -> list[str]:
+    """Return the columns of numbers that are times: the model's `time`, and Unix times."""
+    time = getattr(model, "time", None)
+    return [
+        column.name
+        for column in columns
+        if column.type == "number"
+        and (column.name == str(time) or are_unix_times(*column.summary.get("range", (0, 0))))
+    ]
 
 
 def _known_labels(column: Column) -> set[str]:

@@ -4,7 +4,7 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from dstack import load, save
-from tests.cli.conftest import customers, dstack, refusal, scores, write
+from tests.cli.conftest import QUICK, customers, dstack, refusal, scores, write
 
 
 @pytest.fixture
@@ -96,3 +96,20 @@ def test_any_estimator_is_scored_against_the_column_that_is_no_input(later, tmp_
     found = scores(saved, write(frame, tmp_path / "t.csv"))
     assert found == {"LogisticRegression": pytest.approx(expected, rel=1e-5)}
     assert "--target" in refusal("score", saved, later)
+
+
+@pytest.mark.parametrize(
+    ("times", "options"),
+    [
+        (np.datetime64("2024-01-01") + np.arange(400), []),
+        (1_700_000_000 + 3600 * np.arange(400), []),
+        (np.arange(400) // 4, ["--time", "when"]),
+    ],
+)
+def test_rows_that_are_only_later_get_no_warning(times, options, tmp_path):
+    frame, out = customers(400).assign(when=times), tmp_path / "m.dstack"
+    past, later = write(frame[:100], tmp_path / "a.csv"), write(frame[300:], tmp_path / "b.csv")
+    dstack("fit", past, "--target", "income", "--out", out, *QUICK, *options)
+    assert "when" in load(out).feature_names_in_
+    assert "Warning" not in dstack("score", out, later).stderr
+    assert "Warning" not in dstack("predict", out, later).stderr
