@@ -184,7 +184,7 @@ def answer_of(stack, rows):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 @settings(
-    max_examples=int(os.environ.get("DSTACK_DRAWS", 6)),
+    max_examples=int(os.environ.get("DSTACK_DRAWS", 10)),
     deadline=None,
     phases=[Phase.generate],  # A draw is one seed, which cannot be made simpler.
     derandomize=True,

@@ -235,7 +235,7 @@ def test_a_pickle_that_lacks_n_splits_can_be_cloned():
     assert clone(pickle.loads(pickle.dumps(model))).n_splits is None
 
 
-@settings(max_examples=75, deadline=None, derandomize=True)
+@settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     rows=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 8)), min_size=2, max_size=60),
     fraction=st.floats(0.01, 0.99),
