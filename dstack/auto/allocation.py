@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dstack.auto import sizing
@@ -55,3 +55,13 @@ def allocate(
     parts = _MANY_FOLDS if rows >= _ROWS_FOR_SMALLER_FOLDS else DEFAULT_FOLDS
     folds = next((n for n in (3, 2) if rows_for(_LEADING_MODELS, n, n / parts) == shape.rows), 1)
     return Allocation(rows, parts, folds, _SHARE_OF_ONE * budget * min(1, slots / folds))
+
+
+def cheap_first(seconds: Mapping[str, float], fits: int, budget: float, slots: int) -> list[str]:
+    """Move each model that alone needs much of the workers' time behind all the others.
+
+    `seconds` has the time of one fit, by model and in order. Such a model would leave no time for
+    the others, and its time is lost if it ends late.
+    """
+    most = _LEADING_SHARE * budget * slots / fits
+    return sorted(seconds, key=lambda name: seconds[name] > most)

@@ -12,7 +12,8 @@ import numpy as np
 from sklearn.model_selection import TimeSeriesSplit
 
 from dstack.auto import sizing
-from dstack.auto.allocation import Allocation, allocate
+from dstack.auto.allocation import Allocation, allocate, cheap_first
+from dstack.auto.configurations import BY_NAME
 from dstack.auto.folds import check_time, choose_folds, followed_time, time_name
 from dstack.auto.members import Members, named, suited
 from dstack.auto.own_models import own_models
@@ -111,6 +112,11 @@ def prepared_table(
     )
 
     members = Members(recipes, size, room.thread_memory, allowed.fit_seconds)
+    estimates = {each.name: members.estimate(each) for each in chosen}
+    if budget is not None and choices.models is None:
+        seconds = {name: estimate.seconds for name, estimate in estimates.items()}
+        order = cheap_first(seconds, fits or allowed.folds or DEFAULT_FOLDS, budget, room.slots)
+        chosen = [BY_NAME[name] for name in order]
     portfolio = [(each.name, members.build(each)) for each in chosen]
     own, table = own_models(parameters.estimators, recipes, rows, X)
     parameters = replace(
@@ -137,7 +143,7 @@ def prepared_table(
             recipes=recipes,
             sample=rows.positions,
             recurring=recurring_key(table, classify) if folds in ("shuffled", "copies") else None,
-            estimates={each.name: members.estimate(each) for each in chosen},
+            estimates=estimates,
             members=members if choices.models is None else None,
             budget=budget,
             began=began,

@@ -14,7 +14,7 @@ import dstack
 from dstack import AutoStackClassifier, AutoStackRegressor
 from dstack.auto import members, sizing, text
 from dstack.auto.aggregates import Aggregates
-from dstack.auto.allocation import Allocation, allocate
+from dstack.auto.allocation import Allocation, allocate, cheap_first
 from dstack.auto.configurations import BY_NAME
 from dstack.auto.portfolio import Recipes
 from dstack.auto.screen import Screen
@@ -104,6 +104,26 @@ def test_a_budget_buys_more_folds_on_a_small_table_and_more_rows_on_a_large_one(
     assert allowed(300_000)[:3] == (300_000, 10, 2)
     assert allowed(300_000, fits=5).rows < 300_000
     assert allowed(1_000, fits=3) == Allocation(1_000)
+
+
+def test_a_model_that_needs_over_half_of_the_workers_time_comes_after_the_others():
+    seconds = {"a": 1.0, "slow": 7.0, "b": 5.0, "slower": 9.0, "c": 0.1}
+    assert cheap_first(seconds, 5, 30, 2) == ["a", "b", "c", "slow", "slower"]
+    assert cheap_first(seconds, 5, 60, 2) == cheap_first(seconds, 5, 30, 8) == list(seconds)
+
+
+def test_with_many_classes_a_short_budget_tries_the_networks_before_any_booster():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(6_000, 16)), np.arange(6_000) % 40
+
+    def order(budget):
+        stack = AutoStackClassifier(budget, scheduler="threads", n_jobs=1)
+        with stack._prepared(X, y, {}) as problem:
+            return [model.name for model in problem.models]
+
+    short, long = order(40), order(4_000)
+    assert short.index("network-plain") < short.index("lightgbm")
+    assert long.index("network-plain") > long.index("lightgbm")
 
 
 @seeded
