@@ -147,7 +147,7 @@ def draw(results: Results, path: Path) -> None:
 
     ours = [name for name in BUDGETS if name != "earlier"]
     results = {n: each for n, each in results.items() if {*ours, "autogluon"} <= each.keys()}
-    figure = Figure(figsize=(7.5, 4.6), layout="constrained")
+    figure = Figure(figsize=(7.5, 5.2), layout="constrained")
     axes = figure.subplots()
 
     def mean(contender: str) -> tuple[float, float]:
@@ -167,7 +167,7 @@ def draw(results: Results, path: Path) -> None:
     axes.set_xticks(ticks := [5, 10, 20, 30, 60, 120], map(str, ticks))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", frameon=False)
     figure.savefig(path, dpi=110)
 
 
