@@ -153,6 +153,12 @@ def are_unix_times(low: float, high: float) -> bool:
     return any(1.1e9 * unit <= low and high <= 2.1e9 * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
+def is_dated(column: Column) -> bool:
+    """Whether a column holds dates, or numbers that are Unix times."""
+    ends = column.summary.get("range") if column.type == "number" else None
+    return column.type == "date" or (ends is not None and are_unix_times(*ends))
+
+
 def _is_long_key(distinct: np.ndarray) -> bool:
     """Whether all have the same large number of digits, as account numbers do."""
     digits = np.floor(np.log10(np.maximum(distinct[[0, -1]], 1))) + 1

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from dstack.auto.identifiers import are_unix_times
+from dstack.auto.identifiers import is_dated
 from dstack.auto.table import TypedTable
-from dstack.data.columns import Column
 
 _LEAST_DATED = 0.8  # the share of the rows that must have a date
 _LEAST_STEPS = 20  # with fewer changes of date, only a perfect order counts
@@ -41,11 +40,6 @@ def time_column(table: TypedTable) -> str | None:
 
 def date_columns(table: TypedTable) -> list[str]:
     """Return the names of the columns of dates or of Unix times."""
-
-    def is_dated(column: Column) -> bool:
-        ends = column.summary.get("range") if column.type == "number" else None
-        return column.type == "date" or (ends is not None and are_unix_times(*ends))
-
     return [column.name for column in table.all_columns if is_dated(column)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from dstack import storage
-from dstack.auto.identifiers import are_unix_times
+from dstack.auto.identifiers import is_dated
 from dstack.auto.table_checks import ends_in_sum, total_labels
 from dstack.cli.console import Mistake, note
 from dstack.cli.show import reading_manifest
@@ -128,8 +128,7 @@ def _time_columns(model: Any, columns: Sequence[Column]) -> list[str]:
     return [
         column.name
         for column in columns
-        if column.type == "number"
-        and (column.name == str(time) or are_unix_times(*column.summary.get("range", (0, 0))))
+        if column.type == "number" and (column.name == str(time) or is_dated(column))
     ]
 
 
