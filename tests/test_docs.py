@@ -23,6 +23,7 @@ from distributed import Client
 
 import dstack
 from dstack.cli.commands import main
+from tests.cluster_support import kill
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -88,10 +89,7 @@ class Reader(contextlib.ExitStack):
 
 
 def end(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for member in [*process.children(recursive=True), process]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+    kill(process)
     with contextlib.suppress(psutil.TimeoutExpired):
         process.wait(10)
 
